@@ -1,0 +1,57 @@
+"""Fast, verified, timed checkpoints for Megatron-LM, in the stock format."""
+
+import importlib
+import time
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from .config import FastCkptConfig
+    from .engine.dcp_reader import FastReader
+    from .engine.dcp_writer import FastWriter
+    from .errors import DamagedCheckpointError, FastCkptError
+    from .strategies.load import FastLoadStrategy
+    from .strategies.save import FastSaveStrategy
+    from .strategies.timed import async_save_and_time, save_and_time
+    from .timing.record import SaveRecord
+    from .timing.reporter import add_sink
+    from .training import install
+
+# The nearest thing to the start of the job: `overhead_pct` counts wall time from here.
+_IMPORTED_AT = time.monotonic()
+
+# Resolved on first use, so that importing the package needs no framework.
+_HOMES = {
+    "FastCkptConfig": "config",
+    "FastReader": "engine.dcp_reader",
+    "FastWriter": "engine.dcp_writer",
+    "DamagedCheckpointError": "errors",
+    "FastCkptError": "errors",
+    "FastLoadStrategy": "strategies.load",
+    "FastSaveStrategy": "strategies.save",
+    "async_save_and_time": "strategies.timed",
+    "save_and_time": "strategies.timed",
+    "SaveRecord": "timing.record",
+    "add_sink": "timing.reporter",
+    "install": "training",
+}
+
+__all__ = [
+    "DamagedCheckpointError",
+    "FastCkptConfig",
+    "FastCkptError",
+    "FastLoadStrategy",
+    "FastReader",
+    "FastSaveStrategy",
+    "FastWriter",
+    "SaveRecord",
+    "add_sink",
+    "async_save_and_time",
+    "install",
+    "save_and_time",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)

@@ -1,0 +1,1 @@
+"""NeMo and Megatron Bridge support."""
