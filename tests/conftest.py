@@ -1,0 +1,111 @@
+"""Keeps tests off the network, and runs those that the installed frameworks allow.
+
+A test whose framework is absent is deselected, not skipped, so that a skip always means a problem.
+"""
+
+import importlib.metadata
+import importlib.util
+import os
+import re
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+
+import pytest
+
+# Set at import, so that collection and every child process see them.
+os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", GLOO_SOCKET_IFNAME="lo")
+for _name in [name for name in os.environ if name.startswith("FAST_CKPT")]:
+    del os.environ[_name]
+
+
+def _has_module(name: str) -> bool:
+    try:
+        return importlib.util.find_spec(name) is not None
+    except ModuleNotFoundError:
+        return False
+
+
+def _has_nemo(major: int) -> bool:
+    return _has_module("nemo") and importlib.metadata.version("nemo-toolkit").startswith(f"{major}.")
+
+
+def _has_gpu() -> bool:
+    import torch
+
+    return torch.cuda.is_available()
+
+
+FRAMEWORKS: dict[str, Callable[[], bool]] = {
+    "gpu": _has_gpu,
+    "training": lambda: _has_module("megatron.training"),
+    "nemo2": lambda: _has_nemo(2),
+    "nemo3": lambda: _has_nemo(3),
+    "bridge": lambda: _has_module("megatron.bridge"),
+    "nvrx": lambda: _has_module("nvidia_resiliency_ext"),
+}
+
+
+@cache
+def _is_absent(marker: str) -> bool:
+    return marker in FRAMEWORKS and not FRAMEWORKS[marker]()
+
+
+class Requirement:
+    """Fails a run in which a test was skipped, or in which no test of a required marker ran."""
+
+    def __init__(self, markers: set[str]) -> None:
+        self.unseen = markers
+        self.skipped: list[str] = []
+
+    def problems(self) -> list[str]:
+        unseen = [f"no test marked {marker!r} ran" for marker in sorted(self.unseen)]
+        return unseen + [f"{test} was skipped" for test in self.skipped]
+
+    def pytest_collectreport(self, report: pytest.CollectReport) -> None:
+        if report.skipped:
+            self.skipped.append(report.nodeid)
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        if report.skipped:
+            self.skipped.append(report.nodeid)
+
+    def pytest_runtest_call(self, item: pytest.Item) -> None:
+        self.unseen -= {marker.name for marker in item.iter_markers()}
+
+    def pytest_sessionfinish(self, session: pytest.Session) -> None:
+        if self.problems() and session.exitstatus == pytest.ExitCode.OK:
+            session.exitstatus = pytest.ExitCode.TESTS_FAILED
+
+    def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
+        for problem in self.problems():
+            terminalreporter.write_line(f"--require: {problem}", red=True)
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    parser.addoption(
+        "--require",
+        metavar="MARKER[,MARKER]",
+        help="fail if no test of one of these markers ran, or if any test was skipped",
+    )
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    if (markers := config.getoption("require")) is not None:
+        config.pluginmanager.register(Requirement(set(filter(None, markers.split(",")))))
+
+
+def pytest_ignore_collect(collection_path: Path) -> bool | None:
+    """Lets a module with `pytestmark = pytest.mark.FRAMEWORK` import that framework at its top."""
+    if not collection_path.match("test_*.py"):
+        return None
+    line = re.search(r"^pytestmark = .*", collection_path.read_text(), re.MULTILINE)
+    if line and any(map(_is_absent, re.findall(r"mark\.(\w+)", line[0]))):
+        return True
+    return None
+
+
+def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
+    absent = {item for item in items if any(_is_absent(marker.name) for marker in item.iter_markers())}
+    config.hook.pytest_deselected(items=list(absent))
+    items[:] = [item for item in items if item not in absent]
