@@ -29,7 +29,7 @@ class Alert:
 class OfflineRun:
     history: list[dict[str, Any]] = field(default_factory=list)
     config: dict[str, Any] = field(default_factory=dict)
-    #: Only what was set explicitly; the server derives the rest from the history.
+    #: Newer W&B releases add the last logged value of each key.
     summary: dict[str, Any] = field(default_factory=dict)
     alerts: list[Alert] = field(default_factory=list)
     #: Each name or glob given to `define_metric`, with its step metric ("" if it has none).
