@@ -1,0 +1,158 @@
+"""The test environments besides .venv. Run them with `make test-matrix`, `test-versions`, `test-install`.
+
+Sessions share environments, which nox's own can't do, so this file builds them under .nox/.
+Arguments after `--` go to pytest.
+"""
+
+import os
+import platform
+import shutil
+import sys
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+import nox
+
+nox.options.default_venv_backend = "none"
+
+ROOT = Path(__file__).resolve().parent
+ENVIRONMENTS = ROOT / ".nox"
+
+TORCH, OLDEST_TORCH = "2.13", "2.6"
+MEGATRON, OLDEST_TRAINING = "0.21.0", "0.17.1"
+MEGATRON_BETWEEN = ["0.18.2", "0.19.2", "0.20.1"]
+NVRX = "0.7.1"
+
+FLAG_TESTS = ["tests/training/test_saving.py", "tests/training/test_async.py"]
+
+
+@dataclass(frozen=True)
+class Environment:
+    session: nox.Session
+    path: Path
+
+    def run(self, program: str, *arguments: str | Path, silent: bool = False, **variables: str) -> str:
+        variables["PATH"] = f"{self.path / 'bin'}{os.pathsep}{os.environ['PATH']}"
+        return str(self.session.run(self.path / "bin" / program, *arguments, env=variables, silent=silent))
+
+    def install(self, *arguments: str | Path) -> None:
+        self.run("python", "-m", "pip", "install", "-q", "-c", ROOT / "constraints.txt", *arguments)
+
+    def install_changing_nothing(self, *arguments: str | Path) -> None:
+        """Fails if a package that is already there moves to another version."""
+        before = self._packages()
+        self.install(*arguments)
+        if changed := before - self._packages():
+            self.session.error(f"Installing the plugin replaced {sorted(changed)}")
+
+    def test(self, *arguments: str, require: str = "", **variables: str) -> None:
+        self.run("pytest", f"--require={require}", *arguments, *self.session.posargs, **variables)
+
+    def _packages(self) -> set[str]:
+        listing = self.run("python", "-m", "pip", "list", "--format=freeze", silent=True)
+        return {line for line in listing.splitlines() if "==" in line and "fast-ckpt" not in line}
+
+
+def virtual_environment(session: nox.Session, path: Path, python: str, torch: str = TORCH) -> Environment:
+    environment = Environment(session, path)
+    if not (path / "bin" / "python").exists():
+        session.run(python, "-m", "venv", path)
+        environment.install("--upgrade", "pip")
+    # First, so that no framework pulls in another release.
+    environment.install(f"torch=={torch}.0")
+    return environment
+
+
+def python_312(session: nox.Session, torch: str = TORCH) -> Environment:
+    """Python 3.12 with the plugin. conda-forge has a small CPU build of torch; PyPI's is several GB."""
+    path = ENVIRONMENTS / f"torch-{torch}"
+    if shutil.which("micromamba"):
+        if not (path / "bin" / "python").exists():
+            packages = ["python=3.12", f"pytorch-cpu={torch}", "pip"]
+            session.run("micromamba", "create", "-q", "-y", "-p", path, "-c", "conda-forge", *packages)
+        environment = Environment(session, path)
+    else:
+        environment = virtual_environment(session, path, "python3.12", torch)
+    environment.install("--editable", ".[dev]")
+    return environment
+
+
+def with_megatron(session: nox.Session, version: str) -> Environment:
+    environment = python_312(session)
+    environment.install("-r", "requirements/training.txt", f"megatron-core=={version}")
+    return environment
+
+
+def beside(environment: Environment, name: str, *arguments: str) -> str:
+    """Installs packages, without their dependencies, into a directory that is on the path only on request."""
+    target = ENVIRONMENTS / name
+    shutil.rmtree(target, ignore_errors=True)
+    environment.install("--no-deps", "--target", target, *arguments)
+    return str(target)
+
+
+@nox.session(tags=["matrix"])
+def training(session: nox.Session) -> None:
+    """The flag and the strategies on the newest megatron-core, without NVRx and with it."""
+    environment = with_megatron(session, MEGATRON)
+    environment.test("tests/training", "tests/strategies", require="training")
+    # Its only wheel asks for a newer glibc than the parts that we use need.
+    wheel = ["--only-binary=:all:", f"--platform=manylinux_2_39_{platform.machine()}"]
+    nvrx = beside(environment, "nvrx", *wheel, f"nvidia-resiliency-ext=={NVRX}")
+    environment.test("-m", "nvrx", require="nvrx", PYTHONPATH=nvrx)
+
+
+@nox.session(name="training-oldest", tags=["matrix"])
+def training_oldest(session: nox.Session) -> None:
+    """The flag on the first megatron-core whose wheel holds megatron.training."""
+    with_megatron(session, OLDEST_TRAINING).test(*FLAG_TESTS, "-k", "not parallel", require="training")
+
+
+@nox.session(tags=["matrix"])
+def nemo2(session: nox.Session) -> None:
+    """NeMo 2.7, and the strategies on the oldest megatron-core."""
+    python = sys.executable if sys.version_info[:2] == (3, 11) else "python3.11"
+    environment = virtual_environment(session, ENVIRONMENTS / "nemo2", python)
+    environment.install("-r", "requirements/nemo2.txt")
+    environment.install_changing_nothing("--editable", ".")
+    environment.install("-r", "requirements/nemo2.txt", "--editable", ".[dev]")
+    # The tests marked nvrx are for a newer NVRx than NeMo 2 brings.
+    environment.test("tests/strategies", "-m", "not nvrx")
+    environment.test("-m", "nemo2", require="nemo2")
+
+
+@nox.session(tags=["versions"])
+@nox.parametrize("version", [OLDEST_TRAINING, *MEGATRON_BETWEEN])
+def megatron(session: nox.Session, version: str) -> None:
+    """The flag and the strategies on each older megatron-core."""
+    with_megatron(session, version).test("tests/training", "tests/strategies", require="training")
+
+
+@nox.session(name="oldest-torch", tags=["versions"])
+def oldest_torch(session: nox.Session) -> None:
+    """The engine and the strategies on the oldest torch that pyproject.toml admits."""
+    environment = python_312(session, OLDEST_TORCH)
+    environment.install("-r", "requirements/megatron.txt")
+    environment.test("tests/engine", "tests/strategies")
+
+
+@nox.session
+@nox.parametrize("source", ["wheel", "git"])
+def install(session: nox.Session, source: str) -> None:
+    """What a user does, outside the checkout: a wheel by itself, or the last commit beside NeMo 3."""
+    with tempfile.TemporaryDirectory() as name:
+        directory = Path(name)
+        environment = virtual_environment(session, directory / "venv", sys.executable)
+        if source == "wheel":
+            environment.run("pip", "wheel", "-q", "--no-deps", "--wheel-dir", directory, ROOT)
+            environment.install_changing_nothing(*directory.glob("*.whl"))
+        else:
+            environment.install("-r", "requirements/megatron.txt", "-r", "requirements/nemo3.txt")
+            environment.install_changing_nothing(f"git+{ROOT.as_uri()}")
+        shutil.copytree(ROOT / "examples", directory / "examples")
+        (directory / "bench").mkdir()
+        with session.chdir(directory):
+            environment.run("fast-ckpt", "bench", "bench", "--quick")
+            environment.install("-r", ROOT / "requirements/megatron.txt", "wandb")
+            environment.run("python", "examples/demo.py", "--layers=2", "--hidden-size=64")
