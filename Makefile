@@ -1,7 +1,8 @@
-# Each target installs what it needs into .venv. See docs/development.md.
+# Each target installs what it needs by itself. See docs/development.md.
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+NOX := .nox/runner/bin/nox
 PINS := pyproject.toml constraints.txt
 
 .PHONY: demo test lint test-matrix test-versions test-install clean
@@ -19,14 +20,14 @@ lint: .venv/.lint
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-test-matrix: .venv/.nox
-	$(BIN)/nox --tags matrix
+test-matrix: $(NOX)
+	$(NOX) --tags matrix
 
-test-versions: .venv/.nox
-	$(BIN)/nox --tags versions
+test-versions: $(NOX)
+	$(NOX) --tags versions
 
-test-install: .venv/.nox
-	$(BIN)/nox --sessions install
+test-install: $(NOX)
+	$(NOX) --sessions install
 
 clean:
 	rm -rf .venv .nox build dist demo-output
@@ -50,6 +51,8 @@ clean:
 	$(INSTALL) --editable '.[lint]'
 	@touch $@
 
-.venv/.nox: .venv/.created constraints.txt
-	$(INSTALL) nox
+# Apart from .venv, because nox and NeMo need different releases of `packaging`.
+$(NOX): constraints.txt
+	$(PYTHON) -m venv .nox/runner
+	.nox/runner/bin/python -m pip install --quiet --constraint constraints.txt nox
 	@touch $@

@@ -43,6 +43,7 @@ def _shim_torch() -> None:
     torch.cuda.Stream = torch.cpu.Stream
     torch.cuda.current_stream = torch.cpu.current_stream
     torch.cuda.stream = lambda stream: contextlib.nullcontext()
+    torch.cuda.is_current_stream_capturing = lambda: False
 
     # Megatron's optimizers insist on type names such as "torch.cuda.FloatTensor".
     tensor_type = torch.Tensor.type
@@ -63,6 +64,9 @@ def _shim_random() -> None:
     torch.cuda.set_rng_state = random._set_cuda_rng_state = lambda state, *args, **kwargs: (
         torch.set_rng_state(state)
     )
+    # Or starting a loader, which a resumed run does after restoring the state, would draw from it.
+    loader = torch.utils.data.DataLoader
+    loader.__init__ = functools.partialmethod(loader.__init__, generator=torch.Generator())
 
 
 def _shim_distributed_optimizer() -> None:
