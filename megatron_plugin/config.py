@@ -1,0 +1,135 @@
+"""The one list of settings. Flags, variables and the config file derive from it."""
+
+import dataclasses
+import difflib
+import os
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from . import values
+from .config_file import read_config_file
+from .errors import ConfigError
+from .notices import warn_once
+
+ENABLE_VARIABLE = "FAST_CKPT"
+FILE_VARIABLE = "FAST_CKPT_CONFIG"
+BACKENDS = ("auto", "direct", "buffered", "stock")
+_MIN_BLOCK_SIZE, _MAX_BLOCK_SIZE = 64 << 10, 1 << 30
+_MAX_WRITERS = 1024
+
+
+def _nearest(name: str, names: Iterable[str]) -> str:
+    return difflib.get_close_matches(name, list(names), n=1, cutoff=0)[0]
+
+
+def _backend(value: object) -> str:
+    name = values.word(value)
+    if name not in BACKENDS:
+        raise ValueError(f"one of {', '.join(BACKENDS)}; the nearest is {_nearest(name, BACKENDS)}")
+    return name
+
+
+def _block_size(value: object) -> int:
+    nbytes = values.size(value)
+    if not _MIN_BLOCK_SIZE <= nbytes <= _MAX_BLOCK_SIZE:
+        raise ValueError("a size from 64KiB to 1GiB")
+    return nbytes
+
+
+def _threads(value: object) -> int:
+    if values.count(value) > _MAX_WRITERS:
+        raise ValueError(f"a whole number from 1 to {_MAX_WRITERS}")
+    return values.count(value)
+
+
+def _keep(value: object) -> int | None:
+    return None if values.word(value) in ("off", "false") else values.count(value)
+
+
+def _setting(default: Any, parse: Callable[[Any], Any], help: str) -> Any:
+    return dataclasses.field(default=default, metadata={"parse": parse, "help": help})
+
+
+@dataclasses.dataclass(frozen=True, init=False)
+class FastCkptConfig:
+    """Settings, given as keyword arguments: `FastCkptConfig(writers=4, block_size="8MiB")`.
+
+    One that is left out comes from its `FAST_CKPT_*` variable, then from the file that
+    `FAST_CKPT_CONFIG` names, and is otherwise automatic. `"auto"` asks for automatic outright.
+    An unknown name or a bad value raises `ConfigError`.
+    """
+
+    backend: str = _setting("auto", _backend, "auto, direct (O_DIRECT), buffered, or stock (only timed).")
+    writers: int | None = _setting(None, _threads, "Writer threads per rank: the I/O queue depth.")
+    intra_op_parallelism: int | None = _setting(None, _threads, "Torch intra-op threads in each writer.")
+    cpu_fraction: float = _setting(0.5, values.fraction, "Share of the CPUs that saving may use.")
+    block_size: int = _setting(4 << 20, _block_size, "Bytes per write.")
+    files_per_rank: int | None = _setting(None, values.count, "Data files that each rank writes, at most.")
+    staging_limit: int | None = _setting(None, values.size, "Cap on each rank's host memory for blocks.")
+    keep_staging: bool = _setting(True, values.switch, "Keep an async save's memory for the next save.")
+    timeout: float = _setting(600.0, values.duration, "Longest time without progress before a save fails.")
+    log_file: str | None = _setting(None, values.path, "The JSON Lines log; by default beside checkpoints.")
+    fallback: bool = _setting(
+        True, values.switch, "Resume from an older checkpoint if the newest is damaged."
+    )
+    keep: int | None = _setting(None, _keep, "Delete all but this many checkpoints (Megatron-LM only).")
+
+    def __init__(self, **settings: Any) -> None:
+        chosen = {**_from_file(), **_from_variables(), **_parse(settings, "")}
+        for name, field in SETTINGS.items():
+            object.__setattr__(self, name, chosen.get(name, field.default))
+        if self.staging_limit is not None and self.staging_limit < self.block_size:
+            raise ConfigError(
+                f"staging_limit={self.staging_limit} is less than one block (block_size={self.block_size} "
+                "bytes): raise the limit or lower block_size"
+            )
+
+
+SETTINGS = {field.name: field for field in dataclasses.fields(FastCkptConfig)}
+
+
+def variable_for(name: str) -> str:
+    return f"{ENABLE_VARIABLE}_{name.upper()}"
+
+
+def _parse(settings: Mapping[str, Any], source: str) -> dict[str, Any]:
+    parsed = {}
+    for name, value in settings.items():
+        if name not in SETTINGS:
+            raise ConfigError(
+                f"unknown setting {name}={value!r}{source}; "
+                f"the nearest valid name is {_nearest(name, SETTINGS)}"
+            )
+        if value is None:
+            continue
+        field = SETTINGS[name]
+        try:
+            parsed[name] = field.default if values.word(value) == "auto" else field.metadata["parse"](value)
+        except (ValueError, OverflowError) as error:
+            raise ConfigError(f"bad value {name}={value!r}{source}: expected {error}") from None
+    return parsed
+
+
+def _from_file() -> dict[str, Any]:
+    path = os.environ.get(FILE_VARIABLE, "").strip()
+    return _parse(read_config_file(path), f" in {path}") if path else {}
+
+
+def _from_variables() -> dict[str, Any]:
+    names = {variable_for(name): name for name in SETTINGS}
+    parsed: dict[str, Any] = {}
+    for variable, value in os.environ.items():
+        if not variable.startswith(f"{ENABLE_VARIABLE}_") or variable == FILE_VARIABLE or not value.strip():
+            continue
+        if variable not in names:
+            nearest = _nearest(variable, [*names, FILE_VARIABLE])
+            raise ConfigError(f"unknown variable {variable}={value!r}; the nearest valid name is {nearest}")
+        try:
+            parsed.update(_parse({names[variable]: value}, f" from {variable}"))
+        except ConfigError as error:
+            if names[variable] != "backend":
+                raise
+            # Clusters set this one for all jobs, and automatic is always safe.
+            warn_once(f"{error}. Choosing the backend automatically.")
+            parsed["backend"] = "auto"
+    return parsed

@@ -1,0 +1,32 @@
+"""The errors that this package raises."""
+
+import errno
+
+
+class FastCkptError(RuntimeError):
+    """Base class of every error of this package."""
+
+
+class ConfigError(FastCkptError, ValueError):
+    """A setting is unknown or has a bad value."""
+
+
+class SaveError(FastCkptError):
+    """A save failed and was not committed. Raised on every rank."""
+
+
+class LoadError(FastCkptError):
+    """A load failed for a reason that says nothing against the checkpoint, such as an I/O error."""
+
+
+class DamagedCheckpointError(FastCkptError):
+    """What is on storage is not what was saved, or not all of it."""
+
+
+def describe(error: BaseException) -> str:
+    """One line for an error, with the errno's name and the path where it has them."""
+    if isinstance(error, OSError) and error.errno:
+        name = errno.errorcode.get(error.errno, "error")
+        where = f": {error.filename}" if error.filename else ""
+        return f"{name} (errno {error.errno}, {error.strerror}){where}"
+    return str(error) if isinstance(error, FastCkptError) else f"{type(error).__name__}: {error}"
