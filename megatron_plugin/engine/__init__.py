@@ -1,0 +1,1 @@
+"""Bytes and files. Knows torch, and no training framework."""

@@ -1,0 +1,190 @@
+"""Parses and checks one `torch.save` zip, ours or stock's. Its bytes may be anything."""
+
+import functools
+import io
+import math
+import pickle
+import struct
+import sys
+import zipfile
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from zlib_ng.zlib_ng import crc32
+
+from ..errors import DamagedCheckpointError, FastCkptError, describe
+from . import unpickle
+from .container import DESCRIPTOR_MAGIC, STORAGE_CLASSES, contiguous_strides
+
+Read = Callable[[int, int], bytes | memoryview]  # offset and count, within the container
+
+_MAX_DIRECTORY_BYTES = 256 << 20
+_MAX_TENSOR_PICKLE_BYTES = 4096
+_CHECK_STEP_BYTES = 4 << 20
+_DTYPES = {name: dtype for dtype, name in STORAGE_CLASSES.items()}
+
+
+class Record(NamedTuple):
+    offset: int
+    nbytes: int
+    crc: int
+
+
+class RawTensor(NamedTuple):
+    """A container that holds just one contiguous tensor."""
+
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    data: Record
+
+
+class Archive:
+    def __init__(self, read: Read, length: int) -> None:
+        self._read, self._length = read, length
+        try:
+            with zipfile.ZipFile(_Window(read, length)) as archive:
+                members = archive.infolist()
+            self.records = {member.filename.partition("/")[2]: self._record(member) for member in members}
+            if len(self.records) != len(members) or sum(m.file_size for m in members) > length:
+                raise ValueError("its members repeat")
+            # torch.serialization.set_crc32_options(False) leaves every CRC at zero.
+            self.has_crcs = any(record.crc for record in self.records.values())
+        except FastCkptError:
+            raise
+        except Exception as error:
+            raise DamagedCheckpointError(f"not a valid container ({describe(error)})") from error
+        if "data.pkl" not in self.records:
+            raise DamagedCheckpointError("the container has no data.pkl")
+
+    def check(self, *, but: str | None = None) -> None:
+        """Compare every member with its CRC, in bounded memory."""
+        for name, (offset, nbytes, expected) in self.records.items():
+            if self.has_crcs and name != but:
+                crc = 0
+                for start in range(offset, offset + nbytes, _CHECK_STEP_BYTES):
+                    crc = crc32(self._read(start, min(_CHECK_STEP_BYTES, offset + nbytes - start)), crc)
+                compare_crc(crc, expected)
+
+    def raw_tensor(self) -> RawTensor | None:
+        """None for anything unusual. Checks all but the tensor's own bytes."""
+        data, recipe = self.records.get("data/0"), self.records["data.pkl"]
+        if not data or "data/1" in self.records or recipe.nbytes > _MAX_TENSOR_PICKLE_BYTES:
+            return None
+        self.check(but="data/0")
+        order = self.records.get("byteorder")
+        if order and bytes(self._read(order.offset, min(order.nbytes, 8))) != sys.byteorder.encode():
+            return None
+        described = _describe_tensor(bytes(self._read(recipe.offset, recipe.nbytes)))
+        if not described or math.prod(described[1]) * described[0].itemsize != data.nbytes:
+            return None
+        return RawTensor(*described, data)
+
+    def load_unusual(self) -> torch.Tensor:
+        """Leave it to torch's own restricted loader."""
+        self.check()
+        try:
+            recipe = self.records["data.pkl"]
+            unpickle.check_bounds(bytes(self._read(recipe.offset, recipe.nbytes)))
+            tensor = torch.load(
+                io.BytesIO(self._read(0, self._length)), map_location="cpu", weights_only=True
+            )
+        except FastCkptError:
+            raise
+        except Exception as error:
+            raise DamagedCheckpointError(f"torch.load refuses it ({describe(error)[:500]})") from error
+        if not isinstance(tensor, torch.Tensor):
+            raise DamagedCheckpointError(f"it holds a {type(tensor).__name__}, not a tensor")
+        return tensor
+
+    def _record(self, member: zipfile.ZipInfo) -> Record:
+        if member.compress_type != zipfile.ZIP_STORED or member.compress_size != member.file_size:
+            raise ValueError("a member is compressed, which torch.save never does")
+        if not 0 <= member.header_offset <= self._length - 30:
+            raise ValueError("a member starts outside it")
+        magic, name_length, extra_length = struct.unpack("<4s22x2H", self._read(member.header_offset, 30))
+        offset = member.header_offset + 30 + name_length + extra_length
+        if magic != b"PK\x03\x04" or offset + member.file_size > self._length:
+            raise ValueError("a member's header is wrong")
+        if self._read(member.header_offset + 30, name_length) != member.orig_filename.encode():
+            raise ValueError("a member has two names")
+        return Record(offset, member.file_size, member.CRC)
+
+
+def in_memory(content: bytes | memoryview) -> Archive:
+    return Archive(lambda offset, count: content[offset : offset + count], len(content))
+
+
+def compare_crc(actual: int, expected: int) -> None:
+    if actual != expected:
+        raise DamagedCheckpointError(f"its CRC-32 is {actual:08x}, but {expected:08x} was saved")
+
+
+class Templates:
+    """Recognizes a container by its head, which shards of one dtype and shape share. Skips zip and pickle."""
+
+    def __init__(self) -> None:
+        self._known: dict[int, list[tuple[bytes, RawTensor]]] = {}
+
+    def match(self, content: memoryview) -> RawTensor | None:
+        """Only for an intact container: whatever does not match gets the full parse."""
+        for head, tensor in self._known.get(len(content), ()):
+            if bytes(content[: len(head)]) == head:
+                end = len(head) + tensor.data.nbytes
+                trailer = DESCRIPTOR_MAGIC + crc32(content[len(head) : end]).to_bytes(4, "little")
+                return tensor if bytes(content[end : end + 8]) == trailer else None
+        return None
+
+    def learn(self, content: memoryview, tensor: RawTensor) -> None:
+        known = self._known.setdefault(len(content), [])
+        if len(known) < 16:
+            known.append((bytes(content[: tensor.data.offset]), tensor))
+
+
+@functools.lru_cache(maxsize=4096)
+def _describe_tensor(recipe: bytes) -> tuple[torch.dtype, tuple[int, ...]] | None:
+    def stand_in(module: str, name: str) -> object:
+        if module == "torch._utils" and name in ("_rebuild_tensor_v2", "_rebuild_tensor_v3"):
+            return lambda *arguments: [name[-1], *arguments]
+        if (module, name) == ("collections", "OrderedDict"):
+            return lambda: None
+        if (module, name) == ("torch.storage", "UntypedStorage"):
+            return torch.uint8
+        if module == "torch" and isinstance(dtype := _DTYPES.get(name, vars(torch).get(name)), torch.dtype):
+            return dtype
+        raise pickle.UnpicklingError(name)
+
+    try:
+        unpickle.check_bounds(recipe)
+        version, storage, offset, shape, strides, _, _, *rest = unpickle.load(recipe, stand_in)
+        (dtype,) = rest if version == "3" else (storage[1], *rest)  # anything more is a conjugate bit or so
+        whole_numbers = type(shape) is tuple and all(type(size) is int and size >= 0 for size in shape)
+        if not (whole_numbers and isinstance(dtype, torch.dtype) and storage[2] == "0" and offset == 0):
+            return None
+        steps = zip(shape, strides, contiguous_strides(shape), strict=True)
+        return (dtype, shape) if all(size == 1 or found == wanted for size, found, wanted in steps) else None
+    except Exception:
+        return None
+
+
+class _Window(io.RawIOBase):
+    def __init__(self, read: Read, length: int) -> None:
+        self._read, self._length, self._position = read, length, 0
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        position = offset + (0, self._position, self._length)[whence]
+        if position < 0:
+            raise OSError("before the start")
+        self._position = position
+        return position
+
+    def tell(self) -> int:
+        return self._position
+
+    def read(self, size: Any = -1) -> bytes:
+        left = max(0, self._length - self._position)
+        count = left if size is None or size < 0 else min(size, left)
+        if count > _MAX_DIRECTORY_BYTES:
+            raise ValueError("its directory is too large")
+        self._position += count
+        return bytes(self._read(self._position - count, count)) if count else b""

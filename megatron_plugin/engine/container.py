@@ -1,0 +1,191 @@
+"""Lays out the zip that `torch.save` would write, so that its size is known before a byte moves.
+
+A tensor's container is a head, the tensor's raw bytes, and a tail. Head and tail follow from dtype and
+shape alone, but for the data's CRC-32, which the tail holds twice. docs/format.md has the details.
+"""
+
+import functools
+import io
+import math
+import pickle
+import struct
+import sys
+from collections import OrderedDict
+from typing import Any, NamedTuple
+
+import torch
+from zlib_ng.zlib_ng import crc32
+
+ALIGNMENT = 64
+DESCRIPTOR_MAGIC = b"PK\x07\x08"
+# Torch finds a zip's end record only within the last 64 KiB.
+MAX_PADDING = 60_000
+
+_ZIP32_LIMIT = 0xFFFFFFFF
+_END_RECORD_BYTES = 22
+_CRC_FOLLOWS_DATA = 0x8
+_FIRST_DOS_DATE = 0x21
+_CRC_IN_CENTRAL_ENTRY = 16
+
+# Dtypes that torch pickles with a storage class of their own. Newer ones go with untyped storage.
+STORAGE_CLASSES = {
+    torch.float64: "DoubleStorage",
+    torch.float32: "FloatStorage",
+    torch.float16: "HalfStorage",
+    torch.bfloat16: "BFloat16Storage",
+    torch.int64: "LongStorage",
+    torch.int32: "IntStorage",
+    torch.int16: "ShortStorage",
+    torch.int8: "CharStorage",
+    torch.uint8: "ByteStorage",
+    torch.bool: "BoolStorage",
+    torch.complex64: "ComplexFloatStorage",
+    torch.complex128: "ComplexDoubleStorage",
+}
+
+
+class Frame(NamedTuple):
+    """What surrounds `nbytes` of payload in a file. Head, payload and tail end on `ALIGNMENT`."""
+
+    head: bytes
+    nbytes: int
+    tail: bytes
+    crc_at: tuple[int, ...]  # where in the tail the payload's CRC-32 goes
+    length: int  # without the padding that ends the tail
+
+
+class Member(NamedTuple):
+    """A zip member as the central directory lists it."""
+
+    name: str
+    offset: int
+    nbytes: int
+    crc: int
+    streamed: bool = True
+
+
+def _frame(head: bytes, nbytes: int, tail: bytes, crc_at: tuple[int, ...]) -> Frame:
+    length = len(head) + nbytes + len(tail)
+    return Frame(head, nbytes, tail + bytes(-length % ALIGNMENT), crc_at, length)
+
+
+def bare_frame(nbytes: int) -> Frame:
+    """For bytes that are a container already."""
+    return _frame(b"", nbytes, b"", ())
+
+
+def member_frame(name: str, nbytes: int) -> Frame:
+    """For one member of a zip whose central directory is written later."""
+    return _frame(_local_header(Member(name, 0, nbytes, 0)), nbytes, _descriptor(nbytes), (4,))
+
+
+@functools.lru_cache(maxsize=4096)
+def tensor_frame(dtype: torch.dtype, shape: tuple[int, ...]) -> Frame:
+    nbytes = math.prod(shape) * dtype.itemsize
+    small = {"data.pkl": _tensor_pickle(dtype, shape), "byteorder": sys.byteorder.encode(), "version": b"3\n"}
+    head, members = b"", []
+    for name, content in small.items():
+        members.append(Member(name, len(head), len(content), crc32(content), streamed=False))
+        head += _local_header(members[-1]) + content
+    data = Member("data/0", len(head), nbytes, 0)
+    head += _local_header(data)
+    descriptor = _descriptor(nbytes)
+    data_entry = len(descriptor) + sum(len(_central_entry(member)) for member in members)
+    tail = descriptor + central_directory([*members, data], len(head) + nbytes + len(descriptor))
+    return _frame(head, nbytes, tail, (4, data_entry + _CRC_IN_CENTRAL_ENTRY))
+
+
+def central_directory(members: list[Member], offset: int) -> bytes:
+    """Everything after a zip's last member, for a directory that starts at `offset`."""
+    entries = b"".join(map(_central_entry, members))
+    count, size = len(members), len(entries)
+    if count < 0xFFFF and offset + size < _ZIP32_LIMIT:
+        return entries + struct.pack("<4s4H2IH", b"PK\x05\x06", 0, 0, count, count, size, offset, 0)
+    return b"".join([
+        entries,
+        struct.pack("<4sQ2H2I4Q", b"PK\x06\x06", 44, 45, 45, 0, 0, count, count, size, offset),
+        struct.pack("<4sIQI", b"PK\x06\x07", 0, offset + size, 1),
+        struct.pack("<4s4H2IH", b"PK\x05\x06", 0, 0, 0xFFFF, 0xFFFF, _ZIP32_LIMIT, _ZIP32_LIMIT, 0),
+    ])  # fmt: skip
+
+
+def slot_for(nbytes: int) -> int:
+    """Room for a pickled object of about this size, whose length drifts from save to save."""
+    return nbytes + min(max(nbytes // 8, 1024), MAX_PADDING // 2)
+
+
+def fits_slot(nbytes: int, slot: int) -> bool:
+    return 0 <= slot - nbytes <= MAX_PADDING
+
+
+def padded(archive: bytes, slot: int) -> bytearray:
+    """The output of `torch.save`, grown to `slot` bytes by a zip comment."""
+    if archive[-_END_RECORD_BYTES:][:4] != b"PK\x05\x06":
+        raise ValueError("torch.save did not write a zip that can be padded")
+    grown = bytearray(slot)
+    grown[: len(archive)] = archive
+    struct.pack_into("<H", grown, len(archive) - 2, slot - len(archive))
+    return grown
+
+
+def contiguous_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
+    strides, step = [], 1
+    for size in reversed(shape):
+        strides.append(step)
+        step *= max(size, 1)
+    return tuple(reversed(strides))
+
+
+def _archive_name(member: Member) -> bytes:
+    return f"archive/{member.name}".encode()
+
+
+def _local_header(member: Member) -> bytes:
+    name, extra = _archive_name(member), b""
+    flags, crc, size = (_CRC_FOLLOWS_DATA, 0, 0) if member.streamed else (0, member.crc, member.nbytes)
+    if member.nbytes >= _ZIP32_LIMIT:
+        size, extra = _ZIP32_LIMIT, struct.pack("<2H2Q", 1, 16, 0, 0)
+    if member.streamed:  # torch's own padding field, which aligns the data
+        padding = -(member.offset + 30 + len(name) + len(extra) + 4) % ALIGNMENT
+        extra += struct.pack("<2sH", b"FB", padding) + b"Z" * padding
+    fields = (45, flags, 0, 0, _FIRST_DOS_DATE, crc, size, size, len(name), len(extra))
+    return struct.pack("<4s5H3I2H", b"PK\x03\x04", *fields) + name + extra
+
+
+def _descriptor(nbytes: int) -> bytes:
+    return struct.pack("<4sI2Q" if nbytes >= _ZIP32_LIMIT else "<4s3I", DESCRIPTOR_MAGIC, 0, nbytes, nbytes)
+
+
+def _central_entry(member: Member) -> bytes:
+    name = _archive_name(member)
+    wide = [value for value in (member.nbytes, member.nbytes, member.offset) if value >= _ZIP32_LIMIT]
+    extra = struct.pack(f"<2H{len(wide)}Q", 1, 8 * len(wide), *wide) if wide else b""
+    size, offset = min(member.nbytes, _ZIP32_LIMIT), min(member.offset, _ZIP32_LIMIT)
+    flags = _CRC_FOLLOWS_DATA if member.streamed else 0
+    fields = (45, 45, flags, 0, 0, _FIRST_DOS_DATE, member.crc, size, size, len(name), len(extra))
+    return struct.pack("<4s6H3I5H2I", b"PK\x01\x02", *fields, 0, 0, 0, 0, offset) + name + extra
+
+
+def _tensor_pickle(dtype: torch.dtype, shape: tuple[int, ...]) -> bytes:
+    storage = object()
+    hooks: OrderedDict[int, Any] = OrderedDict()
+    arguments = (storage, 0, shape, contiguous_strides(shape), False, hooks)
+    recipe: tuple[Any, ...]
+    if dtype in STORAGE_CLASSES:
+        recipe = (torch._utils._rebuild_tensor_v2, arguments)
+        storage_class, count = getattr(torch, STORAGE_CLASSES[dtype]), math.prod(shape)
+    else:
+        recipe = (torch._utils._rebuild_tensor_v3, (*arguments, dtype))
+        storage_class, count = torch.UntypedStorage, math.prod(shape) * dtype.itemsize
+
+    class Tensor:
+        def __reduce__(self) -> tuple[Any, ...]:
+            return recipe
+
+    class Pickler(pickle.Pickler):
+        def persistent_id(self, value: object) -> object:
+            return ("storage", storage_class, "0", "cpu", count) if value is storage else None
+
+    buffer = io.BytesIO()
+    Pickler(buffer, protocol=2).dump(Tensor())
+    return buffer.getvalue()

@@ -1,0 +1,131 @@
+"""The pipeline as a `StorageReader` for plain `torch.distributed.checkpoint`."""
+
+import functools
+import io
+import os
+from typing import Any
+
+import torch
+from torch.distributed.checkpoint import (
+    DefaultLoadPlanner,
+    FileSystemReader,
+    LoadPlan,
+    LoadPlanner,
+    Metadata,
+    ReadItem,
+    TensorStorageMetadata,
+)
+from torch.distributed.checkpoint.metadata import MetadataIndex
+from torch.futures import Future
+
+from ..config import FastCkptConfig
+from ..errors import LoadError
+from ..notices import warn_once
+from . import tensors
+from .backends import is_url
+from .index import Extent, check_extent, read_metadata_bytes
+from .metadata import METADATA
+from .pipeline import shared_pipeline
+from .read_job import ReadJob, Request
+
+
+class FastReader(FileSystemReader):
+    """Reads a DCP checkpoint, ours or stock's: `dcp.load(state, storage_reader=FastReader(directory))`.
+
+    Each shard's CRC is checked. After an error, the state holds a mix of old and new values.
+    Like torch's reader it unpickles `.metadata`, so load only checkpoints that you trust.
+    """
+
+    def __init__(self, directory: str | os.PathLike[str], config: FastCkptConfig | None = None) -> None:
+        if is_url(directory):
+            raise LoadError(
+                f"FastReader reads directories, and {directory} is a URL: use torch's reader for it"
+            )
+        super().__init__(directory)
+        self._config = config or FastCkptConfig()
+        self.nbytes = 0  # read by this rank so far
+
+    def read_metadata(self, *args: Any, **kwargs: Any) -> Metadata:
+        if kwargs.get("rank") is None and os.path.exists(os.path.join(self.path, METADATA)):
+            read_metadata_bytes(os.fspath(self.path))
+        return super().read_metadata(*args, **kwargs)
+
+    def set_up_storage_reader(
+        self, metadata: Metadata, is_coordinator: bool, *args: Any, **kwargs: Any
+    ) -> None:
+        super().set_up_storage_reader(metadata, is_coordinator, *args, **kwargs)
+        self._entries = metadata.state_dict_metadata
+
+    def read_data(self, plan: LoadPlan, planner: LoadPlanner) -> Future[None]:
+        infos = {item.storage_index: self.storage_data[item.storage_index] for item in plan.items}
+        self.nbytes += sum(info.length for info in infos.values())
+        if self._config.backend == "stock":
+            return super().read_data(plan, planner)
+        if any(getattr(info, "transform_descriptors", None) for info in infos.values()):
+            warn_once(f"{self.path} was saved with a DCP extension; torch's reader loads it, unchecked")
+            return super().read_data(plan, planner)
+
+        wanted: dict[MetadataIndex, list[ReadItem]] = {}
+        for item in plan.items:
+            wanted.setdefault(item.storage_index, []).append(item)
+        sizes = {
+            (key, chunk.offsets): chunk.sizes
+            for key in {index.fqn for index in wanted}
+            if isinstance(entry := self._entries[key], TensorStorageMetadata)
+            for chunk in entry.chunks
+        }
+        requests = []
+        for index, items in wanted.items():
+            extent = check_extent(
+                Extent(infos[index].relative_path, infos[index].offset, infos[index].length)
+            )
+            is_tensor = isinstance(self._entries[index.fqn], TensorStorageMetadata)
+            request = Request(index.fqn, extent, tuple(sizes[index.fqn, index.offset]) if is_tensor else None)  # type: ignore[index]
+            _route(request, items, planner)
+            requests.append(request)
+        ReadJob(shared_pipeline(self._config), os.fspath(self.path)).run(requests)
+        done: Future[None] = Future()
+        done.set_result(None)
+        return done
+
+
+def _inherits(planner: LoadPlanner, *methods: str) -> bool:
+    return all(getattr(type(planner), name) is getattr(DefaultLoadPlanner, name) for name in methods)
+
+
+def _route(request: Request, items: list[ReadItem], planner: LoadPlanner) -> None:
+    """Copy straight into the targets, unless the planner or a target needs to see each whole shard."""
+    if request.shape is None:
+        request.is_archive = _inherits(planner, "load_bytes")
+        request.deliver = functools.partial(_load_bytes, items, planner)
+        return
+    if _inherits(planner, "resolve_tensor", "commit_tensor"):
+        targets = [planner.resolve_tensor(item).detach() for item in items]
+        if all(
+            type(target) is torch.Tensor and tensors.kind_of(target) is tensors.Kind.PLAIN
+            for target in targets
+        ):
+            for item, target in zip(items, targets, strict=True):
+                _check_fits(item, target)
+                origin = None if target.shape == request.shape else tuple(item.storage_offsets)
+                request.targets.append((target, origin))
+            return
+    request.deliver = functools.partial(_load_tensor, items, planner)
+
+
+def _load_bytes(items: list[ReadItem], planner: LoadPlanner, content: memoryview) -> None:
+    for item in items:
+        planner.load_bytes(item, io.BytesIO(content))
+
+
+def _load_tensor(items: list[ReadItem], planner: LoadPlanner, shard: torch.Tensor) -> None:
+    for item in items:
+        target = planner.resolve_tensor(item).detach()
+        _check_fits(item, target)
+        target.copy_(tensors.narrow(shard, (item.storage_offsets, item.lengths)))
+        planner.commit_tensor(item, target)
+
+
+def _check_fits(item: ReadItem, target: torch.Tensor) -> None:
+    if target.shape != item.lengths:
+        raise LoadError(f"{item.dest_index.fqn} needs shape {tuple(item.lengths)}, not {tuple(target.shape)}")

@@ -1,0 +1,124 @@
+"""The pipeline as a `StorageWriter` for plain `torch.distributed.checkpoint`."""
+
+import dataclasses
+import io
+import os
+from typing import Any
+
+import torch
+from torch.distributed.checkpoint import FileSystemWriter, Metadata, SavePlan, SavePlanner, StorageWriter
+from torch.distributed.checkpoint.metadata import StorageMeta
+from torch.distributed.checkpoint.storage import WriteResult
+from torch.futures import Future
+
+from ..config import FastCkptConfig
+from ..errors import SaveError, describe
+from ..notices import warn_once
+from . import metadata as names
+from . import tensors
+from .backends import is_url
+from .commit import Commit
+from .container import Frame, bare_frame, tensor_frame
+from .pipeline import shared_pipeline
+from .write_job import WriteJob
+
+
+class FastWriter(StorageWriter):
+    """Writes a stock DCP checkpoint: `dcp.save(state, storage_writer=FastWriter(directory))`.
+
+    A checkpoint that is already in `directory` stays whole until the new one is committed.
+    With `backend="stock"`, and for URLs, torch's own writer does the work.
+    """
+
+    def __init__(self, directory: str | os.PathLike[str], config: FastCkptConfig | None = None) -> None:
+        self._config = config or FastCkptConfig()
+        self.job: WriteJob | None = None  # this rank's last write, for its figures
+        self.reset(directory)
+
+    @property
+    def checkpoint_id(self) -> str:
+        return self._directory
+
+    @classmethod
+    def validate_checkpoint_id(cls, checkpoint_id: str | os.PathLike[str]) -> bool:
+        return not is_url(checkpoint_id)
+
+    def reset(self, checkpoint_id: str | os.PathLike[str] | None = None) -> None:
+        if checkpoint_id:
+            self._directory = os.fspath(checkpoint_id)
+        self._stock: StorageWriter | None = None
+        if is_url(self._directory):
+            from torch.distributed.checkpoint._fsspec_filesystem import FsspecWriter
+
+            warn_once(f"{self._directory} is a URL; torch's own writer saves it", key="url")
+            self._stock = FsspecWriter(self._directory)
+        elif self._config.backend == "stock":
+            self._stock = FileSystemWriter(self._directory)
+
+    def storage_meta(self) -> StorageMeta | None:
+        return self._stock.storage_meta() if self._stock else StorageMeta(checkpoint_id=self._directory)
+
+    def set_up_storage_writer(self, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
+        if self._stock:
+            self._stock.set_up_storage_writer(is_coordinator, *args, **kwargs)
+        elif not kwargs.get("use_collectives", True):
+            raise SaveError("FastWriter commits all ranks together, so it needs use_collectives=True")
+
+    def prepare_local_plan(self, plan: SavePlan) -> SavePlan:
+        return self._stock.prepare_local_plan(plan) if self._stock else plan
+
+    def prepare_global_plan(self, plans: list[SavePlan]) -> list[SavePlan]:
+        if self._stock:
+            return self._stock.prepare_global_plan(plans)
+        # A planner that caches plans would also keep a tag sent with them, so each rank draws its own.
+        return [dataclasses.replace(plan, storage_data=rank) for rank, plan in enumerate(plans)]
+
+    def write_data(self, plan: SavePlan, planner: SavePlanner) -> Future[list[WriteResult]]:
+        if self._stock:
+            return self._stock.write_data(plan, planner)
+        try:
+            results = self._write(plan, planner)
+        except OSError as error:
+            raise SaveError(f"saving {self._directory} failed: {describe(error)}") from error
+        future: Future[list[WriteResult]] = Future()
+        future.set_result(results)
+        return future
+
+    def finish(self, metadata: Metadata, results: list[list[WriteResult]]) -> None:
+        if self._stock:
+            return self._stock.finish(metadata, results)
+        locations = [(result.index, result.storage_data) for rank in results for result in rank]
+        tag = names.new_tag()
+        commit = Commit(
+            self._directory, {names.METADATA: names.MetadataImage(metadata, locations, tag).content(tag)}
+        )
+        try:
+            commit.stage()
+            commit.publish({place.relative_path for _, place in locations}.__contains__)
+        except OSError as error:
+            raise SaveError(f"committing {self._directory} failed: {describe(error)}") from error
+
+    def _write(self, plan: SavePlan, planner: SavePlanner) -> list[WriteResult]:
+        pipeline = shared_pipeline(self._config)
+        target = pipeline.target(self._directory)
+        framed = [_framed(planner.resolve_data(item)) for item in plan.items]
+        layout = pipeline.lay_out([frame for frame, _ in framed], target)
+        tag = names.new_tag()
+        files = [names.data_file_name(plan.storage_data, file, tag) for file in range(len(layout.file_sizes))]
+        paths = [os.path.join(self._directory, name) for name in files]
+        self.job = WriteJob(pipeline, target, layout, [source for _, source in framed], paths)
+        self.job.run()
+        return [
+            WriteResult(item.index, frame.length, names.location(files[file], offset, frame.length))
+            for item, frame, (file, offset) in zip(plan.items, layout.frames, layout.places, strict=True)
+        ]
+
+
+def _framed(data: torch.Tensor | io.BytesIO) -> tuple[Frame, torch.Tensor]:
+    if isinstance(data, io.BytesIO):
+        content = data.getvalue()
+    elif tensors.kind_of(data) is tensors.Kind.OPAQUE:
+        content = tensors.serialize_opaque(data, data.shape)
+    else:
+        return tensor_frame(data.dtype, tuple(data.shape)), data
+    return bare_frame(len(content)), tensors.from_bytes(content)

@@ -1,0 +1,56 @@
+"""Every CUDA call that saving makes. Only the calling thread makes them."""
+
+from collections.abc import Callable
+
+import torch
+
+from ..notices import warn_once
+
+_PORTABLE = 1  # cudaHostRegisterPortable: pinned for every device of the process
+
+
+class Device:
+    """Copies tensors into host blocks. Tests replace it with a device whose copies land late."""
+
+    def is_host(self, tensor: torch.Tensor) -> bool:
+        return tensor.is_cpu
+
+    def synchronize(self) -> None:
+        """Wait for all training streams, which may still be writing to device or pinned tensors."""
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
+
+    def pin(self, address: int, nbytes: int) -> Callable[[], object] | None:
+        """Pin host memory in place, and return what unpins it.
+
+        Not `pin_memory`, which rounds up to a power of two and is inherited by forks.
+        """
+        if not torch.cuda.is_initialized():
+            return None
+        runtime = torch.cuda.cudart()
+        if code := int(runtime.cudaHostRegister(address, nbytes, _PORTABLE)):
+            warn_once(f"cannot pin staging memory (CUDA error {code}); copies from the GPU will be slower")
+            _clear_last_error()
+            return None
+        return lambda: runtime.cudaHostUnregister(address)
+
+    def copy(self, targets: list[torch.Tensor], sources: list[torch.Tensor]) -> Callable[[], None]:
+        """Start the copies, and return what waits until they have landed."""
+        devices = {source.device for source in sources if not source.is_cpu}
+        only_cuda = all(device.type == "cuda" for device in devices)
+        torch._foreach_copy_(targets, sources, non_blocking=only_cuda)
+        events = [torch.cuda.current_stream(device).record_event() for device in devices if only_cuda]
+
+        def wait() -> None:
+            for event in events:
+                event.synchronize()
+
+        return wait
+
+
+def _clear_last_error() -> None:
+    # The runtime keeps a failed call's code, and torch would raise it after training's next kernel.
+    try:
+        torch.zeros(1, device="cuda")
+    except RuntimeError:
+        return

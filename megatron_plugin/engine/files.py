@@ -1,0 +1,197 @@
+"""Durable file operations. Every error names its path."""
+
+import contextlib
+import errno
+import fcntl
+import os
+import secrets
+from collections.abc import Iterator
+
+from ..notices import warn_once
+from . import libc
+from .layout import PAGE
+
+UNSUPPORTED = {errno.EINVAL, errno.ENOSYS, errno.EOPNOTSUPP, errno.EPERM, errno.EXDEV}
+TEMPORARY_SUFFIX = ".fast-ckpt-tmp"
+_NO_ROOM = {errno.ENOSPC, errno.EDQUOT, errno.EFBIG}
+_synced_ancestors: set[str] = set()
+
+
+@contextlib.contextmanager
+def naming(path: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        error.filename = error.filename or path
+        raise
+
+
+class NewFile:
+    """A file that did not exist. Threads may write to it at once."""
+
+    def __init__(self, path: str, *, direct: bool = False, reserve: int = 0) -> None:
+        self.path = path
+        with naming(path):
+            self._fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
+            self.direct = False
+            try:
+                if direct:
+                    self._set_direct(True)
+                if self.direct and reserve:
+                    self._reserve(reserve)
+            except BaseException:
+                self.abandon()
+                raise
+
+    def write(self, content: bytes | memoryview, offset: int) -> None:
+        view, done = memoryview(content), 0
+        with naming(self.path):
+            while done < len(view):
+                direct = self.direct
+                try:
+                    written = os.pwrite(self._fd, view[done:], offset + done)
+                except InterruptedError:
+                    continue
+                except OSError as error:
+                    if not direct or error.errno != errno.EINVAL:
+                        raise
+                    self._set_direct(False)
+                    continue
+                if not written:
+                    raise OSError(errno.EIO, "a write made no progress")
+                if direct and written < PAGE:
+                    self._set_direct(False)
+                elif direct:
+                    written -= written % PAGE  # the next write must start on a page too
+                done += written
+        if not self.direct:
+            # Storage works while later blocks are copied. Any error surfaces in fsync.
+            libc.start_writeback(self._fd, offset, len(view))
+
+    def finish(self) -> None:
+        """Make the content durable and close. Network filesystems report lost writes in either call."""
+        fd, self._fd = self._fd, -1
+        with naming(self.path):
+            try:
+                os.fsync(fd)
+            finally:
+                os.close(fd)
+
+    def abandon(self) -> None:
+        fd, self._fd = self._fd, -1
+        if fd >= 0:
+            with contextlib.suppress(OSError):
+                os.close(fd)
+
+    def _set_direct(self, wanted: bool) -> None:
+        try:
+            fcntl.fcntl(self._fd, fcntl.F_SETFL, os.O_DIRECT if wanted else 0)
+            self.direct = wanted
+        except OSError as error:
+            if not wanted or error.errno not in UNSUPPORTED:
+                raise
+        if not self.direct:
+            warn_once(f"{self.path} refuses O_DIRECT; writing through the page cache", key="O_DIRECT file")
+
+    def _reserve(self, nbytes: int) -> None:
+        # Direct writes that extend a file wait for each other; writes into reserved space don't.
+        code = libc.fallocate(self._fd, nbytes)
+        if code in _NO_ROOM:
+            raise OSError(code, os.strerror(code))
+        if code:
+            warn_once(f"{self.path} refuses fallocate; writing without reserving space", key="fallocate")
+
+
+def write_new(path: str, content: bytes) -> None:
+    file = NewFile(path)
+    try:
+        file.write(content, 0)
+        file.finish()
+    except BaseException:
+        file.abandon()
+        remove(path)
+        raise
+
+
+def temporary_name(path: str) -> str:
+    directory, name = os.path.split(path)
+    return os.path.join(directory, f".{name.lstrip('.')}.{secrets.token_hex(4)}{TEMPORARY_SUFFIX}")
+
+
+def publish(temporary: str, path: str) -> None:
+    """Give a durable file its real name. The directory is not synced."""
+    try:
+        os.replace(temporary, path)
+    except OSError as error:
+        if error.errno not in UNSUPPORTED:
+            raise
+        warn_once(f"{path} can't be renamed into place; copying it, which is not atomic", key="rename")
+        remove(path)
+        with open(temporary, "rb") as source:
+            copy, offset = NewFile(path), 0
+            try:
+                while chunk := source.read(16 << 20):
+                    copy.write(chunk, offset)
+                    offset += len(chunk)
+                copy.finish()
+            finally:
+                copy.abandon()
+        remove(temporary)
+
+
+def replace_durably(path: str, content: bytes) -> None:
+    """After a crash at any instant, `path` has its old content or the new."""
+    temporary = temporary_name(path)
+    write_new(temporary, content)
+    try:
+        publish(temporary, path)
+    except BaseException:
+        remove(temporary)
+        raise
+    sync_directory(os.path.dirname(path))
+
+
+def sync_file(path: str) -> None:
+    with naming(path):
+        fd = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(fd)
+        finally:
+            os.close(fd)
+
+
+def sync_directory(path: str) -> None:
+    try:
+        sync_file(path or ".")
+    except OSError as error:
+        if error.errno not in UNSUPPORTED | {errno.EACCES, errno.EBADF}:
+            raise
+        warn_once(f"{path} refuses directory fsync; relying on the filesystem's own order", key="dir fsync")
+
+
+def sync_ancestors(directory: str) -> None:
+    """Make the names that lead to `directory` durable, since the job may have just made them."""
+    parent = os.path.dirname(os.path.realpath(directory))
+    sync_directory(parent)
+    while parent not in _synced_ancestors and not os.path.ismount(parent):
+        _synced_ancestors.add(parent)
+        parent = os.path.dirname(parent)
+        if os.access(parent, os.W_OK):
+            sync_directory(parent)
+
+
+def sync_tree(directory: str, *, skip_suffix: str) -> None:
+    """Make durable what others wrote under `directory`."""
+    for folder, _, names in os.walk(directory):
+        for name in names:
+            if not name.endswith(skip_suffix):
+                with contextlib.suppress(FileNotFoundError):
+                    sync_file(os.path.join(folder, name))
+        sync_directory(folder)
+    sync_ancestors(directory)
+
+
+def remove(path: str) -> None:
+    """Best effort, for files that nothing refers to."""
+    with contextlib.suppress(OSError):
+        os.unlink(path)

@@ -1,0 +1,94 @@
+"""Places frames in files, and cuts the files into blocks that can be written in any order."""
+
+import itertools
+import mmap
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from .container import Frame
+
+PAGE = max(mmap.PAGESIZE, 4096)
+# A frame up to this share of a block is never split, at the price of a block's unused end.
+_UNSPLIT_SHARE = 16
+
+
+def round_up(nbytes: int, multiple: int = PAGE) -> int:
+    return nbytes + -nbytes % multiple
+
+
+class Piece(NamedTuple):
+    """Bytes `start:stop` of one frame's payload, at offset `at` in a block.
+
+    The head comes right before a piece that starts the payload, and the tail right after one that ends it.
+    """
+
+    item: int
+    start: int
+    stop: int
+    at: int
+
+
+@dataclass(eq=False)
+class Block:
+    """One write: `used` bytes, zero-filled to a page, at `offset` in a file."""
+
+    file: int
+    offset: int
+    used: int = 0
+    pieces: list[Piece] = field(default_factory=list)
+
+    @property
+    def length(self) -> int:
+        return round_up(self.used)
+
+
+@dataclass(frozen=True)
+class Layout:
+    frames: Sequence[Frame]
+    places: list[tuple[int, int]]  # each frame's file and offset
+    blocks: list[Block]  # the files take turns, and each one's blocks are in order
+    file_sizes: list[int]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(self.file_sizes)
+
+
+def total_length(frames: Sequence[Frame]) -> int:
+    return sum(frame.length for frame in frames)
+
+
+def lay_out(frames: Sequence[Frame], files: int, block_size: int) -> Layout:
+    """Spread `frames`, in order, over at most `files` files of about equal size."""
+    total, passed = max(total_length(frames), 1), 0
+    runs: dict[int, list[int]] = {}
+    for item, frame in enumerate(frames):
+        runs.setdefault(min((passed + frame.length // 2) * files // total, files - 1), []).append(item)
+        passed += frame.length
+    places: list[tuple[int, int]] = []
+    per_file = [_cut(frames, items, file, block_size, places) for file, items in enumerate(runs.values())]
+    blocks = [block for turn in itertools.zip_longest(*per_file) for block in turn if block]
+    return Layout(frames, places, blocks, [run[-1].offset + run[-1].length for run in per_file])
+
+
+def _cut(
+    frames: Sequence[Frame], items: list[int], file: int, block_size: int, places: list[tuple[int, int]]
+) -> list[Block]:
+    blocks = [block := Block(file, 0)]
+    for item in items:
+        head, nbytes, tail = len(frames[item].head), frames[item].nbytes, len(frames[item].tail)
+        whole, room = head + nbytes + tail, block_size - block.used
+        if whole > room and (whole <= block_size // _UNSPLIT_SHARE or room < head + 2 * PAGE):
+            blocks.append(block := Block(file, block.offset + block.length))
+        places.append((file, block.offset + block.used))
+        start, at = 0, block.used + head
+        while at + nbytes - start + tail > block_size:
+            # Cut on a page, and early enough to leave payload for the block that holds the tail.
+            end = min(block_size, (at + nbytes - start - 1) // PAGE * PAGE)
+            block.pieces.append(Piece(item, start, start + end - at, at))
+            block.used, start, at = end, start + end - at, 0
+            blocks.append(block := Block(file, block.offset + end))
+        block.pieces.append(Piece(item, start, nbytes, at))
+        block.used = at + nbytes - start + tail
+    return blocks

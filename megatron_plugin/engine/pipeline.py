@@ -1,0 +1,99 @@
+"""What is kept from save to save: the threads, the blocks, and what is known of each filesystem."""
+
+import functools
+import os
+import weakref
+from collections.abc import Sequence
+
+from ..config import FastCkptConfig
+from . import backends, budget
+from .backends import Storage, Target
+from .container import Frame
+from .device import Device
+from .layout import Layout, lay_out, total_length
+from .staging import Pool, Slot, usable_block_size
+from .workers import Workers
+
+_RING_BYTES = 128 << 20
+_pipelines: weakref.WeakSet["Pipeline"] = weakref.WeakSet()
+_parents_pools: list[Pool] = []
+
+
+class Pipeline:
+    def __init__(self, config: FastCkptConfig) -> None:
+        self.config = config
+        self.device = Device()
+        self.block_size = usable_block_size(config.block_size)
+        self._max_slots = max(1, budget.staging_limit(config) // self.block_size)
+        self._targets: dict[int, Target] = {}
+        self._workers: dict[Storage, Workers] = {}
+        self.pool = Pool(self.block_size)
+        _pipelines.add(self)
+
+    @property
+    def staging_limit(self) -> int:
+        return self._max_slots * self.block_size
+
+    def target(self, directory: str) -> Target:
+        """Create `directory` if need be, and say how to write there. Probes once per filesystem."""
+        os.makedirs(directory, exist_ok=True)
+        filesystem = os.stat(directory).st_dev
+        if filesystem not in self._targets:
+            self._targets[filesystem] = backends.choose(directory, self.config.backend)
+        return self._targets[filesystem]
+
+    def workers(self, storage: Storage) -> Workers:
+        if storage not in self._workers:
+            self._workers[storage] = Workers(budget.threads(self.config, storage))
+        return self._workers[storage]
+
+    def lay_out(self, frames: Sequence[Frame], target: Target) -> Layout:
+        writers = self.workers(target.storage).threads.writers
+        files = budget.file_count(self.config, target, writers, total_length(frames))
+        return lay_out(frames, files, self.block_size)
+
+    def ring(self, workers: Workers, blocks: int, *, pinned: bool) -> list[Slot]:
+        """The few slots that a sync save or a load cycles through."""
+        writers = workers.threads.writers
+        wanted = min(2 * writers, max(2, _RING_BYTES // self.block_size))
+        return self.slots(min(blocks, max(wanted, self.config.writers or 0)), pinned=pinned)
+
+    def slots(self, count: int, *, pinned: bool) -> list[Slot]:
+        """`count` slots, or as many as `staging_limit` allows."""
+        if count > self._max_slots and self.config.staging_limit is None:
+            self._max_slots = max(self._max_slots, budget.staging_limit(self.config) // self.block_size)
+        return self.pool.first(min(count, self._max_slots), pin_for=self.device if pinned else None)
+
+    def reserve(self, nbytes: int, *, pinned: bool) -> None:
+        """Get a snapshot's memory ready in the background: fresh pages cost several times a copy."""
+        had = len(self.pool)
+        fresh = self.slots(-(-nbytes // self.block_size), pinned=pinned)[had:]
+        if not pinned:  # pinning has faulted them in already
+            toucher = Workers(budget.Threads(1, 1))
+            for slot in fresh:
+                toucher.submit(slot.touch)
+
+    def release(self) -> None:
+        """Let go of the blocks. A save in flight keeps its own until it ends."""
+        self.pool = Pool(self.block_size)
+
+    def abandon(self) -> None:
+        """Start afresh after a hang: a stuck write still holds its thread and its slot."""
+        self._workers = {}
+        self.release()
+
+
+@functools.lru_cache(maxsize=1)
+def shared_pipeline(config: FastCkptConfig) -> Pipeline:
+    """For writers and readers that live for one checkpoint, but should not pay for fresh pages each time."""
+    return Pipeline(config)
+
+
+def _after_fork() -> None:
+    # The child has neither the threads nor the slabs, and must not unmap what takes the slabs' place.
+    for pipeline in _pipelines:
+        _parents_pools.append(pipeline.pool)
+        pipeline.abandon()
+
+
+os.register_at_fork(after_in_child=_after_fork)

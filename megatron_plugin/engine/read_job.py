@@ -1,0 +1,294 @@
+"""One rank's reading for one load: read a block, check it, copy it."""
+
+import collections
+import concurrent.futures
+import contextlib
+import functools
+import itertools
+import math
+import os
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from zlib_ng.zlib_ng import crc32, crc32_combine
+
+from ..errors import DamagedCheckpointError, LoadError
+from ..notices import warn_once
+from . import backends, tensors
+from .archive import Archive, RawTensor, Templates, compare_crc, in_memory
+from .index import Extent
+from .input_file import InputFile
+from .layout import PAGE
+from .pipeline import Pipeline
+from .staging import Slot
+
+# Reading through a gap of this size is cheaper than another request.
+_MAX_GAP_BYTES = 64 << 10
+Later = list[Callable[[], Any]]  # what a reader leaves for the calling thread
+Task = Callable[[Slot], Later]
+
+
+@dataclass(slots=True)
+class Request:
+    """One stored item: a tensor of `shape`, or a pickled object if that is None.
+
+    Each target is a plain tensor with the position of its first element relative to the item, or None if
+    it matches the item; what overlaps is copied. `deliver` gets the whole item, on the calling thread.
+    """
+
+    key: str
+    extent: Extent
+    shape: tuple[int, ...] | None
+    targets: list[tuple[torch.Tensor, tuple[int, ...] | None]] = field(default_factory=list)
+    deliver: Callable[[Any], None] | None = None
+    is_archive: bool = True
+
+
+class _Copies:
+    """Copies to CPU tensors happen on the reader. The others are CUDA calls, and so the caller's."""
+
+    def __init__(self, is_host: Callable[[torch.Tensor], bool]) -> None:
+        self._is_host = is_host
+        self._host: tuple[list[torch.Tensor], list[torch.Tensor]] = ([], [])
+        self._device: tuple[list[torch.Tensor], list[torch.Tensor]] = ([], [])
+
+    def add(self, request: Request, source: torch.Tensor, box: tensors.Box | None = None) -> None:
+        """`source` is the part of the item in `box`, or all of it."""
+        for target, origin in request.targets:
+            part = source
+            if box or origin:
+                corner = (0,) * source.dim()
+                held = box or (corner, source.shape)
+                shared = tensors.overlap(held, (origin or corner, target.shape))
+                if not shared:
+                    continue
+                target, part = tensors.narrow(target, shared, origin), tensors.narrow(source, shared, held[0])
+            targets, sources = self._host if self._is_host(target) else self._device
+            targets.append(target)
+            sources.append(part)
+
+    def run(self) -> Later:
+        if self._host[0]:
+            torch._foreach_copy_(*self._host)
+        return [functools.partial(torch._foreach_copy_, *self._device)] if self._device[0] else []
+
+
+class ReadJob:
+    """`shared` says that other ranks read the same bytes, which the page cache should then serve."""
+
+    def __init__(self, pipeline: Pipeline, directory: str, *, shared: bool = False) -> None:
+        self.nbytes = 0
+        self._pipeline, self._directory = pipeline, directory
+        storage = backends.storage_of(directory)
+        self._direct = backends.prefers_direct(pipeline.config.backend, storage) and not shared
+        self._workers = pipeline.workers(storage)
+        self._span = pipeline.block_size - 2 * PAGE
+        self._templates = Templates()
+        self._running: collections.deque[tuple[concurrent.futures.Future[Later], Slot]] = collections.deque()
+        self._hung = False
+
+    def run(self, requests: Sequence[Request]) -> None:
+        """If this raises, the targets hold a mix of old and new values."""
+        self.nbytes += sum(request.extent.length for request in requests)
+        on_device = any(
+            not self._pipeline.device.is_host(t) for request in requests for t, _ in request.targets
+        )
+        blocks = self.nbytes // self._span + len(requests)
+        slots = itertools.cycle(ring := self._pipeline.ring(self._workers, blocks, pinned=on_device))
+        ordered = sorted(requests, key=lambda request: request.extent)
+        with torch.no_grad():
+            for name, group in itertools.groupby(ordered, key=lambda request: request.extent.file):
+                in_file = list(group)
+                with self._naming(in_file[0]):
+                    file = InputFile(self._directory, name)
+                try:
+                    for task in self._tasks(file, in_file):
+                        self._drain(keep=len(ring) - 1)
+                        slot = next(slots)
+                        if not slot.lock.acquire(timeout=self._pipeline.config.timeout):
+                            raise LoadError("no block came free within the timeout; a save is stuck")
+                        self._running.append((self._workers.submit(task, slot), slot))
+                    self._drain(keep=0)
+                finally:
+                    self._stop()
+                    if not self._hung:
+                        file.close()
+
+    def _drain(self, keep: int) -> None:
+        while len(self._running) > keep:
+            future, slot = self._running[0]
+            for step in self._result(future):
+                step()
+            self._running.popleft()
+            slot.lock.release()
+
+    def _result(self, future: concurrent.futures.Future[Any]) -> Any:
+        try:
+            return future.result(self._pipeline.config.timeout)
+        except TimeoutError:
+            self._hung = True
+            self._pipeline.abandon()
+            raise LoadError(f"no progress within the timeout reading {self._directory}") from None
+
+    def _stop(self) -> None:
+        """No reader may still write to the targets when the caller tries another checkpoint."""
+        started = [future for future, _ in self._running if not future.cancel()]
+        if not self._hung and concurrent.futures.wait(started, self._pipeline.config.timeout).not_done:
+            self._hung = True
+            self._pipeline.abandon()
+        while self._running and not self._hung:
+            self._running.pop()[1].lock.release()
+
+    @contextlib.contextmanager
+    def _naming(self, request: Request) -> Iterator[None]:
+        try:
+            yield
+        except DamagedCheckpointError as error:
+            raise self._damage(request, error) from error
+
+    def _damage(self, request: Request, error: Exception) -> DamagedCheckpointError:
+        path = os.path.join(self._directory, request.extent.file)
+        return DamagedCheckpointError(f"{request.key} in {path} is damaged: {error}")
+
+    def _tasks(self, file: InputFile, requests: list[Request]) -> Iterator[Task]:
+        for request in requests:
+            if request.extent.offset + request.extent.length > file.size:
+                with self._naming(request):
+                    file.check_holds(request.extent.offset, request.extent.length)
+        if self._direct:
+            file.prefer_direct()
+        large = [request for request in requests if request.extent.length > self._span]
+        # Parsed before the bulk reads fill the storage's queue.
+        parsing = [self._workers.submit(self._parse_large, file, request) for request in large]
+        concurrent.futures.wait(parsing, self._pipeline.config.timeout)
+        parsed = [self._result(future) for future in parsing]
+        for batch in self._batches([request for request in requests if request.extent.length <= self._span]):
+            yield functools.partial(self._read_batch, file, batch)
+        for request, (archive, raw) in zip(large, parsed, strict=True):
+            if raw and archive:
+                yield from self._pieces(file, request, raw, archive.has_crcs)
+            else:
+                yield lambda _, request=request: [functools.partial(self._read_whole, file, request)]  # type: ignore[misc]
+
+    def _batches(self, requests: list[Request]) -> Iterator[list[Request]]:
+        batch: list[Request] = []
+        start = end = 0
+        for request in requests:
+            _, offset, length, _ = request.extent
+            if batch and (offset + length - start > self._span or offset - end > _MAX_GAP_BYTES):
+                yield batch
+                batch = []
+            if not batch:
+                start = offset
+            batch.append(request)
+            end = offset + length
+        if batch:
+            yield batch
+
+    def _read_batch(self, file: InputFile, batch: list[Request], slot: Slot) -> Later:
+        start = batch[0].extent.offset
+        end = max(request.extent.offset + request.extent.length for request in batch)
+        with self._naming(batch[0]):
+            block = file.read_block(slot.memory, start, end - start)
+        copies, later = _Copies(self._pipeline.device.is_host), Later()
+        for request in batch:
+            at = request.extent.offset - start
+            try:
+                item = self._decode(request, block[at : at + request.extent.length])
+            except DamagedCheckpointError as error:
+                raise self._damage(request, error) from error
+            if isinstance(item, torch.Tensor):
+                copies.add(request, item)
+            if request.deliver:
+                later.append(functools.partial(request.deliver, item))
+        return copies.run() + later
+
+    def _read_whole(self, file: InputFile, request: Request) -> None:
+        with self._naming(request):
+            item = self._decode(request, file.read(request.extent.offset, request.extent.length))
+        copies = _Copies(self._pipeline.device.is_host)
+        if isinstance(item, torch.Tensor):
+            copies.add(request, item)
+        for step in copies.run():
+            step()
+        if request.deliver:
+            request.deliver(item)
+
+    def _decode(self, request: Request, content: memoryview) -> torch.Tensor | memoryview:
+        """The checked item. It may be a view of `content`."""
+        if request.shape is None:
+            if request.is_archive:
+                self._noting(in_memory(content)).check()
+            return content
+        raw = self._templates.match(content)
+        if not raw:
+            archive = self._noting(in_memory(content))
+            raw = archive.raw_tensor()
+            if not raw:
+                tensor = archive.load_unusual()
+                _check_shape(tensor.shape, request.shape)
+                return tensor
+            archive.check()
+            self._templates.learn(content, raw)
+        _check_shape(raw.shape, request.shape)
+        return _typed(content[raw.data.offset : raw.data.offset + raw.data.nbytes], raw.dtype).view(raw.shape)
+
+    def _noting(self, archive: Archive) -> Archive:
+        if not archive.has_crcs:
+            warn_once(f"{self._directory} was written without CRCs, so its values can't be checked")
+        return archive
+
+    def _parse_large(self, file: InputFile, request: Request) -> tuple[Archive | None, RawTensor | None]:
+        if request.shape is None:
+            return None, None
+        with self._naming(request):
+            archive = self._noting(file.archive(request.extent.offset, request.extent.length))
+            if raw := archive.raw_tensor():
+                _check_shape(raw.shape, request.shape)
+        return archive, raw if raw and raw.data.nbytes else None
+
+    def _pieces(self, file: InputFile, request: Request, raw: RawTensor, checked: bool) -> Iterator[Task]:
+        """A large tensor's CRC covers all of it, so all is read even if a part is wanted."""
+        deliver, crc = request.deliver, 0
+        if deliver:
+            whole = torch.empty(raw.shape, dtype=raw.dtype, device="cpu")
+            request = Request(request.key, request.extent, request.shape, [*request.targets, (whole, None)])
+
+        def conclude(piece_crc: int, start: int, nbytes: int) -> None:
+            nonlocal crc
+            crc = crc32_combine(crc, piece_crc, nbytes)
+            if start + nbytes == raw.data.nbytes:
+                with self._naming(request):
+                    compare_crc(crc if checked else 0, raw.data.crc)
+                if deliver:
+                    deliver(whole)
+
+        def read(start: int, slot: Slot) -> Later:
+            nbytes, size = min(self._span, raw.data.nbytes - start), raw.dtype.itemsize
+            with self._naming(request):
+                content = file.read_block(
+                    slot.memory, request.extent.offset + raw.data.offset + start, nbytes
+                )
+            piece_crc, copies = crc32(content), _Copies(self._pipeline.device.is_host)
+            boxes = list(tensors.boxes(raw.shape, start // size, (start + nbytes) // size))
+            runs = _typed(content, raw.dtype).split([math.prod(sizes) for _, sizes in boxes])
+            for run, box in zip(runs, boxes, strict=True):
+                copies.add(request, run.view(box[1]), box)
+            return [*copies.run(), functools.partial(conclude, piece_crc, start, nbytes)]
+
+        for start in range(0, raw.data.nbytes, self._span):
+            yield functools.partial(read, start)
+
+
+def _check_shape(found: Sequence[int], listed: Sequence[int]) -> None:
+    if found != listed:
+        raise DamagedCheckpointError(f"it has shape {tuple(found)}, but .metadata says {tuple(listed)}")
+
+
+def _typed(content: memoryview, dtype: torch.dtype) -> torch.Tensor:
+    if not len(content):
+        return torch.empty(0, dtype=dtype, device="cpu")
+    # Stock's containers start at any byte, and complex kernels may assume alignment.
+    return torch.frombuffer(bytearray(content) if dtype.is_complex else content, dtype=dtype)

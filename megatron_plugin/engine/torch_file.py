@@ -1,0 +1,74 @@
+"""`torch.save` of a whole object through the pipeline: one file, bounded memory, atomic."""
+
+import io
+import os
+import pickle
+import sys
+from typing import Any
+
+import torch
+
+from . import files, tensors
+from .container import Member, central_directory, member_frame
+from .layout import lay_out
+from .pipeline import Pipeline
+from .write_job import WriteJob
+
+
+class _Pickler(pickle.Pickler):
+    """Pickles as `torch.save` does: each storage once, by reference."""
+
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file, protocol=2)
+        self.storages: list[torch.UntypedStorage] = []
+        self._seen: dict[int, tuple[str, torch.dtype]] = {}
+
+    def persistent_id(self, value: Any) -> object:
+        if isinstance(value, torch.storage.TypedStorage):
+            storage, dtype, count = value._untyped_storage, value.dtype, value._size()
+            storage_class = getattr(torch, value._pickle_storage_type())
+        elif isinstance(value, torch.UntypedStorage):
+            storage, dtype, count, storage_class = value, torch.uint8, value.nbytes(), torch.UntypedStorage
+        else:
+            return None
+        if storage._cdata not in self._seen:
+            self._seen[storage._cdata] = (str(len(self.storages)), dtype)
+            self.storages.append(storage)
+        key, first_dtype = self._seen[storage._cdata]
+        if dtype != first_dtype and storage.nbytes():
+            raise RuntimeError("cannot save tensors that view the same memory as different dtypes")
+        return ("storage", storage_class, key, torch.serialization.location_tag(storage), count)
+
+
+def save_file(value: object, path: str, pipeline: Pipeline) -> WriteJob:
+    """Write what `torch.save(value, path)` would, durably. An old file stays until the new one is whole."""
+    buffer = io.BytesIO()
+    pickler = _Pickler(buffer)
+    pickler.dump(value)
+    small = {"data.pkl": buffer.getvalue(), "byteorder": sys.byteorder.encode(), "version": b"3\n"}
+    sources = {name: tensors.from_bytes(content) for name, content in small.items()}
+    for key, storage in enumerate(pickler.storages):
+        sources[f"data/{key}"] = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+
+    directory = os.path.dirname(path) or "."
+    target = pipeline.target(directory)
+    frames = [member_frame(name, len(source)) for name, source in sources.items()]
+    layout = lay_out(frames, 1, pipeline.block_size)
+    temporary = files.temporary_name(path)
+    job = WriteJob(pipeline, target, layout, list(sources.values()), [temporary])
+    job.run()
+    try:
+        members = [
+            Member(name, offset, frame.nbytes, crc)
+            for name, (_, offset), frame, crc in zip(sources, layout.places, frames, job.crcs, strict=True)
+        ]
+        with files.naming(temporary), open(temporary, "ab") as file:
+            file.write(central_directory(members, layout.nbytes))
+            file.flush()
+            os.fsync(file.fileno())
+        files.publish(temporary, path)
+    except BaseException:
+        files.remove(temporary)
+        raise
+    files.sync_ancestors(path)
+    return job
