@@ -1,0 +1,1 @@
+"""Stopwatch, records and sinks. Knows no training framework."""

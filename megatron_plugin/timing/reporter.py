@@ -1,0 +1,115 @@
+"""Hands each event to every sink, and never lets one hold up training."""
+
+import atexit
+import dataclasses
+import functools
+import os
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+from .. import ranks
+from ..config import FastCkptConfig
+from ..notices import warn
+from .lane import Lane
+from .record import Alert, Event, SaveRecord
+from .sinks import LOG_NAME, to_console, to_log_file
+from .wandb_sink import DRAIN_TIMEOUT_S, WandbSink, active_run
+from .watch import Watch
+
+# A healthy local sink takes well under this, so its line is out when the save returns.
+_LOCAL_WAIT_S = 0.02
+
+
+class Reporter:
+    """There is one per process: `reporter`. Rank 0 prints and keeps the log; any rank may have W&B."""
+
+    def __init__(self) -> None:
+        self.steps_are_iterations = False  # whether the host logs to W&B with `step=` its training step
+        self.effective_settings: dict[str, Any] = {}  # what automatic settings came to
+        self._local = {name: Lane(name) for name in ("the console", "the JSON Lines log")}
+        self._watch, self._watch_lane = Watch(), Lane("the alerts")
+        self._wandb: WandbSink | None = None
+        self._wandb_lane = Lane("W&B")
+        self._sinks: dict[str, tuple[Callable[[Event], object], Lane]] = {}
+        self._lock = threading.Lock()
+        atexit.register(self.flush)
+
+    def attach(self, name: str, sink: Callable[[Event], object] | None) -> None:
+        """Set the sink of this name, or remove it. It gets every event, on a thread of its own."""
+        with self._lock:
+            _, lane = self._sinks.pop(name, (None, Lane(name)))
+            if sink:
+                self._sinks[name] = (sink, lane)
+        if not sink:
+            lane.close(DRAIN_TIMEOUT_S)
+
+    def report(self, event: Event, config: FastCkptConfig, run_directory: str | None = None) -> None:
+        """`run_directory` holds the log by default. Unless given, it is the parent of the event's path."""
+        if run_directory is None and not isinstance(event, Alert):
+            run_directory = os.path.dirname(event.path.rstrip("/")) or "."
+        log_file = config.log_file
+        if not log_file and run_directory and ":/" not in run_directory:
+            log_file = os.path.join(run_directory, LOG_NAME)
+        self._find_wandb(config)
+        is_first = ranks.rank() == 0
+        dispatch = functools.partial(
+            self._dispatch, log_file=log_file and os.path.abspath(log_file), local=is_first
+        )
+        healthy = [lane for lane in self._local.values() if lane.idle]
+        dispatch(event)
+        if isinstance(event, SaveRecord) and (is_first or self._wandb):
+            self._watch_lane.submit(lambda: [dispatch(alert) for alert in self._watch.alerts(event)])
+        deadline = time.monotonic() + _LOCAL_WAIT_S
+        for lane in healthy:
+            lane.wait(deadline - time.monotonic())
+
+    def flush(self, seconds: float = DRAIN_TIMEOUT_S) -> None:
+        """Wait, for a bounded time, until the sinks have seen every event."""
+        deadline = time.monotonic() + seconds
+        for lane in (self._watch_lane, *self._local.values(), *(lane for _, lane in self._sinks.values())):
+            if not lane.wait(deadline - time.monotonic()):
+                warn(f"logging to {lane.name} does not finish; its last entries may be missing")
+
+    def flush_before_failing(self) -> None:
+        """The launcher kills all ranks as soon as one has exited."""
+        self.flush(2.0)
+        self._wandb_lane.wait(2.0)
+
+    def _find_wandb(self, config: FastCkptConfig) -> None:
+        run = active_run()
+        if run is None:
+            self._wandb = None
+        elif not self._wandb or self._wandb.run is not run:
+            settings = dataclasses.asdict(config) | self.effective_settings
+            self._wandb = WandbSink(
+                run, self._wandb_lane, settings, steps_are_iterations=self.steps_are_iterations
+            )
+            self._wandb.before_drain = lambda: self._watch_lane.wait(1.0)
+
+    def _dispatch(self, event: Event, *, log_file: str | None, local: bool) -> None:
+        with self._lock:
+            if local:
+                self._local["the console"].submit(functools.partial(to_console, event))
+            if local and log_file:
+                self._local["the JSON Lines log"].submit(functools.partial(to_log_file, event, log_file))
+            if self._wandb:
+                self._wandb.send(event)
+            for sink, lane in self._sinks.values():
+                lane.submit(functools.partial(sink, event))
+
+
+reporter = Reporter()
+
+
+def add_sink(sink: Callable[[SaveRecord], object]) -> Callable[[], None]:
+    """Call `sink(record)` after every timed save, on each rank that added it. Returns what removes it.
+
+    It runs on a thread of its own, so it must make no collective. If it raises, a warning says so.
+    """
+    if not callable(sink):
+        raise TypeError(f"a sink is a function that takes a SaveRecord, not {sink!r}")
+    name = f"the sink {getattr(sink, '__name__', type(sink).__name__)} at {id(sink):#x}"
+    reporter.attach(name, lambda event: sink(event) if isinstance(event, SaveRecord) else None)
+    return lambda: reporter.attach(name, None)

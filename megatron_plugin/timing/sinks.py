@@ -1,0 +1,41 @@
+"""The simple sinks: console, JSON Lines and TensorBoard."""
+
+import dataclasses
+import json
+import os
+import secrets
+import sys
+import time
+from typing import Any
+
+from .record import Event, LoadRecord, Record, SaveRecord
+
+LOG_NAME = "fast_ckpt_log.jsonl"
+LOG_FORMAT = 1
+# Tells a restart from the run before it in one log.
+_ATTEMPT = secrets.token_hex(4)
+
+
+def to_console(event: Event) -> None:
+    stream = sys.stdout if isinstance(event, SaveRecord | LoadRecord) else sys.stderr
+    stream.write(f"fast-ckpt: {event}\n")
+    stream.flush()
+
+
+def to_log_file(event: Event, path: str) -> None:
+    line = {"format": LOG_FORMAT, "event": event.event, "time": time.time(), "attempt": _ATTEMPT}
+    text = json.dumps(line | dataclasses.asdict(event)).encode() + b"\n"
+    os.makedirs(os.path.dirname(path) or ".", exist_ok=True)
+    with open(path, "ab+") as file:
+        if file.tell():
+            file.seek(-1, os.SEEK_END)
+            if file.read(1) != b"\n":  # a killed job tore its last line
+                text = b"\n" + text
+        file.write(text)
+
+
+def to_tensorboard(event: Event, writer: Any) -> None:
+    if isinstance(event, Record):
+        for key, value in event.metrics().items():
+            writer.add_scalar(key, value, event.step)
+        writer.flush()

@@ -1,0 +1,112 @@
+"""Times one save on one rank, and joins all ranks' times into a record."""
+
+import contextlib
+import socket
+import struct
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import megatron_plugin
+
+from .. import ranks
+from .record import LoadRecord, SaveRecord
+
+_BACKENDS = ("direct", "buffered", "stock")
+# A host name travels as numbers, so that nothing is pickled.
+_HOST = struct.Struct("16I")
+
+
+@dataclass
+class Phases:
+    """What a writer tells of one rank's part in a save."""
+
+    backend: str = "stock"
+    wait_s: float = 0.0
+    plan_s: float = 0.0
+    stage_s: float = 0.0
+    write_s: float = 0.0
+    commit_s: float = 0.0
+    bytes: int = 0
+    written_at: float | None = None  # time.monotonic() when this rank's data was durable
+
+
+class Stopwatch:
+    """Starts when it is made. Only time inside `blocking()` counts as blocked."""
+
+    _blocked_so_far_s = 0.0
+
+    def __init__(self, *, asynchronous: bool = False) -> None:
+        self.asynchronous = asynchronous
+        self.phases = Phases()
+        self.started_at = time.monotonic()
+        self._blocked_s = 0.0
+        self._blocking_since: float | None = None
+        self._durable_at: float | None = None
+
+    @property
+    def blocked_s(self) -> float:
+        return self._blocked_s + (time.monotonic() - self._blocking_since if self._blocking_since else 0.0)
+
+    @contextlib.contextmanager
+    def blocking(self) -> Iterator[None]:
+        if self._blocking_since:
+            yield
+            return
+        self._blocking_since = time.monotonic()
+        try:
+            yield
+        finally:
+            self._blocked_s, self._blocking_since = self.blocked_s, None
+
+    def mark_durable(self) -> None:
+        self._durable_at = self._durable_at or time.monotonic()
+
+    def stop(self, step: int, path: str) -> SaveRecord:
+        """Collective. The clocks are read before anything else happens."""
+        now, blocked_s, phases = time.monotonic(), self.blocked_s, self.phases
+        durable_s = (self._durable_at or now) - self.started_at
+        Stopwatch._blocked_so_far_s += blocked_s
+        ours = phases.written_at is not None
+        times = {
+            "blocked_s": blocked_s,
+            "durable_s": durable_s,
+            "wait_s": phases.wait_s,
+            "plan_s": phases.plan_s,
+            "stage_s": phases.stage_s,
+            # Another writer's phases are not known, so all of its time counts as writing.
+            "write_s": phases.write_s or (0.0 if ours else durable_s),
+            "commit_s": phases.commit_s,
+            "overhead_pct": 100 * Stopwatch._blocked_so_far_s / (now - megatron_plugin._IMPORTED_AT),
+        }
+        written_s = phases.written_at - self.started_at if phases.written_at else durable_s
+        host = _HOST.unpack(socket.gethostname().encode()[: _HOST.size].ljust(_HOST.size, b"\0"))
+        row = [written_s, phases.bytes, _BACKENDS.index(phases.backend), *times.values(), *host]
+        rows = ranks.gather_rows(row, doing=f"timing the save of {path}", timeout=None)
+
+        slowest, nbytes = int(rows[:, 0].argmax()), int(rows[:, 1].sum())
+        _, _, backend, *maxima = rows.amax(dim=0).tolist()
+        longest = dict(zip(times, maxima, strict=False))
+        slowest_host = _HOST.pack(*map(int, rows[slowest, -len(host) :].tolist())).rstrip(b"\0")
+        return SaveRecord(
+            step=step,
+            path=path,
+            **longest,
+            bytes=nbytes,
+            throughput_gb_s=nbytes / 1e9 / longest["durable_s"],
+            slowest_rank=slowest,
+            rank_skew=float(rows[slowest, 0] / rows[:, 0].median().clamp(min=1e-9)),
+            slowest_host=slowest_host.decode(errors="replace"),
+            ranks=len(rows),
+            backend=_BACKENDS[int(backend)],
+            asynchronous=self.asynchronous,
+        )
+
+
+def load_record(step: int, path: str, seconds: float, nbytes: int) -> LoadRecord:
+    """Collective, from each rank's own time and bytes."""
+    rows = ranks.gather_rows([seconds, nbytes], doing=f"timing the load of {path}", timeout=None)
+    seconds, nbytes = float(rows[:, 0].max()), int(rows[:, 1].sum())
+    return LoadRecord(
+        step=step, path=path, load_s=seconds, load_bytes=nbytes, load_throughput_gb_s=nbytes / 1e9 / seconds
+    )

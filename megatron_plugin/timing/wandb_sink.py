@@ -1,0 +1,139 @@
+"""Adds rows to the host's W&B run without losing any of ours or theirs.
+
+`log(row, step=N)` drops our row once the host is past N, and a plain `log(row)` moves the step, which
+drops the host's. So a row joins the host's open row with `commit=False`, and the next waits until the
+step has moved, because two in one step would overwrite each other.
+"""
+
+import atexit
+import collections
+import os
+import sys
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from ..notices import warn
+from .lane import Lane
+from .record import PREFIX, STEP_KEY, Alert, Event, FailureRecord, LoadRecord, Record, SaveRecord
+
+_STEP_POLL_S = 0.25
+DRAIN_TIMEOUT_S = 10.0
+
+
+def active_run() -> Any:
+    """The process's run, if it has one. Never imports wandb: the host has, if it uses it."""
+    run = getattr(sys.modules.get("wandb"), "run", None)
+    return None if getattr(run, "disabled", False) is True else run
+
+
+class WandbSink:
+    """Serves one run. Only `__init__`, `send` and `drain` run on the training thread."""
+
+    def __init__(self, run: Any, lane: Lane, settings: dict[str, Any], *, steps_are_iterations: bool) -> None:
+        self.run = run
+        self._lane, self._pid = lane, os.getpid()
+        self._steps_are_iterations = steps_are_iterations
+        self._rows: collections.deque[Record] = collections.deque()
+        self._open_step: int | None = None
+        self._totals = collections.Counter[str]()
+        self._timer: threading.Timer | None = None
+        self._closed = False
+        self.before_drain: Callable[[], object] = lambda: None
+        lane.submit(lambda: self._introduce(settings))
+
+        # `finish()` and leaving a `with` block both end in this private method.
+        name = "_finish" if hasattr(run, "_finish") else "finish"
+        finish = getattr(run, name)
+
+        def drain_and_finish(*args: Any, **kwargs: Any) -> Any:
+            self.drain()
+            return finish(*args, **kwargs)
+
+        setattr(run, name, drain_and_finish)
+        atexit.register(self.drain)  # after wandb.init, so that it runs before W&B's own
+
+    def send(self, event: Event) -> None:
+        self._lane.submit(lambda: self._take(event))
+
+    def drain(self) -> None:
+        """The host logs nothing more, so the remaining rows may move the step."""
+        if not self._closed and self._pid == os.getpid():
+            self.before_drain()
+            self._closed = True
+            self._lane.submit(self._log_rest)
+            if not self._lane.wait(DRAIN_TIMEOUT_S):
+                warn("W&B does not answer, so its last checkpoint rows are only in the JSON Lines log")
+
+    def _introduce(self, settings: dict[str, Any]) -> None:
+        self.run.define_metric(STEP_KEY)
+        for kind in (SaveRecord, LoadRecord, FailureRecord):
+            # Exact keys: a glob would lose against Lightning's `*`.
+            for key in set(kind.metric_keys().values()) - {STEP_KEY}:
+                self.run.define_metric(key, step_metric=STEP_KEY)
+        self.run.config.update({"fast_ckpt": settings}, allow_val_change=True)
+
+    def _take(self, event: Event) -> None:
+        if isinstance(event, Alert):
+            self.run.alert(title=event.title[:64], text=event.text[:4096], level="WARN", wait_duration=1)
+            return
+        self._rows.append(event)
+        self._log_ready()
+        if isinstance(event, FailureRecord):
+            self.run.alert(
+                title="Checkpoint save failed", text=str(event)[:4096], level="ERROR", wait_duration=1
+            )
+        if isinstance(event, SaveRecord | FailureRecord):
+            self._summarize(event)
+
+    def _summarize(self, event: SaveRecord | FailureRecord) -> None:
+        totals: Any = self._totals
+        totals["total_saves"] += isinstance(event, SaveRecord)
+        totals["total_failures"] += isinstance(event, FailureRecord)
+        if isinstance(event, SaveRecord):
+            totals["total_blocked_s"] += event.blocked_s
+            totals["total_overhead_pct"] = event.overhead_pct
+        self.run.summary.update({PREFIX + name: value for name, value in totals.items()})
+
+    def _log_ready(self) -> None:
+        while self._rows and not self._closed:
+            if (
+                self._open_step is not None
+                and self.run.step == self._open_step
+                and not self._move_on(self._rows[0])
+            ):
+                self._look_again_soon()
+                return
+            row = self._rows.popleft()
+            self.run.log(row.metrics(), commit=False)
+            self._open_step = self.run.step
+            self._move_on(row)
+
+    def _move_on(self, row: Record) -> bool:
+        """Close the open row if that is safe, so that a host that logs rarely does not hold ours back.
+
+        A host that logs under its iteration never returns to a step below one that it has saved.
+        """
+        if not (self._steps_are_iterations and isinstance(row, SaveRecord)):
+            return False
+        if self._open_step is None or self._open_step >= row.step:
+            return False
+        self.run.log({}, step=self._open_step + 1, commit=False)
+        self._open_step = None
+        return True
+
+    def _look_again_soon(self) -> None:
+        if not (self._timer and self._timer.is_alive()):
+            self._timer = threading.Timer(_STEP_POLL_S, self._wake)
+            self._timer.daemon = True
+            self._timer.start()
+
+    def _wake(self) -> None:
+        self._timer = None
+        self._lane.submit(self._log_ready)
+
+    def _log_rest(self) -> None:
+        if self._rows and self.run.step == self._open_step:
+            self.run.log({}, commit=True)
+        while self._rows:
+            self.run.log(self._rows.popleft().metrics(), commit=True)
