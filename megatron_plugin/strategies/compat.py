@@ -1,0 +1,192 @@
+"""Every difference between megatron-core's versions, and every private name of it that we use."""
+
+import dataclasses
+import functools
+import importlib
+import inspect
+import io
+import json
+import re
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from torch.distributed.checkpoint import Metadata, SavePlan, WriteItem
+from torch.distributed.checkpoint.metadata import MetadataIndex
+
+from ..errors import FastCkptError
+from ..notices import warn_once
+from ..rebind import rebound
+
+OLDEST, NEWEST_TESTED = (0, 15, 3), (0, 21)
+
+try:
+    import megatron.core
+except ModuleNotFoundError as error:
+    raise FastCkptError(f"this needs megatron-core, which does not import: {error}") from error
+
+VERSION = tuple(int(number) for number in re.findall(r"\d+", megatron.core.__version__)[:3])
+
+
+def unfit(cause: object) -> FastCkptError:
+    return FastCkptError(
+        f"fast-ckpt does not fit megatron-core {megatron.core.__version__} ({cause}); "
+        "it supports 0.15.3 to 0.21"
+    )
+
+
+if VERSION < OLDEST:
+    raise unfit("too old")
+if VERSION[:2] > NEWEST_TESTED:
+    warn_once(f"megatron-core {megatron.core.__version__} is newer than any that this plugin was tested with")
+
+try:
+    from megatron.core import dist_checkpointing
+    from megatron.core.dist_checkpointing import mapping, utils, validation
+    from megatron.core.dist_checkpointing.core import CheckpointingConfig, CheckpointingException
+    from megatron.core.dist_checkpointing.strategies import torch as stock
+    from megatron.core.dist_checkpointing.strategies.fully_parallel import FullyParallelSaveStrategyWrapper
+
+    StockSaveStrategy: Any = stock.TorchDistSaveShardedStrategy
+    StockLoadStrategy: Any = stock.TorchDistLoadShardedStrategy
+    _SavePlanner, _LoadPlanner = stock.MCoreSavePlanner, stock.MCoreLoadPlanner
+    _apply_distribution = FullyParallelSaveStrategyWrapper.apply_saving_parallelization
+except (ImportError, AttributeError) as error:
+    raise unfit(error) from error
+
+__all__ = ["CheckpointingException", "FullyParallelSaveStrategyWrapper", "dist_checkpointing", "mapping"]
+
+COMMON_STATE_IS_IN_DCP = VERSION >= (0, 19)
+INTEGRITY_FILE = "integrity.json"
+_NVRX_CORE = "nvidia_resiliency_ext.checkpointing.async_ckpt.core"
+
+
+class Request(NamedTuple):
+    """The fields of Megatron's and NVRx's `AsyncRequest`, whose queues take any such tuple."""
+
+    async_fn: Callable[..., Any] | None
+    async_fn_args: Sequence[Any]
+    finalize_fns: list[Callable[[], Any]]
+    async_fn_kwargs: dict[str, Any] = {}  # noqa: RUF012
+    preload_fn: Callable[[], Any] | None = None
+    is_frozen: bool = False
+    call_idx: int = 0
+
+    def add_finalize_fn(self, fn: Callable[[], Any]) -> None:
+        if self.is_frozen:
+            raise RuntimeError("cannot add a finalizer to a request that is scheduled")
+        self.finalize_fns.append(fn)
+
+    def freeze(self) -> "Request":
+        return self._replace(is_frozen=True)
+
+    def execute_finalize_fns(self, validate_matching_call_idx: bool = True) -> int:
+        for finalize in self.finalize_fns:
+            finalize()
+        return self.call_idx
+
+    def execute_sync(self) -> None:
+        run_request_body(self)
+        self.execute_finalize_fns()
+
+
+def run_request_body(request: Any) -> None:
+    arguments = list(request.async_fn_args)
+    if request.preload_fn:
+        arguments[1] = request.preload_fn()
+    if request.async_fn:
+        request.async_fn(*arguments, **(request.async_fn_kwargs or {}))
+
+
+def stock_queue() -> Any:
+    """A queue that can run stock's async requests, or None if neither Megatron nor NVRx has one."""
+    for module in ("megatron.core.dist_checkpointing.strategies.async_utils", _NVRX_CORE):
+        try:
+            return importlib.import_module(module).AsyncCallsQueue(persistent=False)
+        except ImportError:
+            continue
+    return None
+
+
+@functools.cache
+def save_options() -> frozenset[str]:
+    """The parameters of `dist_checkpointing.save` that a caller of ours may set."""
+    ours = {
+        "sharded_state_dict",
+        "checkpoint_dir",
+        "sharded_strategy",
+        "common_strategy",
+        "async_sharded_save",
+    }
+    return frozenset(inspect.signature(dist_checkpointing.save).parameters) - ours
+
+
+def stock_async_options() -> dict[str, Any]:
+    """0.17 to 0.19 default to NVRx even where it is not installed."""
+    return {"async_strategy": "mcore"} if "async_strategy" in save_options() else {}
+
+
+def format_file_content() -> bytes:
+    return json.dumps(dataclasses.asdict(CheckpointingConfig("torch_dist", 1))).encode()
+
+
+def common_state_object(common: dict[str, Any], rank: int) -> Any:
+    return mapping.ShardedObject("common_state", common, (1,), (0,), replica_id=rank)
+
+
+def clean_content_metadata(content_metadata: Any) -> Any:
+    """Drops a process group, which does not pickle."""
+    return getattr(utils, "_clean_metadata_for_serialization", lambda same: same)(content_metadata)
+
+
+def validate(shards: list[Any], common: Any) -> None:
+    """Collective, but raises on rank 0 alone."""
+    validation.validate_sharding_integrity(
+        validation.determine_global_metadata(shards)[1], common_state_dict=common
+    )
+
+
+def distribute(wrapper: Any, shards: list[Any]) -> None:
+    """Collective. Rewrites the replica ids so that the wrapper's group shares the writing."""
+    wrapper.cached_distribution = None  # a stale one would drop new shards without a word
+    _apply_distribution(wrapper, dict(enumerate(shards)))
+    wrapper.cached_distribution = None
+
+
+def write_integrity_manifest(directory: str) -> None:
+    validation.save_integrity_manifest(directory)
+
+
+def _save_planner(state: dict[str, Any]) -> Any:
+    planner = _SavePlanner(flatten_state_dict=False, flatten_sharded_tensors=False)
+    planner.set_up_planner(state)
+    return planner
+
+
+def plan_flattened(shards_by_key: dict[str, list[Any]]) -> SavePlan:
+    """A plan with one item per shard, in order. 0.15 stores flattened ranges under a shape of their own."""
+    return _save_planner(stock.mcore_to_pyt_state_dict(shards_by_key, False)).create_local_plan()
+
+
+def with_items(plan: SavePlan, items: list[WriteItem]) -> SavePlan:
+    return dataclasses.replace(plan, items=items)
+
+
+def global_metadata(plans: list[SavePlan]) -> Metadata:
+    return _save_planner({}).create_global_plan(plans)[1]
+
+
+def unpickle_objects(key: str, content: memoryview) -> list[Any]:
+    """Through the installed planner, so that it is exactly as strict as stock."""
+    planner = _LoadPlanner(flatten_state_dict=False, flatten_sharded_tensors=False)
+    planner.state_dict = {}
+    planner.load_bytes(_BytesItem(MetadataIndex(key)), io.BytesIO(content))
+    return planner.state_dict[key]
+
+
+class _BytesItem(NamedTuple):
+    dest_index: MetadataIndex
+
+
+def stock_load_with(reader: object) -> Callable[..., Any]:
+    """Stock's `load` method reading through `reader`. It has no parameter for that."""
+    return rebound(StockLoadStrategy.load, _get_filesystem_reader=lambda *args, **kwargs: reader)

@@ -1,0 +1,186 @@
+"""`FastLoadStrategy`: a parallel load that checks every shard's CRC."""
+
+import contextlib
+import functools
+import math
+import os
+from typing import Any
+
+from torch.distributed.checkpoint import CheckpointException
+
+from .. import ranks
+from ..config import FastCkptConfig
+from ..engine import tensors
+from ..engine.backends import is_url
+from ..engine.checkup import COMMON_FILE, COMMON_KEY
+from ..engine.dcp_reader import FastReader
+from ..engine.index import Chunk, Extent, Index, read_index
+from ..engine.input_file import InputFile
+from ..engine.pipeline import shared_pipeline
+from ..engine.read_job import ReadJob, Request
+from ..engine.unpickle import gc_paused
+from ..errors import DamagedCheckpointError, FastCkptError, LoadError
+from ..notices import warn_once
+from . import compat
+from .compat import mapping
+from .plan import stored_shape
+from .shards import Shards, split
+
+
+class FastLoadStrategy(compat.StockLoadStrategy):
+    """A drop-in for `TorchDistLoadShardedStrategy`, for checkpoints written by us or by stock.
+
+    Damage raises `DamagedCheckpointError`, naming file and tensor; the targets then hold a mix of old
+    and new values. With `collective=True` all ranks must load together, and all raise if one fails.
+    """
+
+    def __init__(self, config: FastCkptConfig | None = None, *, collective: bool = False) -> None:
+        super().__init__()
+        self.config = config or FastCkptConfig()
+        self.nbytes = 0  # read by this rank so far
+        self._collective = collective
+
+    def load(self, sharded_state_dict: dict[str, Any], checkpoint_dir: Any, *args: Any, **kwargs: Any) -> Any:
+        if is_url(checkpoint_dir):
+            warn_once(f"{checkpoint_dir} is a URL; Megatron's own reader loads it, unchecked", key="url load")
+        if is_url(checkpoint_dir) or self.config.backend == "stock":
+            return super().load(sharded_state_dict, checkpoint_dir, *args, **kwargs)
+        directory = os.fspath(checkpoint_dir)
+        with gc_paused():
+            shards = split(sharded_state_dict)[0]
+            index, error = ranks.attempt(lambda: _open(directory))
+            (unusual,) = self._agree(
+                error, directory, bool(index and index.transformed) or not _all_plain(shards)
+            )
+            assert index
+            if unusual:
+                load = functools.partial(
+                    self._load_as_stock, sharded_state_dict, checkpoint_dir, *args, **kwargs
+                )
+            else:
+                load = functools.partial(self._load_directly, sharded_state_dict, shards, index, directory)
+            loaded, error = ranks.attempt(load)
+        self._agree(error, directory)
+        return loaded
+
+    def _agree(self, error: Exception | None, directory: str, *values: int) -> list[int]:
+        if self._collective:
+            return ranks.agree(error, *values, doing=f"loading {directory}", timeout=None, raises=LoadError)
+        if error:
+            raise error
+        return list(values)
+
+    def _load_as_stock(self, state: dict[str, Any], directory: Any, *args: Any, **kwargs: Any) -> Any:
+        """Stock's planner knows fp8 targets and flattened ranges. The bytes still come through our reader."""
+        reader = FastReader(directory, self.config)
+        try:
+            return compat.stock_load_with(reader)(self, state, directory, *args, **kwargs)
+        except CheckpointException as failure:
+            causes = [cause for cause, _ in failure.failures.values()]
+            ours = next((cause for cause in causes if isinstance(cause, FastCkptError)), None)
+            raise ours or LoadError(f"loading {directory} failed: {causes[0]!r}") from failure
+        finally:
+            self.nbytes += reader.nbytes
+
+    def _load_directly(self, state: dict[str, Any], shards: Shards, index: Index, directory: str) -> Any:
+        requests: dict[Extent, Request] = {}
+        for shard in shards.tensors:
+            _request_tensor(shard, index, requests, directory)
+        objects: dict[str, list[Any]] = {}
+
+        def unpickle(key: str, content: memoryview) -> None:
+            objects[key] = compat.unpickle_objects(key, content)
+
+        for key in {shard.unique_key for shard in shards.objects}:
+            if key not in index.objects:
+                raise compat.CheckpointingException(f"the object {key} is not in the checkpoint {directory}")
+            requests[index.objects[key]] = Request(
+                key, index.objects[key], None, deliver=functools.partial(unpickle, key)
+            )
+
+        shared = not all(mapping.is_main_replica(shard.replica_id) for shard in shards.tensors)
+        job = ReadJob(shared_pipeline(self.config), directory, shared=shared)
+        job.run(list(requests.values()))
+        self.nbytes += job.nbytes
+        return _loaded(state, objects)
+
+
+def _open(directory: str) -> Index:
+    """Also checks the common state, which Megatron reads by itself."""
+    index = read_index(directory)
+    extent = index.objects.get(COMMON_KEY)
+    name = extent.file if extent else COMMON_FILE
+    if extent or os.path.exists(os.path.join(directory, name)):
+        try:
+            with contextlib.closing(InputFile(directory, name)) as file:
+                file.archive(*((extent.offset, extent.length) if extent else (0, file.size))).check()
+        except DamagedCheckpointError as error:
+            raise DamagedCheckpointError(
+                f"the common state in {os.path.join(directory, name)} is damaged: {error}"
+            ) from error
+    return index
+
+
+def _all_plain(shards: Shards) -> bool:
+    kinds = {(type(s.data), s.dtype): s.data for s in shards.tensors if s.data is not None}
+    return all(tensors.kind_of(data) is tensors.Kind.PLAIN for data in kinds.values()) and all(
+        shard.flattened_range is None for shard in shards.tensors
+    )
+
+
+def _request_tensor(shard: Any, index: Index, requests: dict[Extent, Request], directory: str) -> None:
+    entry = index.tensors.get(shard.key)
+    if not entry:
+        raise KeyError(f"{shard.key} from model not in the checkpoint {directory}")
+    if entry.shape != tuple(shard.global_shape) and not shard.allow_shape_mismatch:
+        raise compat.CheckpointingException(
+            f"Global shape mismatch for loaded ({entry.shape}) and expected ({shard.global_shape}) tensor "
+            f"for key {shard.key}"
+        )
+    if shard.data is None:
+        shard.init_data("cpu")
+    target = shard.data = shard.data.detach()
+    if target.is_meta:
+        raise LoadError(f"{shard.key} is on the meta device, so there is nothing to load it into")
+    if shard.allow_shape_mismatch:
+        target.zero_()
+    wanted = (tuple(shard.global_offset), stored_shape(shard))
+    if target.shape != wanted[1]:
+        target = target.view(wanted[1])
+
+    matches: list[tuple[Chunk, tuple[int, ...] | None]]
+    exact = entry.chunks.get(wanted[0])
+    if exact and exact.sizes == wanted[1]:
+        matches = [(exact, None)]
+    else:
+        shared = [
+            (chunk, box) for chunk in entry.chunks.values() if (box := tensors.overlap(wanted, chunk[:2]))
+        ]
+        if sum(math.prod(box[1]) for _, box in shared) != target.numel() and not shard.allow_shape_mismatch:
+            raise LoadError(f"the checkpoint {directory} holds only a part of {shard.key} at {wanted[0]}")
+        matches = [
+            (chunk, tuple(a - b for a, b in zip(wanted[0], chunk.offsets, strict=True)))
+            for chunk, _ in shared
+        ]
+    for chunk, origin in matches:
+        request = requests.get(chunk.extent) or requests.setdefault(
+            chunk.extent, Request(shard.key, chunk.extent, chunk.sizes)
+        )
+        if request.key != shard.key:
+            raise DamagedCheckpointError(
+                f"{directory}/.metadata gives {request.key} and {shard.key} the same bytes"
+            )
+        request.targets.append((target, origin))
+
+
+def _loaded(node: Any, objects: dict[str, list[Any]]) -> Any:
+    if type(node) is mapping.ShardedTensor:
+        return node.data
+    if isinstance(node, dict):
+        return {key: _loaded(value, objects) for key, value in node.items()}
+    if isinstance(node, list):
+        return [_loaded(value, objects) for value in node]
+    if isinstance(node, mapping.ShardedObject):
+        values = objects[node.unique_key]
+        return values.pop(0) if len(values) > 1 else values[0]
+    return node.data

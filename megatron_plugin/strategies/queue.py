@@ -1,0 +1,110 @@
+"""A queue for async saves with the interface of Megatron's and NVRx's `AsyncCallsQueue`, and no process."""
+
+import collections
+import contextlib
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from .. import ranks
+from ..errors import SaveError
+from ..notices import warn_once
+from ..timing.timed_save import TimedSave
+from . import compat
+from .running import RunningSave
+
+
+class _Entry(NamedTuple):
+    number: int
+    finalizers: list[Callable[[], Any]]
+    timed: TimedSave | None
+    stock_number: int | None  # in the stock queue, for a request that is not ours
+
+    @property
+    def saves(self) -> list[RunningSave]:
+        return [finalizer for finalizer in self.finalizers if isinstance(finalizer, RunningSave)]
+
+
+class SaveQueue:
+    """Finalizes requests in order, on every rank. A `TimedSave` among the finalizers counts that time.
+
+    Stock's requests need a process of their own, so they run in a queue that `stock_queue` makes.
+    """
+
+    def __init__(self, stock_queue: Callable[[], Any] = compat.stock_queue) -> None:
+        self._entries: collections.deque[_Entry] = collections.deque()
+        self._scheduled = 0
+        self._make_stock_queue = stock_queue
+        self._stock: Any = None
+        self._done_in_stock: set[int] = set()
+
+    def schedule_async_request(self, async_request: Any) -> int:
+        stock_number = None
+        if async_request.async_fn not in (None, tuple):
+            self._stock = self._stock or self._make_stock_queue()
+            if self._stock:
+                stock_number = self._stock.schedule_async_request(async_request._replace(finalize_fns=[]))
+            else:
+                warn_once(
+                    "an async request that is not a checkpoint runs synchronously, as NVRx is not installed"
+                )
+                compat.run_request_body(async_request)
+        finalizers = list(async_request.finalize_fns)
+        timed = next((finalizer for finalizer in finalizers if isinstance(finalizer, TimedSave)), None)
+        others = [finalizer for finalizer in finalizers if finalizer is not timed]
+        self._entries.append(_Entry(self._scheduled, others, timed, stock_number))
+        self._scheduled += 1
+        return self._scheduled - 1
+
+    def maybe_finalize_async_calls(self, blocking: bool = False, no_dist: bool = False) -> list[int]:
+        """Collective. Returns the numbers of the requests that it finalized."""
+        if no_dist and self._entries and ranks.world_size() > 1:
+            raise SaveError("a checkpoint is committed by all ranks together, so no_dist cannot be honoured")
+        finalized = []
+        while self._entries:
+            number = self._entries[0].number
+            if not self.finalize_oldest(blocking):
+                break
+            finalized.append(number)
+        return finalized
+
+    def finalize_oldest(self, blocking: bool) -> bool:
+        entry = self._entries[0]
+        try:
+            with entry.timed.blocking() if entry.timed else contextlib.nullcontext():
+                if not self._is_written(entry, blocking):
+                    return False
+                _, error = ranks.attempt(lambda: [finalize() for finalize in entry.finalizers])
+                if isinstance(error, SaveError) and not all(save.committed for save in entry.saves):
+                    raise error  # every rank has it
+                # Rank 0 writes trackers and markers in its finalizers, and may fail alone.
+                ranks.agree(error, doing="finalizing a checkpoint", timeout=None)
+        except BaseException:
+            self._entries.popleft()
+            raise
+        self._entries.popleft()
+        if entry.timed:
+            entry.timed.conclude()
+        return True
+
+    def get_num_unfinalized_calls(self) -> int:
+        return len(self._entries)
+
+    def close(self, abort: bool = False) -> None:
+        """Finalize everything (collective), or with `abort` cancel it."""
+        if not abort:
+            self.maybe_finalize_async_calls(blocking=True)
+        while self._entries:
+            for save in self._entries.popleft().saves:
+                save.abort()
+        if self._stock:
+            self._stock.close(abort=True) if abort else self._stock.close()
+            self._stock = None
+            self._done_in_stock.clear()
+
+    def _is_written(self, entry: _Entry, blocking: bool) -> bool:
+        if entry.stock_number is not None:
+            if entry.stock_number not in self._done_in_stock:
+                self._done_in_stock.update(self._stock.maybe_finalize_async_calls(blocking))
+            if entry.stock_number not in self._done_in_stock:
+                return False
+        return all(save.poll(blocking=blocking) for save in entry.saves)
