@@ -1,0 +1,37 @@
+"""The `fast-ckpt` command. Each subcommand is a module with `add_arguments(parser)` and `run(arguments)`."""
+
+import argparse
+import importlib
+import sys
+from collections.abc import Sequence
+
+from ..errors import FastCkptError, describe
+
+_COMMANDS = {
+    "bench": "time our writer and reader beside stock's, on your storage",
+    "tune": "search for the best settings on your storage, and write them to a config file",
+    "verify": "check every byte of a checkpoint, or of all checkpoints of a run",
+    "inspect": "show a checkpoint's completeness, sizes, tensors and balance across ranks",
+    "report": "what checkpointing cost a run, from its JSON Lines log",
+    "dashboard": "create or update a saved W&B view of the checkpoint metrics",
+}
+_COULD_NOT_RUN, _INTERRUPTED = 2, 130
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    argv = sys.argv[1:] if argv is None else argv
+    parser = argparse.ArgumentParser(prog="fast-ckpt", description="Tools of megatron-fast-ckpt.")
+    commands = parser.add_subparsers(dest="command", required=True)
+    for name, summary in _COMMANDS.items():
+        command = commands.add_parser(name, help=summary, description=summary)
+        if name in argv[:1]:  # importing torch takes seconds, so only the chosen command is loaded
+            module = importlib.import_module(f"{__name__}.{name}")
+            module.add_arguments(command)
+    arguments = parser.parse_args(argv)
+    try:
+        return module.run(arguments)
+    except (FastCkptError, OSError) as error:
+        print(f"fast-ckpt: {describe(error)}", file=sys.stderr)
+        return _COULD_NOT_RUN
+    except KeyboardInterrupt:
+        return _INTERRUPTED

@@ -1,0 +1,150 @@
+"""Every patch of megatron.training's modules. Until the plugin is asked for, each only passes through."""
+
+import atexit
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from ..config import FastCkptConfig
+from ..errors import FastCkptError
+from ..notices import logger, warn_once
+from ..strategies import compat
+from . import flags
+from .loading import Loading
+from .saving import Saving
+
+try:
+    from megatron.training import arguments, async_utils, checkpointing, one_logger_utils, training
+except ImportError as error:
+    raise FastCkptError(
+        f"--fast-ckpt needs megatron.training, which does not import: {error}. It comes with megatron-core "
+        "0.17 and later. In a training loop of your own, call megatron_plugin.save_and_time"
+    ) from error
+
+_NOT_ATTACHED = (
+    "--fast-ckpt was asked for, but the script never used megatron.training's arguments, loop or "
+    "save_checkpoint, so nothing was saved by the plugin. In a loop of your own, call save_and_time"
+)
+
+
+class Hooks:
+    def __init__(self) -> None:
+        self._installed = False
+        self._attached = False
+        self._active: tuple[Saving, Loading] | None = None
+
+    def install(self, config: FastCkptConfig | None) -> None:
+        if not self._installed:
+            self._installed = True
+            self._patch()
+            atexit.register(self._complain_at_exit)
+        self._activate(config)
+
+    def check_attached(self) -> None:
+        if self._active and not self._attached:
+            atexit.unregister(self._complain_at_exit)
+            raise FastCkptError(_NOT_ATTACHED)
+
+    def _activate(self, config: FastCkptConfig | None) -> None:
+        if config and not self._active:
+            self._active = (Saving(config), Loading(config))
+
+    def _complain_at_exit(self) -> None:
+        if self._active and not self._attached:
+            logger.error("fast-ckpt: %s", _NOT_ATTACHED)
+
+    def _patch(self) -> None:
+        _wrap(arguments, "add_megatron_arguments", _add_flags)
+        _wrap(arguments, "parse_args", self._parse_args)
+        _wrap(compat.dist_checkpointing, "save", self._stock_save)
+
+        saving_hooks = (
+            (training, "train", Saving.train),
+            (training, "save_checkpoint_and_time", Saving.save_checkpoint_and_time),
+            (checkpointing, "save_checkpoint", Saving.save_checkpoint),
+            (one_logger_utils, "on_save_checkpoint_end", Saving.report_to_one_logger),
+            (async_utils, "init_persistent_async_worker", Saving.start_queue),
+            (async_utils, "reset_persistent_async_worker", Saving.reset_queue),
+            (async_utils, "maybe_finalize_async_save", Saving.finalize),
+        )
+        for module, name, method in saving_hooks:
+            _wrap(module, name, functools.partial(self._route, 0, method))
+        # Only where Megatron calls `finish()`.
+        _wrap(
+            training,
+            "get_wandb_writer",
+            functools.partial(self._route, 0, Saving.wandb_writer),
+            everywhere=False,
+        )
+
+        _wrap(checkpointing, "load_checkpoint", functools.partial(self._route, 1, Loading.load_checkpoint))
+        _wrap(
+            checkpointing,
+            "_load_global_dist_base_checkpoint",
+            functools.partial(self._route, 1, Loading.load_base),
+        )
+        _wrap(checkpointing, "read_metadata", functools.partial(self._route, 1, Loading.read_text_tracker))
+        if hasattr(checkpointing, "_resolve_load_iteration"):  # from 0.21, which has two trackers
+            _wrap(
+                checkpointing,
+                "_resolve_load_iteration",
+                functools.partial(self._route, 1, Loading.resolve_iteration),
+            )
+
+    def _route(self, part: int, method: Callable[..., Any], original: Any, *args: Any, **kwargs: Any) -> Any:
+        if not self._active:
+            return original(*args, **kwargs)
+        self._attached = True
+        return method(self._active[part], original, *args, **kwargs)
+
+    def _parse_args(self, original: Any, *args: Any, **kwargs: Any) -> Any:
+        if not self._active:  # a script may fill sys.argv after install()
+            self._activate(flags.requested_config(sys.argv[1:]))
+        self._attached = True
+        parsed = original(*args, **kwargs)
+        flags.remove_from(parsed)
+        if self._active:
+            self._active[1].arguments = parsed
+            if getattr(parsed, "async_save", False):
+                # Megatron drops or refuses --async-save without it. Our queue takes the worker's place.
+                parsed.use_persistent_ckpt_worker = True
+        return parsed
+
+    def _stock_save(self, original: Any, *args: Any, **kwargs: Any) -> Any:
+        """Notices saves that pass us by. They complete first: an error must not cost a checkpoint."""
+        result = original(*args, **kwargs)
+        if self._active and not self._active[0].busy and not any(map(_is_ours, (*args, *kwargs.values()))):
+            if result is None:
+                self.check_attached()
+            warn_once(
+                "a direct call of dist_checkpointing.save used Megatron's own writer, and was not timed"
+            )
+        return result
+
+
+def _is_ours(strategy: object) -> bool:
+    return type(getattr(strategy, "base_strategy", strategy)).__module__.startswith("megatron_plugin.")
+
+
+def _add_flags(original: Any, parser: Any) -> Any:
+    parser = original(parser)
+    flags.add_to(parser)
+    return parser
+
+
+def _wrap(module: Any, name: str, hook: Callable[..., Any], *, everywhere: bool = True) -> None:
+    """Send calls to `hook(original, ...)`, also from modules that have imported the function already."""
+    if not callable(original := getattr(module, name, None)):
+        raise compat.unfit(f"{module.__name__} has no {name}")
+
+    @functools.wraps(original)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        return hook(original, *args, **kwargs)
+
+    for holder in list(sys.modules.values()) if everywhere else [module]:
+        if getattr(holder, "__dict__", {}).get(name) is original:
+            setattr(holder, name, wrapper)
+
+
+hooks = Hooks()
