@@ -176,6 +176,6 @@ def _check_nothing_dropped(shards: list[Any], saved_keys: set[str]) -> None:
     for shard in shards:
         if (key := getattr(shard, "unique_key", shard.key)) not in saved_keys:
             raise SaveError(
-                f"no rank holds the main replica of {key}, so it would not be saved. If the state's structure "
+                f"no rank holds the main replica of {key}, so it would not be saved. If the structure "
                 "has changed, a fully parallel wrapper's cached distribution is stale: turn that cache off"
             )
