@@ -1,6 +1,7 @@
 """Whether a checkpoint on storage is whole. Runs none of its code, and needs no framework."""
 
 import contextlib
+import functools
 import json
 import os
 from collections.abc import Callable, Iterator
@@ -96,10 +97,11 @@ def examine(
             if not to_read:
                 continue
             with contextlib.closing(InputFile(directory, name)) as file:
-                outcomes = [threads.submit(_check, file, item) for item in to_read]
+                # Retention checks structure while the interpreter exits, when a pool takes no more work.
+                outcomes = (threads.map if contents else map)(functools.partial(_check, file), to_read)
                 try:
                     for item, outcome in zip(to_read, outcomes, strict=True):
-                        _note(checkup, outcome.result())
+                        _note(checkup, outcome)
                         done = min(total, done + item.extent.length)
                         progress(done, total)
                 except BaseException:
