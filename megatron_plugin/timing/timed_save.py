@@ -15,8 +15,17 @@ from .stopwatch import Stopwatch
 class TimedSave:
     """Do the save inside `blocking()`, in one or more parts, and then `conclude()` on every rank."""
 
-    def __init__(self, step: int, path: str, config: FastCkptConfig, *, asynchronous: bool = False) -> None:
+    def __init__(
+        self,
+        step: int,
+        path: str,
+        config: FastCkptConfig,
+        *,
+        asynchronous: bool = False,
+        run_directory: str | None = None,
+    ) -> None:
         self.step, self.path, self.config = step, path, config
+        self._run_directory = run_directory  # holds the log; by default the parent of `path`
         self.watch = Stopwatch(asynchronous=asynchronous)
         self.record: SaveRecord | None = None
         self.error: BaseException | None = None
@@ -30,9 +39,8 @@ class TimedSave:
         except BaseException as error:  # DCP's own errors are no Exceptions
             if not self.error:
                 self.error = error
-                reporter.report(
-                    FailureRecord(step=self.step, path=self.path, error=describe(error)), self.config
-                )
+                failure = FailureRecord(step=self.step, path=self.path, error=describe(error))
+                reporter.report(failure, self.config, self._run_directory)
                 reporter.flush_before_failing()
             raise
 
@@ -44,7 +52,7 @@ class TimedSave:
                 self.watch.mark_durable()
                 phases.bytes = _size_on_storage(self.path)  # another writer does not tell
             self.record = self.watch.stop(self.step, self.path)
-            reporter.report(self.record, self.config)
+            reporter.report(self.record, self.config, self._run_directory)
         return self.record
 
     def __call__(self) -> None:

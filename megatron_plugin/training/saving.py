@@ -125,7 +125,11 @@ class Saving:
         attach_sinks()
         path = os.path.join(option("save") or "", f"iter_{iteration:07d}")
         timed = self._timed = TimedSave(
-            iteration, path, self._config, asynchronous=bool(option("async_save"))
+            iteration,
+            path,
+            self._config,
+            asynchronous=bool(option("async_save")),
+            run_directory=option("save"),
         )
         self._scheduled = False
         try:
