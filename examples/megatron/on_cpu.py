@@ -33,7 +33,7 @@ def _with_cpu_for_cuda(factory: Callable[..., torch.Tensor]) -> Callable[..., to
 
 
 def _shim_torch() -> None:
-    for name in ("tensor", "zeros", "ones", "empty", "full", "arange", "rand", "randn"):
+    for name in ("tensor", "zeros", "ones", "empty", "empty_like", "full", "arange", "rand", "randn"):
         setattr(torch, name, _with_cpu_for_cuda(getattr(torch, name)))
     torch.Tensor.cuda = lambda self, *args, **kwargs: self
     torch.cuda.current_device = lambda: CPU
@@ -86,10 +86,11 @@ def _shim_distributed_optimizer() -> None:
         return state_dict(self)
 
     def load_with_separate_steps(self: DistributedOptimizer, state: dict[str, Any]) -> None:
+        step = float(state["optimizer"]["param_groups"][0]["step"])
         load_state_dict(self, state)
-        # Megatron gives all parameters one `step` tensor, which Adam would bump once for each of them.
+        # Megatron shares one `step` tensor, which Adam bumps for each parameter. Older releases lose it.
         for entry in self.optimizer.state.values():
-            entry["step"] = entry["step"].clone()
+            entry["step"] = torch.tensor(step)
 
     DistributedOptimizer.state_dict = state_dict_before_any_step
     DistributedOptimizer.load_state_dict = load_with_separate_steps

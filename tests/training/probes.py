@@ -1,0 +1,117 @@
+"""Runs inside each rank, below the plugin: injects faults and writes down what happens."""
+
+import atexit
+import errno
+import importlib.util
+import itertools
+import json
+import os
+import signal
+import sys
+import time
+from collections.abc import Callable
+from functools import wraps
+from pathlib import Path
+from typing import Any
+
+Note = Callable[..., None]
+
+
+def install(
+    notes: Path,
+    rank: int,
+    *,
+    hide_plugin: bool = False,
+    write_delay_s: float = 0,
+    sigterm_at_step: int | None = None,
+    fail_write_on_rank: int | None = None,
+    fail_tracker_at_save: int | None = None,
+    trace_files: bool = False,
+) -> None:
+    from megatron.training import one_logger_utils, training
+
+    # One file for all ranks, so that the order of its lines is the order of events.
+    descriptor = os.open(notes, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+
+    def note(kind: str, **fields: Any) -> None:
+        os.write(descriptor, json.dumps({"kind": kind, "rank": rank, **fields}).encode() + b"\n")
+
+    _before(one_logger_utils, "on_save_checkpoint_end", lambda s, step, _: note("one_logger", s=s, step=step))
+    atexit.register(lambda: note("exit", nvrx=_nvrx_seems_installed()))
+    if hide_plugin:
+        sys.modules["megatron_plugin"] = None
+    if write_delay_s:
+        _before(os, "pwrite", lambda *_: time.sleep(write_delay_s))
+    if fail_write_on_rank == rank:
+        _before(os, "pwrite", _no_space)
+    if sigterm_at_step and rank == 0:
+        steps = itertools.count(1)
+        _before(training, "train_step", lambda *_: next(steps) == sigterm_at_step and _sigterm())
+    if fail_tracker_at_save:
+        _fail_tracker_at_save(fail_tracker_at_save)
+    if trace_files:
+        _trace_files(note)
+
+
+def identity(status: os.stat_result) -> list[int]:
+    """Stays the same for a file, under any name, until it is written to."""
+    return [status.st_ino, status.st_size, status.st_mtime_ns]
+
+
+def _before(owner: object, name: str, action: Callable[..., object]) -> None:
+    original = getattr(owner, name)
+
+    @wraps(original)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        action(*args)
+        return original(*args, **kwargs)
+
+    setattr(owner, name, wrapper)
+
+
+def _sigterm() -> None:
+    signal.raise_signal(signal.SIGTERM)
+
+
+def _no_space(*_: object) -> None:
+    raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+
+def _nvrx_seems_installed() -> bool:
+    try:
+        importlib.import_module("nvidia_resiliency_ext")
+    except ImportError:
+        return importlib.util.find_spec("nvidia_resiliency_ext") is not None
+    return True
+
+
+def _fail_tracker_at_save(number: int) -> None:
+    saves = itertools.count(1)
+
+    def fail(descriptor: int) -> None:
+        if "latest_checkpointed" in os.readlink(f"/proc/self/fd/{descriptor}") and next(saves) == number:
+            _no_space()
+
+    _before(os, "fsync", fail)
+
+
+def _trace_files(note: Note) -> None:
+    fsync = os.fsync
+
+    def traced_fsync(descriptor: int) -> None:
+        before = identity(os.fstat(descriptor))
+        fsync(descriptor)
+        note("fsync", file=before)
+
+    def audit(event: str, args: tuple[Any, ...]) -> None:
+        if event == "os.rename":
+            source, target = map(os.fspath, args[:2])
+            replaced = identity(os.stat(target)) if os.path.exists(target) else None
+            note("rename", path=target, file=identity(os.stat(source)), replaced=replaced)
+        elif event == "os.mkdir" and not os.path.exists(args[0]):
+            note("mkdir", path=os.fspath(args[0]))
+        elif event == "open" and args[2] & (os.O_WRONLY | os.O_RDWR):
+            note("open_for_writing", path=str(args[0]))
+
+    os.fsync = traced_fsync
+    sys.addaudithook(audit)

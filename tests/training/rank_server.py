@@ -1,0 +1,74 @@
+"""Imports Megatron once, then forks ranks for each job on its input and answers with their exit statuses.
+
+The plugin is not imported here: each rank meets it afresh, or not at all.
+"""
+
+import json
+import os
+import signal
+import socket
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+import torch.utils.tensorboard  # noqa: F401
+import wandb  # noqa: F401
+
+from examples.megatron import on_cpu
+from tests.training import probes
+
+HANG_S = 240
+
+
+def _free_port() -> int:
+    with socket.socket() as listener:
+        listener.bind(("127.0.0.1", 0))
+        return listener.getsockname()[1]
+
+
+def _become_rank(job: dict[str, Any], rank: int, port: int) -> None:
+    directory = Path(job["directory"])
+    log = os.open(directory / f"rank{rank}.log", os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_APPEND)
+    os.dup2(log, 1)
+    os.dup2(log, 2)
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.environ.update(dict.fromkeys(["RANK", "LOCAL_RANK"], str(rank)))
+    os.environ.update(dict.fromkeys(["WORLD_SIZE", "LOCAL_WORLD_SIZE"], str(job["ranks"])))
+    os.environ.update(job["variables"], MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
+    # Megatron stages W&B artifacts, by default in the home directory.
+    os.environ.update(dict.fromkeys(["WANDB_DATA_DIR", "WANDB_CACHE_DIR"], str(directory / "wandb-data")))
+    probes.install(directory / "observed.jsonl", rank, **job["faults"])
+    on_cpu.run(job["command"])
+    sys.exit()
+
+
+def _wait(pids: list[int]) -> list[int]:
+    """Unlike torchrun, lets each rank end by itself, so that a test can tell an error from a hang."""
+    deadline, statuses = time.monotonic() + HANG_S, []
+    for pid in pids:
+        while (ended := os.waitpid(pid, os.WNOHANG))[0] == 0:
+            if time.monotonic() > deadline:
+                os.kill(pid, signal.SIGKILL)
+            time.sleep(0.02)
+        statuses.append(os.waitstatus_to_exitcode(ended[1]))
+    return statuses
+
+
+def serve() -> None:
+    answers = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)  # Megatron prints as it is imported.
+    on_cpu.install()
+    sys.stdout.flush()
+    for line in sys.stdin:
+        job, port, pids = json.loads(line), _free_port(), []
+        for rank in range(job["ranks"]):
+            if (pid := os.fork()) == 0:
+                answers.close()
+                _become_rank(job, rank, port)
+            pids.append(pid)
+        print(json.dumps(_wait(pids)), file=answers, flush=True)
+
+
+if __name__ == "__main__":
+    serve()
