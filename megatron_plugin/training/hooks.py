@@ -4,7 +4,7 @@ import atexit
 import functools
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..config import FastCkptConfig
 from ..errors import FastCkptError
@@ -28,11 +28,16 @@ _NOT_ATTACHED = (
 )
 
 
+class _Active(NamedTuple):
+    saving: Saving
+    loading: Loading
+
+
 class Hooks:
     def __init__(self) -> None:
         self._installed = False
         self._attached = False
-        self._active: tuple[Saving, Loading] | None = None
+        self._active: _Active | None = None
 
     def install(self, config: FastCkptConfig | None) -> None:
         if not self._installed:
@@ -48,7 +53,7 @@ class Hooks:
 
     def _activate(self, config: FastCkptConfig | None) -> None:
         if config and not self._active:
-            self._active = (Saving(config), Loading(config))
+            self._active = _Active(Saving(config), Loading(config))
 
     def _complain_at_exit(self) -> None:
         if self._active and not self._attached:
@@ -59,44 +64,33 @@ class Hooks:
         _wrap(arguments, "parse_args", self._parse_args)
         _wrap(compat.dist_checkpointing, "save", self._stock_save)
 
-        saving_hooks = (
-            (training, "train", Saving.train),
-            (training, "save_checkpoint_and_time", Saving.save_checkpoint_and_time),
-            (checkpointing, "save_checkpoint", Saving.save_checkpoint),
-            (one_logger_utils, "on_save_checkpoint_end", Saving.report_to_one_logger),
-            (async_utils, "init_persistent_async_worker", Saving.start_queue),
-            (async_utils, "reset_persistent_async_worker", Saving.reset_queue),
-            (async_utils, "maybe_finalize_async_save", Saving.finalize),
-        )
-        for module, name, method in saving_hooks:
-            _wrap(module, name, functools.partial(self._route, 0, method))
+        self._route(training, "train", Saving.train)
+        self._route(training, "save_checkpoint_and_time", Saving.save_checkpoint_and_time)
+        self._route(checkpointing, "save_checkpoint", Saving.save_checkpoint)
+        self._route(one_logger_utils, "on_save_checkpoint_end", Saving.report_to_one_logger)
+        self._route(async_utils, "init_persistent_async_worker", Saving.start_queue)
+        self._route(async_utils, "reset_persistent_async_worker", Saving.reset_queue)
+        self._route(async_utils, "maybe_finalize_async_save", Saving.finalize)
         # Only where Megatron calls `finish()`.
-        _wrap(
-            training,
-            "get_wandb_writer",
-            functools.partial(self._route, 0, Saving.wandb_writer),
-            everywhere=False,
-        )
+        self._route(training, "get_wandb_writer", Saving.wandb_writer, everywhere=False)
 
-        _wrap(checkpointing, "load_checkpoint", functools.partial(self._route, 1, Loading.load_checkpoint))
-        _wrap(
-            checkpointing,
-            "_load_global_dist_base_checkpoint",
-            functools.partial(self._route, 1, Loading.load_base),
-        )
-        _wrap(checkpointing, "read_metadata", functools.partial(self._route, 1, Loading.read_text_tracker))
-        if hasattr(checkpointing, "_resolve_load_iteration"):  # from 0.21, which has two trackers
-            _wrap(
-                checkpointing,
-                "_resolve_load_iteration",
-                functools.partial(self._route, 1, Loading.resolve_iteration),
-            )
+        self._route(checkpointing, "load_checkpoint", Loading.load_checkpoint)
+        self._route(checkpointing, "_load_global_dist_base_checkpoint", Loading.load_base)
+        self._route(checkpointing, "read_metadata", Loading.read_text_tracker)
+        if hasattr(checkpointing, "_resolve_load_iteration"):  # only where there are two trackers
+            self._route(checkpointing, "_resolve_load_iteration", Loading.resolve_iteration)
 
-    def _route(self, part: int, method: Callable[..., Any], original: Any, *args: Any, **kwargs: Any) -> Any:
-        if not self._active:
-            return original(*args, **kwargs)
-        self._attached = True
-        return method(self._active[part], original, *args, **kwargs)
+    def _route(self, module: Any, name: str, method: Callable[..., Any], *, everywhere: bool = True) -> None:
+        """Once the plugin is asked for, `method`, of `Saving` or `Loading`, takes a function's place."""
+
+        def hook(original: Any, *args: Any, **kwargs: Any) -> Any:
+            if not self._active:
+                return original(*args, **kwargs)
+            self._attached = True
+            owner = self._active.saving if method in vars(Saving).values() else self._active.loading
+            return method(owner, original, *args, **kwargs)
+
+        _wrap(module, name, hook, everywhere=everywhere)
 
     def _parse_args(self, original: Any, *args: Any, **kwargs: Any) -> Any:
         if not self._active:  # a script may fill sys.argv after install()
@@ -105,7 +99,7 @@ class Hooks:
         parsed = original(*args, **kwargs)
         flags.remove_from(parsed)
         if self._active:
-            self._active[1].arguments = parsed
+            self._active.loading.arguments = parsed
             if getattr(parsed, "async_save", False):
                 # Megatron drops or refuses --async-save without it. Our queue takes the worker's place.
                 parsed.use_persistent_ckpt_worker = True
@@ -114,7 +108,11 @@ class Hooks:
     def _stock_save(self, original: Any, *args: Any, **kwargs: Any) -> Any:
         """Notices saves that pass us by. They complete first: an error must not cost a checkpoint."""
         result = original(*args, **kwargs)
-        if self._active and not self._active[0].busy and not any(map(_is_ours, (*args, *kwargs.values()))):
+        if (
+            self._active
+            and not self._active.saving.busy
+            and not any(map(_is_ours, (*args, *kwargs.values())))
+        ):
             if result is None:
                 self.check_attached()
             warn_once(
