@@ -57,9 +57,11 @@ def attempt(action: Callable[[], T]) -> tuple[T | None, Exception | None]:
         return None, error
 
 
-def gather_rows(row: Sequence[float], *, doing: str, timeout: float | None) -> torch.Tensor:
-    """Every rank's row of numbers, one row per rank, in one fixed-size collective."""
-    if world_size() == 1:
+def gather_rows(
+    row: Sequence[float], *, doing: str, timeout: float | None, alone: bool = False
+) -> torch.Tensor:
+    """Every rank's row of numbers, one row per rank, in one fixed-size collective. `alone` asks no other."""
+    if alone or world_size() == 1:
         return torch.tensor([row], dtype=torch.float64, device="cpu")
     mine = torch.tensor(row, dtype=torch.float64, device=_device())
     rows = mine.new_empty(world_size() * len(row))

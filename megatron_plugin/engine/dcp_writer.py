@@ -33,6 +33,7 @@ class FastWriter(StorageWriter):
     def __init__(self, directory: str | os.PathLike[str], config: FastCkptConfig | None = None) -> None:
         self._config = config or FastCkptConfig()
         self.job: WriteJob | None = None  # this rank's last write, for its figures
+        self.companions: dict[str, bytes] = {}  # the coordinator commits these files with `.metadata`
         self.reset(directory)
 
     @property
@@ -89,9 +90,8 @@ class FastWriter(StorageWriter):
             return self._stock.finish(metadata, results)
         locations = [(result.index, result.storage_data) for rank in results for result in rank]
         tag = names.new_tag()
-        commit = Commit(
-            self._directory, {names.METADATA: names.MetadataImage(metadata, locations, tag).content(tag)}
-        )
+        image = names.MetadataImage(metadata, locations, tag)
+        commit = Commit(self._directory, {**self.companions, names.METADATA: image.content(tag)})
         try:
             commit.stage()
             commit.publish({place.relative_path for _, place in locations}.__contains__)

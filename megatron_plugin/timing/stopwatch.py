@@ -62,8 +62,8 @@ class Stopwatch:
     def mark_durable(self) -> None:
         self._durable_at = self._durable_at or time.monotonic()
 
-    def stop(self, step: int, path: str) -> SaveRecord:
-        """Collective. The clocks are read before anything else happens."""
+    def stop(self, step: int, path: str, *, alone: bool = False) -> SaveRecord:
+        """Collective unless `alone`. The clocks are read before anything else happens."""
         now, blocked_s, phases = time.monotonic(), self.blocked_s, self.phases
         durable_s = (self._durable_at or now) - self.started_at
         Stopwatch._blocked_so_far_s += blocked_s
@@ -82,7 +82,7 @@ class Stopwatch:
         written_s = phases.written_at - self.started_at if phases.written_at else durable_s
         host = _HOST.unpack(socket.gethostname().encode()[: _HOST.size].ljust(_HOST.size, b"\0"))
         row = [written_s, phases.bytes, _BACKENDS.index(phases.backend), *times.values(), *host]
-        rows = ranks.gather_rows(row, doing=f"timing the save of {path}", timeout=None)
+        rows = ranks.gather_rows(row, doing=f"timing the save of {path}", timeout=None, alone=alone)
 
         slowest, nbytes = int(rows[:, 0].argmax()), int(rows[:, 1].sum())
         _, _, backend, *maxima = rows.amax(dim=0).tolist()

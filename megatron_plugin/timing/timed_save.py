@@ -44,14 +44,14 @@ class TimedSave:
                 reporter.flush_before_failing()
             raise
 
-    def conclude(self) -> SaveRecord:
-        """Collective. Stops the clock, builds the record, and only then logs it."""
+    def conclude(self, *, alone: bool = False) -> SaveRecord:
+        """Collective unless `alone`. Stops the clock, builds the record, and only then logs it."""
         if not self.record:
             phases = self.watch.phases
             if phases.written_at is None and not phases.bytes and ranks.rank() == 0:
                 self.watch.mark_durable()
-                phases.bytes = _size_on_storage(self.path)  # another writer does not tell
-            self.record = self.watch.stop(self.step, self.path)
+                phases.bytes = size_on_storage(self.path)  # another writer does not tell
+            self.record = self.watch.stop(self.step, self.path, alone=alone)
             reporter.report(self.record, self.config, self._run_directory)
         return self.record
 
@@ -60,7 +60,7 @@ class TimedSave:
         self.conclude()
 
 
-def _size_on_storage(path: str) -> int:
+def size_on_storage(path: str) -> int:
     total = 0
     for file in [os.path.join(folder, name) for folder, _, names in os.walk(path) for name in names] or [
         path
