@@ -17,6 +17,7 @@ from ..rebind import Overlay, rebound
 from ..strategies import compat
 from ..strategies.queue import SaveQueue
 from ..strategies.save import FastSaveStrategy
+from ..timing.record import SaveRecord
 from ..timing.reporter import reporter
 from ..timing.sinks import to_tensorboard
 from ..timing.timed_save import TimedSave
@@ -41,6 +42,24 @@ def attach_sinks() -> None:
         reporter.attach("TensorBoard", functools.partial(to_tensorboard, writer=writer))
 
 
+class _TimedSave(TimedSave):
+    """Holds back calls that read the tracker, until every rank knows that rank 0 has written it."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._held: list[Callable[[], object]] = []
+
+    def held(self, function: Callable[..., object]) -> Callable[..., None]:
+        return lambda *args, **kwargs: self._held.append(functools.partial(function, *args, **kwargs))
+
+    def conclude(self) -> SaveRecord:
+        self.watch.mark_durable()
+        with self.watch.blocking():
+            while self._held:
+                self._held.pop(0)()
+        return super().conclude()
+
+
 class Saving:
     """Each public method takes the place of one of Megatron's functions, which it gets as `original`."""
 
@@ -49,7 +68,7 @@ class Saving:
         self._strategy = FastSaveStrategy(config)
         self._queue = self._strategy._queue = SaveQueue(self._make_stock_queue)
         self._retention = Retention(config.keep)
-        self._timed: TimedSave | None = None
+        self._timed: _TimedSave | None = None
         self._scheduled = False  # whether the queue concludes the save that is being timed
         self._deferred_finish: Callable[[], Any] | None = None
 
@@ -124,7 +143,7 @@ class Saving:
             return save()
         attach_sinks()
         path = os.path.join(option("save") or "", f"iter_{iteration:07d}")
-        timed = self._timed = TimedSave(
+        timed = self._timed = _TimedSave(
             iteration,
             path,
             self._config,
@@ -168,13 +187,17 @@ class Saving:
                 # Imported even where it is not used. Only this one call of this one function sees it.
                 return Overlay(None, AsyncRequest=compat.Request)
 
+        replacements = publishing.replacements(names)
+        if wandb_utils := names.get("wandb_utils"):  # up to 0.20, the last rank uploads the tracker
+            upload = timed.held(wandb_utils.on_save_checkpoint_success)
+            replacements["wandb_utils"] = Overlay(wandb_utils, on_save_checkpoint_success=upload)
         save_checkpoint = rebound(
             original,
             importer=importer,
             get_checkpoint_name=checkpoint_name,
             dist_checkpointing=Overlay(compat.dist_checkpointing, save=save_shards),
             schedule_async_save=requests.append,
-            **publishing.replacements(names),
+            **replacements,
         )
         try:
             result = save_checkpoint(iteration, *args, **kwargs)

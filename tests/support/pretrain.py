@@ -90,6 +90,10 @@ class Run:
         return self
 
 
+def trackers_in(checkpoints: Path) -> list[Path]:
+    return [path for name in (TEXT_TRACKER, STATE_TRACKER) if (path := checkpoints / name).exists()]
+
+
 def ranks_that_wrote_with_our_writer(checkpoint: Path) -> set[int]:
     names = [OUR_DATA_FILE.fullmatch(path.name) for path in checkpoint.glob("*.distcp")]
     assert names, f"{checkpoint} has no data files"

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.pretrain import TIMES, Pretrain, Run, ranks_that_wrote_with_our_writer
+from tests.support.pretrain import TIMES, Pretrain, Run, ranks_that_wrote_with_our_writer, trackers_in
 from tests.training.conftest import ASYNC, ASYNC_WRITE_DELAY_S, DATA_PARALLEL
 
 pytestmark = pytest.mark.training
@@ -57,6 +57,6 @@ def test_a_failed_save_raises_on_every_rank_and_is_not_committed(pretrain: Pretr
     assert run.statuses == [1, 1]
     for output in run.outputs:
         assert "SaveError" in output and "rank 1" in output and "ENOSPC" in output
-    assert not list(run.checkpoints.glob("latest_*")) and not list(run.checkpoints.glob("*/.metadata"))
+    assert not trackers_in(run.checkpoints) and not list(run.checkpoints.glob("*/.metadata"))
     assert run.saves == []
     assert any("ENOSPC" in alert.text for alert in run.wandb.alerts)

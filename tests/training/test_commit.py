@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.pretrain import TEXT_TRACKER, Pretrain, Run
+from tests.support.pretrain import TEXT_TRACKER, Pretrain, Run, trackers_in
 from tests.training.conftest import ASYNC
 from tests.training.probes import identity
 
@@ -20,7 +20,7 @@ def run(request: pytest.FixtureRequest) -> Run:
 
 
 def trackers(run: Run) -> list[str]:
-    paths = list(run.checkpoints.glob("latest_*"))
+    paths = trackers_in(run.checkpoints)
     assert run.checkpoints / TEXT_TRACKER in paths
     return list(map(str, paths))
 

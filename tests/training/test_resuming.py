@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from torch.distributed.checkpoint import FileSystemReader
 
-from tests.support.pretrain import STATE_TRACKER, TEXT_TRACKER, Pretrain, Run
+from tests.support.pretrain import STATE_TRACKER, TEXT_TRACKER, Pretrain, Run, trackers_in
 from tests.training.conftest import DATA_PARALLEL
 
 pytestmark = pytest.mark.training
@@ -107,7 +107,7 @@ def test_a_missing_directory_costs_one_checkpoint(resume: Resume, saved: Path, f
 
 
 def test_empty_trackers_cost_nothing(resume: Resume, saved: Path, fast_run: Run) -> None:
-    for tracker in saved.glob("latest_*"):
+    for tracker in trackers_in(saved):
         tracker.write_bytes(b"")
     (saved / "iter_0000009").mkdir()  # A later save had only begun.
     assert_fell_back(resume(), fast_run, to=6, because="empty")
