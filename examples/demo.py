@@ -3,6 +3,7 @@
 import argparse
 import json
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -53,6 +54,9 @@ def main() -> None:
     print(f"Loss at step {trained['next_step']}: {before!r} in the first run, {after!r} after resuming.")
     if before != after:
         sys.exit("The losses differ.")
+
+    for checkpoint in sorted(output.glob("checkpoints/iter_*"))[:-1]:
+        shutil.rmtree(checkpoint)
 
     (run,) = output.glob("wandb/offline-run-*")
     wandb = Path(sys.executable).with_name("wandb")
