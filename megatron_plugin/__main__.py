@@ -4,7 +4,7 @@ import os
 import runpy
 import sys
 
-from .errors import ConfigError
+from .errors import FastCkptError
 from .training import check_attached, install
 
 _USAGE = "usage: torchrun [options] -m megatron_plugin (SCRIPT | -m MODULE) [ARGUMENTS] --fast-ckpt"
@@ -23,7 +23,7 @@ def main() -> None:
         sys.path.insert(0, os.path.dirname(os.path.realpath(sys.argv[0])))
     try:
         install()
-    except ConfigError as error:
+    except FastCkptError as error:
         sys.exit(f"fast-ckpt: {error}")
     try:
         if as_module:

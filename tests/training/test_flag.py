@@ -93,3 +93,13 @@ def test_a_script_that_the_plugin_cannot_attach_to_is_an_error(pretrain: Pretrai
     script.write_text("print('A script that never uses megatron.training')")
     run = pretrain(tmp_path, "--fast-ckpt", script=script)
     assert_stopped_before_training(run, "fast-ckpt", "attached")
+
+
+def test_a_megatron_that_does_not_fit_is_a_clear_error(pretrain: Pretrain, tmp_path: Path) -> None:
+    first_lines = """
+        import megatron.training.checkpointing, megatron_plugin
+        del megatron.training.checkpointing.read_metadata
+        megatron_plugin.install()
+    """
+    run = pretrain(tmp_path, "--fast-ckpt", script=script_with(tmp_path, first_lines), plugin=False)
+    assert_stopped_before_training(run, "FastCkptError", "has no read_metadata")
