@@ -24,7 +24,8 @@ MEGATRON, OLDEST_TRAINING = "0.21.0", "0.17.1"
 MEGATRON_BETWEEN = ["0.18.2", "0.19.2", "0.20.1"]
 NVRX = "0.7.1"
 
-FLAG_TESTS = ["tests/training/test_saving.py", "tests/training/test_async.py"]
+# Where releases differ most: timing, the async queue, the trackers and falling back.
+MAIN_FLAG_TESTS = "(test_saving and not parallel) or test_async or test_commit or cost"
 
 
 @dataclass(frozen=True)
@@ -74,7 +75,7 @@ def python_312(session: nox.Session, torch: str = TORCH) -> Environment:
         environment = Environment(session, path)
     else:
         environment = virtual_environment(session, path, "python3.12", torch)
-    environment.install("--editable", ".[dev]")
+    environment.install("--editable", ".[dev,dashboard]")  # Selecting by marker imports every test module.
     return environment
 
 
@@ -106,7 +107,7 @@ def training(session: nox.Session) -> None:
 @nox.session(name="training-oldest", tags=["matrix"])
 def training_oldest(session: nox.Session) -> None:
     """The flag on the first megatron-core whose wheel holds megatron.training."""
-    with_megatron(session, OLDEST_TRAINING).test(*FLAG_TESTS, "-k", "not parallel", require="training")
+    with_megatron(session, OLDEST_TRAINING).test("tests/training", "-k", MAIN_FLAG_TESTS, require="training")
 
 
 @nox.session(tags=["matrix"])
@@ -116,7 +117,7 @@ def nemo2(session: nox.Session) -> None:
     environment = virtual_environment(session, ENVIRONMENTS / "nemo2", python)
     environment.install("-r", "requirements/nemo2.txt")
     environment.install_changing_nothing("--editable", ".")
-    environment.install("-r", "requirements/nemo2.txt", "--editable", ".[dev]")
+    environment.install("-r", "requirements/nemo2.txt", "--editable", ".[dev,dashboard]")
     # The tests marked nvrx are for a newer NVRx than NeMo 2 brings.
     environment.test("tests/strategies", "-m", "not nvrx")
     environment.test("-m", "nemo2", require="nemo2")
@@ -145,6 +146,7 @@ def install(session: nox.Session, source: str) -> None:
         directory = Path(name)
         environment = virtual_environment(session, directory / "venv", sys.executable)
         if source == "wheel":
+            shutil.rmtree(ROOT / "build", ignore_errors=True)  # setuptools would ship its stale files.
             environment.run("pip", "wheel", "-q", "--no-deps", "--wheel-dir", directory, ROOT)
             environment.install_changing_nothing(*directory.glob("*.whl"))
         else:
