@@ -1,12 +1,11 @@
 """The one list of settings. Flags, variables and the config file derive from it."""
 
 import dataclasses
-import difflib
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
-from . import values
+from . import aio, values
 from .config_file import read_config_file
 from .errors import ConfigError
 from .notices import warn_once
@@ -18,14 +17,10 @@ _MIN_BLOCK_SIZE, _MAX_BLOCK_SIZE = 64 << 10, 1 << 30
 _MAX_WRITERS = 1024
 
 
-def _nearest(name: str, names: Iterable[str]) -> str:
-    return difflib.get_close_matches(name, list(names), n=1, cutoff=0)[0]
-
-
 def _backend(value: object) -> str:
     name = values.word(value)
     if name not in BACKENDS:
-        raise ValueError(f"one of {', '.join(BACKENDS)}; the nearest is {_nearest(name, BACKENDS)}")
+        raise ValueError(f"one of {', '.join(BACKENDS)}; the nearest is {values.nearest(name, BACKENDS)}")
     return name
 
 
@@ -98,7 +93,7 @@ def _parse(settings: Mapping[str, Any], source: str) -> dict[str, Any]:
         if name not in SETTINGS:
             raise ConfigError(
                 f"unknown setting {name}={value!r}{source}; "
-                f"the nearest valid name is {_nearest(name, SETTINGS)}"
+                f"the nearest valid name is {values.nearest(name, SETTINGS)}"
             )
         if value is None:
             continue
@@ -112,7 +107,16 @@ def _parse(settings: Mapping[str, Any], source: str) -> dict[str, Any]:
 
 def _from_file() -> dict[str, Any]:
     path = os.environ.get(FILE_VARIABLE, "").strip()
-    return _parse(read_config_file(path), f" in {path}") if path else {}
+    if not path:
+        return {}
+    settings = read_config_file(path)
+    source = f" in the aio block of {path}"
+    mapped = _parse(aio.settings_from(settings.pop("aio", None), source, _MAX_WRITERS), source)
+    own = _parse(settings, f" in {path}")
+    for name in sorted(mapped.keys() & own.keys()):
+        if mapped[name] != own[name]:
+            warn_once(f"{name}={settings[name]} in {path} overrides the {mapped[name]} of its aio block")
+    return mapped | own
 
 
 def _from_variables() -> dict[str, Any]:
@@ -122,7 +126,7 @@ def _from_variables() -> dict[str, Any]:
         if not variable.startswith(f"{ENABLE_VARIABLE}_") or variable == FILE_VARIABLE or not value.strip():
             continue
         if variable not in names:
-            nearest = _nearest(variable, [*names, FILE_VARIABLE])
+            nearest = values.nearest(variable, [*names, FILE_VARIABLE])
             raise ConfigError(f"unknown variable {variable}={value!r}; the nearest valid name is {nearest}")
         try:
             parsed.update(_parse({names[variable]: value}, f" from {variable}"))

@@ -15,7 +15,9 @@ def read_config_file(path: str) -> dict[str, Any]:
             content = file.read()
         utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
         settings = _parse(content.decode("utf-16" if utf16 else "utf-8-sig"))
-    except (OSError, ValueError) as error:
+    except UnicodeError as error:
+        raise ConfigError(f"the config file {path} is not UTF-8 or UTF-16 text: {error}") from None
+    except (OSError, ValueError, RecursionError) as error:
         raise ConfigError(f"cannot read the config file {path}: {describe(error)}") from None
     if not isinstance(settings, dict):
         raise ConfigError(f"the config file {path} must hold `name: value` lines or a JSON object")
@@ -35,8 +37,8 @@ def _mapping(pairs: Iterable[tuple[Any, Any]]) -> dict[str, Any]:
 def _parse(text: str) -> Any:
     try:
         return json.loads(text, object_pairs_hook=_mapping)  # JSON may hold tabs, which YAML refuses
-    except json.JSONDecodeError:
-        pass
+    except json.JSONDecodeError as error:
+        as_json = f"as JSON, {error}; " if text.lstrip().startswith("{") else ""
     import yaml
 
     def plain(node: yaml.Node) -> Any:
@@ -50,5 +52,5 @@ def _parse(text: str) -> Any:
     try:
         root = yaml.compose(text, Loader=yaml.SafeLoader)
         return {} if root is None else plain(root)
-    except (yaml.YAMLError, RecursionError) as error:
-        raise ValueError(f"neither JSON nor YAML: {error}") from None
+    except yaml.YAMLError as error:
+        raise ValueError(f"neither JSON nor YAML: {as_json}{error}") from None

@@ -1,8 +1,10 @@
 """Parsers for values as people type them. Each raises ValueError saying what it expected."""
 
+import difflib
 import math
 import os
 import re
+from collections.abc import Iterable
 
 _SIZE = re.compile(r"(\d+\.?\d*|\.\d+)\s*(?:([kmgt])i?)?b?")
 _DURATION = re.compile(r"(\d+\.?\d*|\.\d+)\s*([a-z]*)")
@@ -23,6 +25,10 @@ def word(value: object) -> str:
     return str(value).strip().lower()
 
 
+def nearest(name: str, names: Iterable[str]) -> str:
+    return difflib.get_close_matches(name, list(names), n=1, cutoff=0)[0]
+
+
 def size(value: object) -> int:
     """Bytes. Every unit is binary: `8m`, `8 MB` and `8MiB` are the same."""
     match = _SIZE.fullmatch(word(value))
@@ -34,7 +40,7 @@ def size(value: object) -> int:
 def duration(value: object) -> float:
     """Seconds, from a number or a form such as `90s`, `10 min` or `8h`."""
     match = _DURATION.fullmatch(word(value))
-    if not match or match[2] not in _SECONDS_PER_UNIT or not float(match[1]):
+    if not match or match[2] not in _SECONDS_PER_UNIT or not 0 < float(match[1]) < math.inf:
         raise ValueError("a positive duration such as 90, 90s, 10min or 8h")
     return float(match[1]) * _SECONDS_PER_UNIT[match[2]]
 
