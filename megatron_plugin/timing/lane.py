@@ -8,6 +8,8 @@ from collections.abc import Callable
 from ..errors import describe
 from ..notices import warn_once
 
+_Entry = tuple[Callable[[], object], threading.Event]
+
 
 class Lane:
     """Runs one sink's calls in order, on a thread of its own, so that it can hold up no other sink."""
@@ -24,28 +26,31 @@ class Lane:
 
     def submit(self, call: Callable[[], object]) -> None:
         if self._pid != os.getpid():  # first use, or a fork has left the thread behind
+            self._calls: queue.SimpleQueue[_Entry | None] = queue.SimpleQueue()
             self._pid = os.getpid()
-            self._calls: queue.SimpleQueue[tuple[Callable[[], object], threading.Event] | None] = (
-                queue.SimpleQueue()
-            )
             threading.Thread(target=self._serve, name=f"fast-ckpt-log-{self.name}", daemon=True).start()
         self._last = done = threading.Event()
         self._calls.put((call, done))
 
     def wait(self, seconds: float) -> bool:
-        return self.idle or self._last.wait(max(0.0, seconds))
+        """Whether every call submitted so far has run, after `seconds` at most."""
+        if self._pid != os.getpid():
+            return True
+        reached = threading.Event()  # not `_last`: two threads may submit at once
+        self._calls.put((tuple, reached))
+        return reached.wait(max(0.0, seconds)) or self.idle
 
     def close(self, seconds: float) -> None:
         if self._pid == os.getpid():
-            self._calls.put(None)
             self.wait(seconds)
+            self._calls.put(None)
 
     def _serve(self) -> None:
         while entry := self._calls.get():
             call, done = entry
             try:
                 call()
-            except Exception as error:
+            except BaseException as error:  # a sink's sys.exit() must not end the lane
                 warn_once(
                     f"logging to {self.name} failed, training goes on: {describe(error)}", key=self.name
                 )

@@ -64,6 +64,8 @@ class Reporter:
         deadline = time.monotonic() + _LOCAL_WAIT_S
         for lane in healthy:
             lane.wait(deadline - time.monotonic())
+        if self._wandb and self._wandb.drained:  # from an exit handler: nobody else will wait for the row
+            self._wandb_lane.wait(2.0)
 
     def flush(self, seconds: float = DRAIN_TIMEOUT_S) -> None:
         """Wait, for a bounded time, until the sinks have seen every event."""
@@ -81,12 +83,12 @@ class Reporter:
         run = active_run()
         if run is None:
             self._wandb = None
-        elif not self._wandb or self._wandb.run is not run:
-            settings = dataclasses.asdict(config) | self.effective_settings
-            self._wandb = WandbSink(
-                run, self._wandb_lane, settings, steps_are_iterations=self.steps_are_iterations
-            )
+            return
+        if not self._wandb or self._wandb.run is not run:
+            self._wandb = WandbSink(run, self._wandb_lane, steps_are_iterations=self.steps_are_iterations)
             self._wandb.before_drain = lambda: self._watch_lane.wait(1.0)
+        # Each time: after a resume, the first event comes before automatic settings are known.
+        self._wandb.configure(dataclasses.asdict(config) | self.effective_settings)
 
     def _dispatch(self, event: Event, *, log_file: str | None, local: bool) -> None:
         with self._lock:

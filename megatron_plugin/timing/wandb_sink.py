@@ -28,9 +28,9 @@ def active_run() -> Any:
 
 
 class WandbSink:
-    """Serves one run. Only `__init__`, `send` and `drain` run on the training thread."""
+    """Serves one run. Only its public methods run on the training thread."""
 
-    def __init__(self, run: Any, lane: Lane, settings: dict[str, Any], *, steps_are_iterations: bool) -> None:
+    def __init__(self, run: Any, lane: Lane, *, steps_are_iterations: bool) -> None:
         self.run = run
         self._lane, self._pid = lane, os.getpid()
         self._steps_are_iterations = steps_are_iterations
@@ -38,9 +38,10 @@ class WandbSink:
         self._open_step: int | None = None
         self._totals = collections.Counter[str]()
         self._timer: threading.Timer | None = None
-        self._closed = False
+        self._settings: dict[str, Any] = {}
+        self.drained = False
         self.before_drain: Callable[[], object] = lambda: None
-        lane.submit(lambda: self._introduce(settings))
+        lane.submit(self._define_metrics)
 
         # `finish()` and leaving a `with` block both end in this private method.
         name = "_finish" if hasattr(run, "_finish") else "finish"
@@ -53,38 +54,46 @@ class WandbSink:
         setattr(run, name, drain_and_finish)
         atexit.register(self.drain)  # after wandb.init, so that it runs before W&B's own
 
+    def configure(self, settings: dict[str, Any]) -> None:
+        if settings != self._settings:
+            self._settings = settings
+            self._lane.submit(lambda: self.run.config.update({"fast_ckpt": settings}, allow_val_change=True))
+
     def send(self, event: Event) -> None:
         self._lane.submit(lambda: self._take(event))
 
     def drain(self) -> None:
         """The host logs nothing more, so the remaining rows may move the step."""
-        if not self._closed and self._pid == os.getpid():
+        if not self.drained and self._pid == os.getpid():
             self.before_drain()
-            self._closed = True
+            self.drained = True
             self._lane.submit(self._log_rest)
             if not self._lane.wait(DRAIN_TIMEOUT_S):
                 warn("W&B does not answer, so its last checkpoint rows are only in the JSON Lines log")
 
-    def _introduce(self, settings: dict[str, Any]) -> None:
+    def _define_metrics(self) -> None:
         self.run.define_metric(STEP_KEY)
         for kind in (SaveRecord, LoadRecord, FailureRecord):
             # Exact keys: a glob would lose against Lightning's `*`.
             for key in set(kind.metric_keys().values()) - {STEP_KEY}:
                 self.run.define_metric(key, step_metric=STEP_KEY)
-        self.run.config.update({"fast_ckpt": settings}, allow_val_change=True)
 
     def _take(self, event: Event) -> None:
         if isinstance(event, Alert):
             self.run.alert(title=event.title[:64], text=event.text[:4096], level="WARN", wait_duration=1)
             return
         self._rows.append(event)
-        self._log_ready()
         if isinstance(event, FailureRecord):
             self.run.alert(
                 title="Checkpoint save failed", text=str(event)[:4096], level="ERROR", wait_duration=1
             )
         if isinstance(event, SaveRecord | FailureRecord):
             self._summarize(event)
+        # Ranks that share a run have no common step to disturb, and `run.step` raises there.
+        if self.drained or self.run.settings.mode == "shared":
+            self._log_rest()
+        else:
+            self._log_ready()
 
     def _summarize(self, event: SaveRecord | FailureRecord) -> None:
         totals: Any = self._totals
@@ -96,7 +105,7 @@ class WandbSink:
         self.run.summary.update({PREFIX + name: value for name, value in totals.items()})
 
     def _log_ready(self) -> None:
-        while self._rows and not self._closed:
+        while self._rows and not self.drained:
             if (
                 self._open_step is not None
                 and self.run.step == self._open_step
@@ -133,7 +142,7 @@ class WandbSink:
         self._lane.submit(self._log_ready)
 
     def _log_rest(self) -> None:
-        if self._rows and self.run.step == self._open_step:
+        if self._rows and self._open_step is not None and self.run.step == self._open_step:
             self.run.log({}, commit=True)
         while self._rows:
             self.run.log(self._rows.popleft().metrics(), commit=True)
