@@ -6,6 +6,7 @@ import sys
 from collections.abc import Sequence
 
 from ..errors import FastCkptError, describe
+from .terminal import printable
 
 _COMMANDS = {
     "bench": "time our writer and reader beside stock's, on your storage",
@@ -31,7 +32,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         return module.run(arguments)
     except (FastCkptError, OSError) as error:
-        print(f"fast-ckpt: {describe(error)}", file=sys.stderr)
+        lines = map(printable, describe(error).split("\n"))  # it may quote a checkpoint or a log
+        print("fast-ckpt:", "\n  ".join(lines), file=sys.stderr)
         return _COULD_NOT_RUN
     except KeyboardInterrupt:
         return _INTERRUPTED

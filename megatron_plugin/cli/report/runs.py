@@ -1,0 +1,100 @@
+"""A run's figures, from its log."""
+
+import itertools
+import statistics
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TypeVar
+
+from ...timing.record import FailureRecord, LoadRecord, SaveRecord
+from .log import Entry, Log
+
+T = TypeVar("T")
+PHASES = ("wait_s", "plan_s", "stage_s", "write_s", "commit_s")
+_MEDIANS = ("bytes", "blocked_s", "durable_s", *PHASES, "throughput_gb_s", "rank_skew")
+
+
+@dataclass(frozen=True)
+class Run:
+    name: str
+    backend: str
+    asynchronous: bool
+    attempts: list[list[Entry]]  # the job, and each restart of it
+    notes: list[str]
+
+    def events(self, kind: type[T]) -> list[T]:
+        return [
+            entry.event for entries in self.attempts for entry in entries if isinstance(entry.event, kind)
+        ]
+
+    @cached_property
+    def saves(self) -> list[SaveRecord]:
+        return self.events(SaveRecord)
+
+    def median(self, field: str) -> float:
+        return statistics.median(getattr(save, field) for save in self.saves)
+
+    @cached_property
+    def figures(self) -> dict[str, float]:
+        """Without those that the log has nothing for."""
+        figures: dict[str, float] = {
+            "saves": len(self.saves),
+            "failures": len(self.events(FailureRecord)),
+            "restarts": len(self.attempts) - 1,
+            "loads": len(loads := self.events(LoadRecord)),
+        }
+        if loads:
+            figures["median_load_s"] = statistics.median(load.load_s for load in loads)
+        if self.saves:
+            blocked = [save.blocked_s for save in self.saves]
+            figures |= {f"median_{field}": self.median(field) for field in _MEDIANS}
+            figures |= {"first_blocked_s": blocked[0], "max_blocked_s": max(blocked)}
+            figures |= {"total_blocked_s": sum(blocked), "overhead_pct": self._overhead_pct()}
+        if step_times := list(self._step_times()):
+            figures["median_step_s"] = statistics.median(step_times)
+        return figures
+
+    def _overhead_pct(self) -> float:
+        """An attempt's last share gives its wall time. Time between attempts is not counted."""
+        blocked_s = wall_s = 0.0
+        for saves in map(_saves, self.attempts):
+            if saves and (share := saves[-1][1].overhead_pct / 100):
+                blocked_s += (seconds := sum(save.blocked_s for _, save in saves))
+                wall_s += seconds / share
+        return 100 * blocked_s / wall_s if wall_s else 0.0
+
+    def _step_times(self) -> Iterator[float]:
+        """Training time per step between the starts of two saves."""
+        for saves in map(_saves, self.attempts):
+            for (ended, save), (next_ended, following) in itertools.pairwise(saves):
+                seconds = (next_ended - following.durable_s) - (ended - save.durable_s) - save.blocked_s
+                if following.step > save.step and seconds > 0:
+                    yield seconds / (following.step - save.step)
+
+
+def runs_of(log: Log, name: str) -> list[Run]:
+    """One run, or several where a restart changed the way of saving, so that no median mixes two."""
+    attempts: dict[str, list[Entry]] = {}
+    for entry in log.entries:
+        attempts.setdefault(entry.attempt, []).append(entry)
+    ways = [
+        [(save.backend, save.asynchronous) for _, save in _saves(entries)] for entries in attempts.values()
+    ]
+    way = statistics.mode(next(filter(None, ways), [("", False)]))
+    grouped: dict[tuple[str, bool], list[list[Entry]]] = {}
+    for entries, used in zip(attempts.values(), ways, strict=True):
+        way = statistics.mode(used) if used else way
+        grouped.setdefault(way, []).append(entries)
+    return [
+        Run(f"{name} ({way_of_saving(*way)})" if len(grouped) > 1 else name, *way, group, log.notes)
+        for way, group in grouped.items()
+    ]
+
+
+def way_of_saving(backend: str, asynchronous: bool) -> str:
+    return f"{backend}, {'async' if asynchronous else 'sync'}" if backend else ""
+
+
+def _saves(entries: list[Entry]) -> list[tuple[float, SaveRecord]]:
+    return [(entry.time, entry.event) for entry in entries if isinstance(entry.event, SaveRecord)]
