@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ..errors import DamagedCheckpointError, LoadError, describe
+from . import files
 from .index import Extent, Index, file_size, read_index
 from .input_file import InputFile
 from .metadata import METADATA
@@ -71,7 +72,7 @@ def examine(
     ]
     items += [_Item(key, extent, None) for key, extent in index.objects.items()]
     for name in _TORCH_FILES:
-        if os.path.exists(os.path.join(directory, name)):
+        if files.exists(os.path.join(directory, name)):
             items.append(_Item(None, Extent(name, 0, 0), None))
     by_file: dict[str, list[_Item]] = {}
     for item in items:
@@ -148,8 +149,8 @@ def _check(file: InputFile, item: _Item) -> Problem | bool:
 
 def _format_problems(directory: str, index: Index) -> Iterator[Problem]:
     path = os.path.join(directory, FORMAT_FILE)
-    has_common = COMMON_KEY in index.objects or os.path.exists(os.path.join(directory, COMMON_FILE))
-    if not has_common and not os.path.exists(path):
+    has_common = COMMON_KEY in index.objects or files.exists(os.path.join(directory, COMMON_FILE))
+    if not has_common and not files.exists(path):
         return  # plain DCP
     if not has_common:
         yield Problem(COMMON_FILE, None, "Megatron's common state is missing")

@@ -42,7 +42,7 @@ class Commit:
 
     def publish(self, is_current: Callable[[str], bool]) -> None:
         """Commit, then delete the data files that are not `is_current`."""
-        replacing = os.path.exists(self._path(METADATA))
+        replacing = files.exists(self._path(METADATA))
         try:
             if replacing and len(self._staged) > 1:
                 self._switch_together()

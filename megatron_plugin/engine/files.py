@@ -7,6 +7,7 @@ import os
 import secrets
 from collections.abc import Iterator
 
+from ..errors import LoadError, describe
 from ..notices import warn_once
 from . import libc
 from .layout import PAGE
@@ -24,6 +25,17 @@ def naming(path: str) -> Iterator[None]:
     except OSError as error:
         error.filename = error.filename or path
         raise
+
+
+def exists(path: str) -> bool:
+    """Unlike `os.path.exists`, it does not take an I/O error for a missing file."""
+    try:
+        os.stat(path)
+    except (FileNotFoundError, NotADirectoryError):
+        return False
+    except OSError as error:
+        raise LoadError(f"cannot read {path}: {describe(error)}") from error
+    return True
 
 
 class NewFile:

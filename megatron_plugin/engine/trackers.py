@@ -29,9 +29,8 @@ class Position(NamedTuple):
 def positions(run_directory: str) -> list[Position]:
     """The directories that are named like Megatron's checkpoints, newest first."""
     try:
-        names = [
-            name for name in os.listdir(run_directory) if os.path.isdir(os.path.join(run_directory, name))
-        ]
+        with os.scandir(run_directory) as entries:
+            names = [entry.name for entry in entries if entry.is_dir()]
     except (FileNotFoundError, NotADirectoryError):
         return []
     except OSError as error:

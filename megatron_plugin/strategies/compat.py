@@ -190,3 +190,12 @@ class _BytesItem(NamedTuple):
 def stock_load_with(reader: object) -> Callable[..., Any]:
     """Stock's `load` method reading through `reader`. It has no parameter for that."""
     return rebound(StockLoadStrategy.load, _get_filesystem_reader=lambda *args, **kwargs: reader)
+
+
+def load_with_common_state(read: Callable[[], Any]) -> Callable[..., Any]:
+    """`dist_checkpointing.load`, getting the common state from `read`, not from torch's reader."""
+    if not COMMON_STATE_IS_IN_DCP:
+        return dist_checkpointing.load
+    return rebound(
+        dist_checkpointing.serialization.load, load_common_state_dict=lambda *args, **kwargs: read()
+    )

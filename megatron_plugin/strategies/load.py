@@ -10,7 +10,8 @@ from torch.distributed.checkpoint import CheckpointException
 
 from .. import ranks
 from ..config import FastCkptConfig
-from ..engine import tensors
+from ..engine import files, tensors
+from ..engine.archive import in_memory
 from ..engine.backends import is_url
 from ..engine.checkup import COMMON_FILE, COMMON_KEY
 from ..engine.dcp_reader import FastReader
@@ -39,6 +40,7 @@ class FastLoadStrategy(compat.StockLoadStrategy):
         self.config = config or FastCkptConfig()
         self.nbytes = 0  # read by this rank so far
         self._collective = collective
+        self._opened: dict[str, Index] = {}  # during `load_whole`, which may call `load` twice
 
     def load(self, sharded_state_dict: dict[str, Any], checkpoint_dir: Any, *args: Any, **kwargs: Any) -> Any:
         if is_url(checkpoint_dir):
@@ -48,7 +50,7 @@ class FastLoadStrategy(compat.StockLoadStrategy):
         directory = os.fspath(checkpoint_dir)
         with gc_paused():
             shards = split(sharded_state_dict)[0]
-            index, error = ranks.attempt(lambda: _open(directory))
+            index, error = ranks.attempt(lambda: self._opened.get(directory) or _open(directory)[0])
             (unusual,) = self._agree(
                 error, directory, bool(index and index.transformed) or not _all_plain(shards)
             )
@@ -105,20 +107,54 @@ class FastLoadStrategy(compat.StockLoadStrategy):
         return _loaded(state, objects)
 
 
-def _open(directory: str) -> Index:
-    """Also checks the common state, which Megatron reads by itself."""
-    index = read_index(directory)
-    extent = index.objects.get(COMMON_KEY)
-    name = extent.file if extent else COMMON_FILE
-    if extent or os.path.exists(os.path.join(directory, name)):
+def load_whole(state: dict[str, Any], directory: Any, given: Any, **options: Any) -> Any:
+    """`dist_checkpointing.load`, but it reads `.metadata` once, and checks the common state before using it.
+
+    `given` is a `FastLoadStrategy`, bare or in the fully parallel wrapper.
+    """
+    strategy, path = getattr(given, "base_strategy", given), os.fspath(directory)
+    if is_url(path) or strategy.config.backend == "stock":
+        return compat.dist_checkpointing.load(state, directory, given, **options)
+    with gc_paused():
+        opened, error = ranks.attempt(lambda: _open(path))
+        strategy._agree(error, path)
+        assert opened
+        strategy._opened[path], common = opened
         try:
-            with contextlib.closing(InputFile(directory, name)) as file:
-                file.archive(*((extent.offset, extent.length) if extent else (0, file.size))).check()
-        except DamagedCheckpointError as error:
-            raise DamagedCheckpointError(
-                f"the common state in {os.path.join(directory, name)} is damaged: {error}"
-            ) from error
-    return index
+            load = compat.load_with_common_state(lambda: _common_state(path, common))
+            return load(state, directory, given, **options)
+        finally:
+            strategy._opened.clear()
+
+
+def load_common_state(directory: Any) -> Any:
+    """`dist_checkpointing.load_common_state_dict`, checked, and without building all of `.metadata`."""
+    path = os.fspath(directory)
+    return _common_state(path, None if is_url(path) else _open(path)[1])
+
+
+def _common_state(directory: str, content: memoryview | None) -> Any:
+    if content is None:
+        return compat.dist_checkpointing.load_common_state_dict(directory)
+    return compat.unpickle_objects(COMMON_KEY, content)[0]
+
+
+def _open(directory: str) -> tuple[Index, memoryview | None]:
+    """Also checks the common state, and returns it if it is stored with the shards."""
+    index = read_index(directory)
+    has_file = files.exists(os.path.join(directory, COMMON_FILE))
+    extent = None if has_file else index.objects.get(COMMON_KEY)
+    if not has_file and not (extent and not extent.transformed):
+        return index, None
+    name = extent.file if extent else COMMON_FILE
+    try:
+        with contextlib.closing(InputFile(directory, name)) as file:
+            content = file.read(extent.offset, extent.length) if extent else file.read(0, file.size)
+        in_memory(content).check()
+    except DamagedCheckpointError as error:
+        path = os.path.join(directory, name)
+        raise DamagedCheckpointError(f"the common state in {path} is damaged: {error}") from error
+    return index, content if extent else None
 
 
 def _all_plain(shards: Shards) -> bool:

@@ -11,7 +11,7 @@ from ..engine.trackers import STATE_TRACKER, TEXT_TRACKER, Position
 from ..errors import DamagedCheckpointError, LoadError
 from ..rebind import Overlay, rebound
 from ..strategies import compat
-from ..strategies.load import FastLoadStrategy
+from ..strategies.load import FastLoadStrategy, load_common_state, load_whole
 from ..timing.record import Alert
 from ..timing.reporter import reporter
 from ..timing.stopwatch import load_record
@@ -87,15 +87,16 @@ class Loading:
                 strategy.stream_ckpt_dequant = options["stream_ckpt_dequant"]
             return strategy
 
-        def load_common(directory: str, **options: Any) -> Any:
-            return compat.dist_checkpointing.load_common_state_dict(directory)  # its cache needs NVRx
-
         if not rank0:
             self._loaded = (iteration, os.path.join(load_dir, Position(iteration, release).name), strategy)
         load = rebound(
             original,
             TorchDistLoadShardedStrategy=make_strategy,
-            dist_checkpointing=Overlay(compat.dist_checkpointing, load_common_state_dict=load_common),
+            dist_checkpointing=Overlay(
+                compat.dist_checkpointing,
+                load=load_whole,
+                load_common_state_dict=lambda directory, **options: load_common_state(directory),
+            ),
         )
         return load(load_dir, args, rank0, state, iteration, release, *more, **kwargs)
 

@@ -113,8 +113,8 @@ class Publishing:
 
     def _replace_tracker(self, path: str, content: bytes) -> None:
         with self._committing():
-            if not self._synced and os.path.isdir(self.directory):
-                if self._run_config and os.path.exists(self._run_config[0]):
+            if not self._synced and files.exists(self.directory):
+                if self._run_config and files.exists(self._run_config[0]):
                     files.sync_file(self._run_config[0])
                     files.publish(*self._run_config)
                 files.sync_tree(self.directory, skip_suffix=DATA_SUFFIX)

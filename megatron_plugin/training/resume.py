@@ -8,7 +8,7 @@ import yaml
 
 from ..engine.checkup import examine
 from ..engine.trackers import STATE_TRACKER, TEXT_TRACKER, Position, positions, read_tracker
-from ..errors import DamagedCheckpointError
+from ..errors import DamagedCheckpointError, LoadError, describe
 
 _RUN_CONFIG = "run_config.yaml"
 
@@ -80,9 +80,13 @@ def require_whole(run_directory: str, position: Position) -> None:
 
 def _structural_flaw(directory: str) -> str | None:
     """What can be seen without reading the shards, whose CRCs the load checks."""
-    if not os.path.isdir(directory):
+    try:
+        names = os.listdir(directory)
+    except (FileNotFoundError, NotADirectoryError):
         return "its directory is missing"
-    if any(name.startswith("mp_rank_") for name in os.listdir(directory)):
+    except OSError as error:
+        raise LoadError(f"cannot list {directory}: {describe(error)}") from error
+    if any(name.startswith("mp_rank_") for name in names):
         return None  # the legacy format, which Megatron loads by itself
     if problems := examine(directory, contents=False).problems:
         return str(problems[0])
