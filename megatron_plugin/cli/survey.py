@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from ..engine import trackers
-from ..engine.checkup import FORMAT_FILE, Checkup, Problem, examine, examine_file
+from ..engine.checkup import FORMAT_FILE, Checkup, Problem, examine, examine_file, run_config_problems
 from ..engine.metadata import METADATA
 from ..errors import DamagedCheckpointError, LoadError
 from .discover import Found, discover
@@ -114,6 +114,7 @@ def _judge(found: Found, contents: bool, progress: Callable[[int, int], None]) -
         _refuse_other_formats(found)
         if not found.torch_files:
             verdict.checkup = examine(str(found.data), contents=contents, untrusted=True, progress=progress)
+            verdict.checkup.problems += run_config_problems(str(found.data), untrusted=True)
         for done, file in enumerate(found.torch_files):
             progress(done, len(found.torch_files))
             checkup, name = examine_file(str(file), contents=contents), str(file.relative_to(found.data))

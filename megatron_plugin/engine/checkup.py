@@ -9,6 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import yaml
+
 from ..errors import DamagedCheckpointError, LoadError, describe
 from . import files
 from .index import Extent, Index, file_size, read_index
@@ -20,6 +22,7 @@ FORMAT_FILE = "metadata.json"
 COMMON_FILE = "common.pt"
 COMMON_KEY = "common_state/shard_0_1"
 _TORCH_FILES = (COMMON_FILE, "train_state.pt", "meta.pt")
+_RUN_CONFIG = "run_config.yaml"
 _THREADS = 8
 
 
@@ -123,6 +126,23 @@ def examine_file(path: str, *, contents: bool = True) -> Checkup:
     except DamagedCheckpointError as error:
         checkup.problems.append(Problem(name, None, str(error)))
     return checkup
+
+
+def run_config_problems(directory: str, *, untrusted: bool = False) -> list[Problem]:
+    """Megatron can't resume from a checkpoint whose `run_config.yaml` does not parse."""
+    path = os.path.join(directory, _RUN_CONFIG)
+    if not os.path.isfile(path):
+        return []
+    # Deep nesting would overflow the C parser's stack.
+    loader = yaml.SafeLoader if untrusted else getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+    try:
+        with open(path, "rb") as file:
+            parsed = yaml.compose(file, Loader=loader)
+    except OSError as error:
+        raise LoadError(f"cannot read {path}: {describe(error)}") from error
+    except (yaml.YAMLError, RecursionError):
+        parsed = None
+    return [] if isinstance(parsed, yaml.MappingNode) else [Problem(_RUN_CONFIG, None, "it is damaged")]
 
 
 def _note(checkup: Checkup, outcome: Problem | bool) -> None:

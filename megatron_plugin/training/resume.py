@@ -4,13 +4,9 @@ import os
 from collections.abc import Mapping
 from typing import NamedTuple
 
-import yaml
-
-from ..engine.checkup import examine
+from ..engine.checkup import examine, run_config_problems
 from ..engine.trackers import STATE_TRACKER, TEXT_TRACKER, Position, positions, read_tracker
 from ..errors import DamagedCheckpointError, LoadError, describe
-
-_RUN_CONFIG = "run_config.yaml"
 
 
 class Choice(NamedTuple):
@@ -88,13 +84,5 @@ def _structural_flaw(directory: str) -> str | None:
         raise LoadError(f"cannot list {directory}: {describe(error)}") from error
     if any(name.startswith("mp_rank_") for name in names):
         return None  # the legacy format, which Megatron loads by itself
-    if problems := examine(directory, contents=False).problems:
-        return str(problems[0])
-    try:
-        with open(os.path.join(directory, _RUN_CONFIG), "rb") as file:
-            parsed = yaml.compose(file, Loader=getattr(yaml, "CSafeLoader", yaml.SafeLoader))
-    except FileNotFoundError:
-        return None
-    except yaml.YAMLError:
-        parsed = None
-    return None if isinstance(parsed, yaml.MappingNode) else f"{_RUN_CONFIG} is damaged"
+    problems = examine(directory, contents=False).problems or run_config_problems(directory)
+    return str(problems[0]) if problems else None

@@ -117,6 +117,12 @@ def test_a_run_is_checked_with_its_trackers(run, cli):
     assert "there is no tracker" in cli("verify", run, 0)[1]
 
 
+def test_a_run_config_that_would_stop_a_resume_is_damage(run, cli):
+    (run / "iter_0000010" / "run_config.yaml").write_text("model: {layers: 2}")
+    (run / "iter_0000020" / "run_config.yaml").write_text("model: {lay")
+    assert statuses(cli("verify", run, 1)[0]) == {"iter_0000010": "whole", "iter_0000020": "damaged"}
+
+
 def test_a_save_that_never_ended_is_told_from_damage(run, cli):
     (save(run / "iter_0000030") / ".metadata").unlink()
     (run / "iter_0000040").mkdir()
