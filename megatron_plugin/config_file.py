@@ -3,6 +3,7 @@
 import codecs
 import json
 import os
+import re
 from collections.abc import Iterable
 from typing import Any
 
@@ -41,6 +42,9 @@ def _parse(text: str) -> Any:
         as_json = f"as JSON, {error}; " if text.lstrip().startswith("{") else ""
     import yaml
 
+    # Text copied from a web page has no-break spaces where YAML needs plain ones.
+    text = re.sub(r"(?m)(?:^|(?<=:))[ \xa0]+", lambda spaces: " " * len(spaces[0]), text)
+
     def plain(node: yaml.Node) -> Any:
         # Scalars stay text: YAML would read `010` as 8 and `1:30` as 90.
         if isinstance(node, yaml.MappingNode):
@@ -53,4 +57,5 @@ def _parse(text: str) -> Any:
         root = yaml.compose(text, Loader=yaml.SafeLoader)
         return {} if root is None else plain(root)
     except yaml.YAMLError as error:
-        raise ValueError(f"neither JSON nor YAML: {as_json}{error}") from None
+        cause = " ".join(str(error).replace('in "<unicode string>", ', "at ").replace("^", "").split())
+        raise ValueError(f"neither JSON nor YAML: {as_json}{cause}") from None

@@ -158,6 +158,7 @@ def test_a_log_that_went_through_an_editor_reads_the_same(tmp_path, report, enco
 def test_a_bad_line_is_named_and_counts_for_nothing(tmp_path, report, capsys, old, new, cause):
     (run,) = report(write(tmp_path, saves().replace(old, new, 1)))
     assert run["saves"] == 2 and cause in run["warnings"][0]
+    assert main(["report", str(tmp_path), "--json"]) == 0 and cause in capsys.readouterr().err
     assert main(["report", str(write(tmp_path, saves().replace(old, new)))]) == 2
     assert cause in capsys.readouterr().err
 

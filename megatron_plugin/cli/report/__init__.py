@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 from ... import values
 from ...errors import FastCkptError
 from ..options import typed
-from ..terminal import say, show_json, show_table
+from ..terminal import printable, say, show_json, show_table
 from . import advice, content, page
 from .log import read_log
 from .runs import Run, runs_of
@@ -42,6 +43,9 @@ def run(arguments: argparse.Namespace) -> int:
             raise FastCkptError(f"--html takes the name of an .html file to write, not {arguments.html}")
         arguments.html.write_text(page.render(runs, arguments.mtbf), encoding="utf-8")
     if arguments.json:
+        for log in logs:  # whoever picks one figure from the JSON should still hear of it
+            for note in log.notes:
+                print(printable(f"fast-ckpt: warning: {log.path}: {note}"), file=sys.stderr)
         show_json({"runs": [_as_json(run, runs, arguments.mtbf) for run in runs]})
         return 0
     header, *rows = content.table(runs)

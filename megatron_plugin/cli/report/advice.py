@@ -40,17 +40,17 @@ def bottleneck(run: Run) -> str:
         run.median(field) for field in ("wait_s", "plan_s", "stage_s", "write_s", "commit_s")
     )
     causes = [
-        (wait_s, "waiting for the previous save", "save less often, or run `fast-ckpt tune`"),
+        (wait_s, "waiting for the previous save", "save less often, or run fast-ckpt tune"),
         (plan_s, "planning", "that grows with the number of shards, and with each change of structure"),
         (commit_s, "committing", "that is metadata on storage, and waiting for the slowest rank"),
     ]
     if run.asynchronous:
-        causes.append((stage_s, "copying the state", "that is the floor, unless `staging_limit` is too low"))
+        causes.append((stage_s, "copying the state", "that is the floor, unless staging_limit is too low"))
     elif stage_s > _COPY_BOUND * write_s:
         causes.append((write_s, "copying the state to the writers", "faster storage would not help"))
     else:
         causes.append(
-            (write_s, "writing to storage", "an async save hides it, and `fast-ckpt tune` may cut it")
+            (write_s, "writing to storage", "an async save hides it, and fast-ckpt tune may cut it")
         )
     rest_s = blocked_s - sum(seconds for seconds, _, _ in causes)
     causes.append((rest_s, "outside the writer", "the framework builds the state and waits at its barriers"))
