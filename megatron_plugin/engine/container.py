@@ -18,11 +18,9 @@ from zlib_ng.zlib_ng import crc32
 
 ALIGNMENT = 64
 DESCRIPTOR_MAGIC = b"PK\x07\x08"
-# Torch finds a zip's end record only within the last 64 KiB.
-MAX_PADDING = 60_000
 
 _ZIP32_LIMIT = 0xFFFFFFFF
-_END_RECORD_BYTES = 22
+_ZIP64_END_BYTES = 98
 _CRC_FOLLOWS_DATA = 0x8
 _FIRST_DOS_DATE = 0x21
 _CRC_IN_CENTRAL_ENTRY = 16
@@ -98,34 +96,44 @@ def tensor_frame(dtype: torch.dtype, shape: tuple[int, ...]) -> Frame:
 def central_directory(members: list[Member], offset: int) -> bytes:
     """Everything after a zip's last member, for a directory that starts at `offset`."""
     entries = b"".join(map(_central_entry, members))
-    count, size = len(members), len(entries)
-    if count < 0xFFFF and offset + size < _ZIP32_LIMIT:
-        return entries + struct.pack("<4s4H2IH", b"PK\x05\x06", 0, 0, count, count, size, offset, 0)
-    return b"".join([
-        entries,
-        struct.pack("<4sQ2H2I4Q", b"PK\x06\x06", 44, 45, 45, 0, 0, count, count, size, offset),
-        struct.pack("<4sIQI", b"PK\x06\x07", 0, offset + size, 1),
-        struct.pack("<4s4H2IH", b"PK\x05\x06", 0, 0, 0xFFFF, 0xFFFF, _ZIP32_LIMIT, _ZIP32_LIMIT, 0),
-    ])  # fmt: skip
+    wide = len(members) >= 0xFFFF or offset + len(entries) >= _ZIP32_LIMIT
+    return entries + _end_records(len(members), len(entries), offset, wide=wide)
 
 
 def slot_for(nbytes: int) -> int:
     """Room for a pickled object of about this size, whose length drifts from save to save."""
-    return nbytes + min(max(nbytes // 8, 1024), MAX_PADDING // 2)
+    return nbytes + max(nbytes // 8, 1024)
 
 
 def fits_slot(nbytes: int, slot: int) -> bool:
-    return 0 <= slot - nbytes <= MAX_PADDING
+    """One that has shrunk to less than half does not, so that the room is given back."""
+    return nbytes + _ZIP64_END_BYTES <= slot <= 2 * slot_for(nbytes)
 
 
 def padded(archive: bytes, slot: int) -> bytearray:
-    """The output of `torch.save`, grown to `slot` bytes by a zip comment."""
-    if archive[-_END_RECORD_BYTES:][:4] != b"PK\x05\x06":
-        raise ValueError("torch.save did not write a zip that can be padded")
+    """The output of `torch.save`, grown to `slot` bytes by zeros before its central directory.
+
+    Not after its end: torch searches backwards for the end record, and fails with some paddings over 4 KiB.
+    """
+    magic, count, size, offset = struct.unpack("<4s6xH2I2x", archive[-22:])
+    if magic != b"PK\x05\x06":
+        raise ValueError("torch.save did not write a zip")
+    if archive[-_ZIP64_END_BYTES:].startswith(b"PK\x06\x06"):
+        count, size, offset = struct.unpack_from("<32x3Q", archive, len(archive) - _ZIP64_END_BYTES)
+    moved = slot - _ZIP64_END_BYTES - size
     grown = bytearray(slot)
-    grown[: len(archive)] = archive
-    struct.pack_into("<H", grown, len(archive) - 2, slot - len(archive))
+    grown[:offset] = memoryview(archive)[:offset]
+    grown[moved:] = archive[offset : offset + size] + _end_records(count, size, moved, wide=True)
     return grown
+
+
+def _end_records(count: int, size: int, offset: int, *, wide: bool) -> bytes:
+    narrow = (min(count, 0xFFFF),) * 2 + (min(size, _ZIP32_LIMIT), min(offset, _ZIP32_LIMIT))
+    end = struct.pack("<4s4H2IH", b"PK\x05\x06", 0, 0, *narrow, 0)
+    if not wide:
+        return end
+    record = struct.pack("<4sQ2H2I4Q", b"PK\x06\x06", 44, 45, 45, 0, 0, count, count, size, offset)
+    return record + struct.pack("<4sIQI", b"PK\x06\x07", 0, offset + size, 1) + end
 
 
 def contiguous_strides(shape: tuple[int, ...]) -> tuple[int, ...]:

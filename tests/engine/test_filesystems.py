@@ -1,0 +1,153 @@
+"""Filesystems that write less than asked, or refuse things."""
+
+import errno
+import fcntl
+import itertools
+import os
+
+import pytest
+import torch
+import torch.distributed.checkpoint as dcp
+
+from megatron_plugin import FastCkptConfig, FastReader, FastWriter
+from megatron_plugin.engine import backends, libc
+from megatron_plugin.engine.layout import PAGE
+from tests.support import faults
+from tests.support.tensors import assert_same_bits, blank_like
+
+STATE = {f"t{index}": torch.randn(50_000) for index in range(6)}
+
+
+def save_and_check(directory, **settings):
+    for _ in range(2):  # a notice is given once, and the second save replaces the first
+        dcp.save(STATE, storage_writer=FastWriter(directory, FastCkptConfig(block_size="64KiB", **settings)))
+    targets = blank_like(STATE)
+    dcp.load(targets, checkpoint_id=directory)
+    assert_same_bits(targets, STATE)
+    assert set(os.listdir(directory)) == {".metadata", *faults.data_files(directory)}
+
+
+def is_direct(fd):
+    return bool(fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_DIRECT)
+
+
+def notices(caplog):
+    return [record.message for record in caplog.records if record.name == "megatron_plugin"]
+
+
+@pytest.mark.parametrize("backend", ["direct", "buffered"])
+def test_each_backend_writes_as_its_name_says(tmp_path, backend):
+    modes = set()
+    with faults.intercept("pwrite", lambda real, fd, *rest: (modes.add(is_direct(fd)), real(fd, *rest))[1]):
+        save_and_check(tmp_path, backend=backend)
+    assert modes == {backend == "direct"}
+
+
+@pytest.mark.parametrize(
+    ("filesystem", "expected"),
+    [
+        ("xfs", "direct"),
+        ("lustre", "direct"),
+        ("tmpfs", "buffered"),
+        ("fuse.gcsfuse", "buffered"),
+        ("new", "buffered"),
+    ],
+)
+def test_the_automatic_backend_follows_the_filesystem(tmp_path, monkeypatch, filesystem, expected):
+    monkeypatch.setattr(backends, "filesystem_of", lambda _: filesystem)
+    assert backends.choose(str(tmp_path), "auto").backend == expected
+
+
+def test_the_filesystem_is_read_from_the_longest_mount_point():
+    assert backends.filesystem_of("/proc/self") == "proc"
+
+
+@pytest.mark.parametrize("backend", ["direct", "buffered"])
+@pytest.mark.parametrize("most", [100, PAGE + 100])
+def test_s4_short_and_interrupted_writes(tmp_path, backend, most):
+    calls = itertools.count()
+
+    def stingy(real, fd, content, offset):
+        if next(calls) % 5 == 0:
+            raise InterruptedError
+        if is_direct(fd):  # the device takes whole pages, and reports less
+            return min(most, real(fd, content[: 2 * PAGE], offset))
+        return real(fd, content[: most * 7], offset)
+
+    with faults.intercept("pwrite", stingy) as hits:
+        save_and_check(tmp_path, backend=backend)
+    assert len(hits) > 100
+
+
+def test_s4_a_shard_over_4_gib(tmp_path):
+    row = torch.arange(1 << 20, dtype=torch.int32)
+    dcp.save(
+        {"huge": row.expand(1025, -1), "after": row},
+        storage_writer=FastWriter(tmp_path / "c", FastCkptConfig(files_per_rank=1)),
+    )
+    try:
+        targets = {"huge": torch.empty(1025, 1 << 20, dtype=torch.int32), "after": torch.empty_like(row)}
+        for reader in (dcp.FileSystemReader, FastReader):
+            targets["huge"].zero_()
+            dcp.load(targets, storage_reader=reader(tmp_path / "c"))
+            assert all(found.equal(row) for found in (*targets["huge"], targets["after"]))
+    finally:
+        for name in os.listdir(tmp_path / "c"):
+            os.unlink(tmp_path / "c" / name)
+
+
+def test_s6_no_o_direct(tmp_path, caplog):
+    def refuse(real, path, flags, *rest):
+        if flags & os.O_DIRECT:
+            raise OSError(errno.EINVAL, "Invalid argument")
+        return real(path, flags, *rest)
+
+    with faults.intercept("open", refuse, where=lambda path: True):
+        save_and_check(tmp_path, backend="direct")
+    (notice,) = notices(caplog)
+    assert "refuses O_DIRECT" in notice and "buffered" in notice
+
+
+def test_s6_o_direct_passes_the_probe_and_fails_later(tmp_path, caplog):
+    def refuse(real, fd, *rest):
+        if is_direct(fd):
+            raise OSError(errno.EINVAL, "Invalid argument")
+        return real(fd, *rest)
+
+    with faults.intercept("pwrite", refuse):
+        save_and_check(tmp_path, backend="direct")
+    (notice,) = notices(caplog)
+    assert "page cache" in notice
+
+
+def test_s6_no_writes_out_of_order(tmp_path, caplog):
+    def append_only(real, fd, content, offset):
+        if offset != os.fstat(fd).st_size:
+            raise OSError(errno.EOPNOTSUPP, "Operation not supported")
+        return real(fd, content, offset)
+
+    with faults.intercept("pwrite", append_only, where=lambda path: True):
+        save_and_check(tmp_path, backend="direct", writers=8, files_per_rank=2)
+    (notice,) = notices(caplog)
+    assert "unordered writes" in notice
+
+
+def test_s6_no_fallocate(tmp_path, caplog, monkeypatch):
+    monkeypatch.setattr(libc, "fallocate", lambda *_: errno.EOPNOTSUPP)
+    save_and_check(tmp_path, backend="direct")
+    (notice,) = notices(caplog)
+    assert "fallocate" in notice
+
+
+def test_s6_no_directory_fsync(tmp_path, caplog):
+    with faults.failing("fsync", errno.EINVAL, where=os.path.isdir):
+        save_and_check(tmp_path)
+    (notice,) = notices(caplog)
+    assert "directory fsync" in notice
+
+
+def test_s6_no_rename(tmp_path, caplog):
+    with faults.failing("replace", errno.ENOSYS, where=lambda path: True):
+        save_and_check(tmp_path)
+    (notice,) = notices(caplog)
+    assert "not atomic" in notice

@@ -1,0 +1,57 @@
+"""Faults at the file layer."""
+
+import contextlib
+import os
+import re
+from unittest import mock
+
+OUR_FILE = re.compile(r"__\d+_\d+_[0-9a-f]{16}\.distcp")
+
+
+def path_of(target):
+    return os.readlink(f"/proc/self/fd/{target}") if isinstance(target, int) else os.fspath(target)
+
+
+@contextlib.contextmanager
+def intercept(call, replacement, *, where=lambda path: path.endswith(".distcp")):
+    """Send `os.<call>` on matching paths to `replacement(real, *arguments)`. Yields the paths that it hit."""
+    real, hits = getattr(os, call), []
+
+    def wrapper(target, *arguments, **keywords):
+        if not where(path := path_of(target)):
+            return real(target, *arguments, **keywords)
+        hits.append(path)
+        return replacement(real, target, *arguments, **keywords)
+
+    with mock.patch.object(os, call, wrapper):
+        yield hits
+
+
+def failing(call, code, **where):
+    def fail(real, target, *arguments, **keywords):
+        if call == "close":  # the descriptor is gone even so
+            real(target)
+        raise OSError(code, os.strerror(code))
+
+    return intercept(call, fail, **where)
+
+
+def before_writes(action):
+    return intercept("pwrite", lambda real, *arguments: (action(), real(*arguments))[1])
+
+
+def flip_bit(path, offset):
+    with open(path, "r+b") as file:
+        file.seek(offset)
+        byte = file.read(1)[0]
+        file.seek(offset)
+        file.write(bytes([byte ^ 1]))
+
+
+def data_files(directory):
+    return sorted(name for name in os.listdir(directory) if name.endswith(".distcp"))
+
+
+def assert_our_writer_ran(directory):
+    names = data_files(directory)
+    assert names and all(map(OUR_FILE.fullmatch, names)), names
