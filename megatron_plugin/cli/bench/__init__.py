@@ -1,0 +1,113 @@
+"""`fast-ckpt bench`: ours beside stock, the peers and the machine's limits, in turns within one run."""
+
+import argparse
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from ... import values
+from ...config import FastCkptConfig
+from ...errors import FastCkptError
+from ...timing.record import format_bytes
+
+_STATES, _PARTS = ("dense", "moe"), ("save", "async", "load", "file")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    count, size = _checked(values.count), _checked(values.size)
+    parser.add_argument("directory", metavar="DIR", help="on the storage to measure; nothing is left in it")
+    parser.add_argument(
+        "--quick", action="store_true", help="small states: shows that it works, not how fast"
+    )
+    parser.add_argument("--json", action="store_true", help="print JSON instead of tables")
+    parser.add_argument("--ranks", type=count, default=1, help="processes that share each state (default 1)")
+    parser.add_argument(
+        "--device", choices=("cpu", "cuda"), default="cpu", type=str.lower, help="where tensors live"
+    )
+    parser.add_argument("--size", type=size, help="also run a state of this size, such as 10GB")
+    parser.add_argument("--shards", type=count, help="how many shards the --size state has")
+    parser.add_argument(
+        "--states", type=_some_of((*_STATES, "none")), default=_STATES, help="dense,moe or none"
+    )
+    parser.add_argument("--parts", type=_some_of(_PARTS), default=_PARTS, help="any of save,async,load,file")
+    parser.add_argument("--repeats", type=count, help="runs after the first (default 3, or 1 with --quick)")
+    parser.add_argument("--without-peers", action="store_true", help="only ours and the machine's limits")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from .rank import run_rank
+
+    arguments.repeats = arguments.repeats or (1 if arguments.quick else 3)
+    os.makedirs(arguments.directory, exist_ok=True)
+    _check(arguments)
+    with (
+        tempfile.TemporaryDirectory(prefix="fast-ckpt-bench-", dir=arguments.directory) as scratch,
+        tempfile.TemporaryDirectory() as arguments.rendezvous,
+    ):
+        run_rank(arguments, scratch, 0) if arguments.ranks == 1 else _run_ranks(arguments, scratch)
+    return 0
+
+
+def _check(arguments: argparse.Namespace) -> None:
+    import torch
+
+    from . import workloads
+    from .rank import chosen_workloads
+
+    if FastCkptConfig().backend == "stock":
+        raise FastCkptError("backend=stock would compare stock with itself; unset FAST_CKPT_BACKEND")
+    if arguments.device == "cuda" and (found := torch.cuda.device_count()) < arguments.ranks:
+        raise FastCkptError(f"--device cuda needs one GPU per rank: {arguments.ranks} wanted, {found} found")
+    if arguments.shards and not arguments.size:
+        raise FastCkptError("--shards describes the --size state, so it needs --size")
+    if not (chosen := chosen_workloads(arguments).values()):
+        raise FastCkptError("there is no state to run: give --size, or --states dense,moe")
+    if min(map(len, chosen)) < arguments.ranks:
+        raise FastCkptError(f"a state has fewer shards than the {arguments.ranks} ranks; raise --shards")
+    needed, free = 2 * max(map(workloads.total_bytes, chosen)), shutil.disk_usage(arguments.directory).free
+    if needed > free:
+        raise FastCkptError(
+            f"{arguments.directory} has {format_bytes(free)} free; this needs {format_bytes(needed)}"
+        )
+
+
+def _run_ranks(arguments: argparse.Namespace, scratch: str) -> None:
+    command = [sys.executable, "-m", f"{__name__}.rank", json.dumps(vars(arguments)), scratch]
+    threads = max(1, len(os.sched_getaffinity(0)) // arguments.ranks)
+    environment = {"OMP_NUM_THREADS": str(threads), **os.environ, "LOCAL_WORLD_SIZE": str(arguments.ranks)}
+    processes = [subprocess.Popen([*command, str(rank)], env=environment) for rank in range(arguments.ranks)]
+    try:
+        while (statuses := [process.poll() for process in processes]) != [0] * len(processes):
+            if failed := [rank for rank, status in enumerate(statuses) if status]:
+                raise FastCkptError(f"rank {failed[0]} of the benchmark failed; its error is above")
+            time.sleep(0.2)
+    finally:
+        for process in processes:
+            process.kill()
+            process.wait()
+
+
+def _checked(parse: Callable[[str], Any]) -> Callable[[str], Any]:
+    def checked(text: str) -> Any:
+        try:
+            return parse(text)
+        except ValueError as error:
+            raise argparse.ArgumentTypeError(f"expected {error}, not {text!r}") from None
+
+    return checked
+
+
+def _some_of(names: Sequence[str]) -> Callable[[str], Any]:
+    def parse(text: str) -> list[str]:
+        chosen = list(dict.fromkeys(map(values.word, text.split(","))))
+        if not set(chosen) <= set(names):
+            raise ValueError(f"some of {','.join(names)}")
+        return chosen
+
+    return _checked(parse)

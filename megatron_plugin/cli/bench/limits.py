@@ -1,0 +1,92 @@
+"""What the machine allows at best: raw writes, raw reads, and one copy."""
+
+import contextlib
+import mmap
+import os
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+
+from ...engine import backends, files
+from .contender import State, rank_file
+
+_BLOCK, _THREADS = 4 << 20, 8
+
+
+def _warm_blocks() -> list[memoryview]:
+    memory = mmap.mmap(-1, _BLOCK * _THREADS, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    with contextlib.suppress(OSError):
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    memory.write(os.urandom(len(memory)))  # storage may treat zeros specially
+    return [memoryview(memory)[start : start + _BLOCK] for start in range(0, len(memory), _BLOCK)]
+
+
+def _in_threads(task: Callable[[int], None]) -> None:
+    with ThreadPoolExecutor(_THREADS) as threads:
+        list(threads.map(task, range(_THREADS)))
+
+
+def raw_write(directory: str, nbytes: int) -> Callable[[], None]:
+    """As many bytes from warm memory, with no copy and no CRC, then fsync."""
+    direct, blocks = backends.choose(directory, "auto").backend == "direct", _warm_blocks()
+    count = -(-nbytes // _BLOCK)
+
+    def into_one_file() -> None:
+        file = files.NewFile(rank_file(directory, ".raw"), direct=True, reserve=count * _BLOCK)
+
+        def write(thread: int) -> None:
+            for block in range(thread, count, _THREADS):
+                file.write(blocks[thread], block * _BLOCK)
+
+        _in_threads(write)
+        file.finish()
+
+    def write_own_file(thread: int) -> None:
+        file = files.NewFile(rank_file(directory, f".{thread}.raw"))
+        for position, _ in enumerate(range(thread, count, _THREADS)):
+            file.write(blocks[thread], position * _BLOCK)
+        file.finish()
+
+    return into_one_file if direct else lambda: _in_threads(write_own_file)
+
+
+def _data_files(directory: str) -> Iterator[str]:
+    prefix = f"__{torch.distributed.get_rank()}_"
+    return (os.path.join(directory, name) for name in os.listdir(directory) if name.startswith(prefix))
+
+
+def raw_read(directory: str) -> Callable[[], None]:
+    flags = os.O_DIRECT if backends.choose(directory, "auto").backend == "direct" else 0
+    blocks = _warm_blocks()
+
+    def read(thread: int) -> None:
+        for path in _data_files(directory):
+            fd = os.open(path, os.O_RDONLY | flags)
+            for offset in range(thread * _BLOCK, os.fstat(fd).st_size, _THREADS * _BLOCK):
+                os.preadv(fd, [blocks[thread]], offset)
+            os.close(fd)
+
+    return lambda: _in_threads(read)
+
+
+def set_cache(directory: str, *, warm: bool) -> None:
+    """Put a checkpoint into the page cache, or drop it from there."""
+    for name in os.listdir(directory):
+        with open(os.path.join(directory, name), "rb", buffering=0) as file:
+            if not warm:
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+            while warm and file.read(_BLOCK):
+                pass
+
+
+def one_copy(state: State) -> Callable[[], None]:
+    sources = list(state.values())
+    targets = [torch.zeros(t.shape, dtype=t.dtype, pin_memory=t.is_cuda) for t in sources]
+
+    def copy() -> None:
+        torch._foreach_copy_(targets, sources, non_blocking=True)
+        if sources[0].is_cuda:
+            torch.cuda.synchronize()
+
+    return copy

@@ -1,0 +1,149 @@
+"""Other writers. Each ends with fsync, as ours does."""
+
+import os
+import resource
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import torch.distributed.checkpoint as dcp
+
+from ...engine import files
+from .apis import Action, Megatron, PlainDcp, has_current_device, is_installed
+from .contender import Contender, State, rank_file
+
+_TUNED_THREADS = 2
+_FAST_PERSIST_BUFFER_BYTES = 64 << 20
+
+
+def _synced(write: Callable[[str], object]) -> Callable[[str], Action]:
+    def ready(directory: str) -> Action:
+        path = rank_file(directory, ".pt")
+        return lambda: [write(path), files.sync_file(path)]
+
+    return ready
+
+
+def torch_save(state: State) -> Contender:
+    return Contender("save", "torch.save", _synced(lambda path: torch.save(state, path)))
+
+
+def lightning(state: State) -> Iterator[Contender]:
+    if is_installed("lightning"):
+        from lightning.fabric.plugins import TorchCheckpointIO
+
+        yield Contender(
+            "file",
+            "TorchCheckpointIO",
+            _synced(lambda path: TorchCheckpointIO().save_checkpoint(state, path)),
+        )
+
+
+def fast_persist(state: State) -> Iterator[Contender]:
+    """DeepSpeed's writer, in torch's legacy format, which has no checksums."""
+    if not is_installed("deepspeed"):
+        return
+    kept: list[Any] = []
+
+    def ready(directory: str) -> Action:
+        from deepspeed.io import FastFileWriter, FastFileWriterConfig
+        from deepspeed.ops.op_builder import AsyncIOBuilder
+
+        if not kept:
+            handle = (
+                AsyncIOBuilder()
+                .load()
+                .aio_handle(
+                    block_size=8 << 20,
+                    queue_depth=8,
+                    single_submit=False,
+                    overlap_events=True,
+                    intra_op_parallelism=2,
+                )
+            )
+            kept.extend(
+                [
+                    handle,
+                    handle.new_cpu_locked_tensor(
+                        _FAST_PERSIST_BUFFER_BYTES, torch.empty(0, dtype=torch.uint8)
+                    ),
+                ]
+            )
+
+        def write(path: str) -> None:
+            config = FastFileWriterConfig(
+                kept[0], kept[1], double_buffer=True, num_parallel_writers=1, writer_rank=0
+            )
+            writer = FastFileWriter(file_path=path, config=config)
+            # What DeepSpeed's patch of torch.save does: the pickle, then all storages in one call.
+            with torch.serialization.skip_data():
+                torch.save(
+                    {key: (t.shape, t.dtype) for key, t in state.items()},
+                    writer,
+                    _use_new_zipfile_serialization=False,
+                )
+            writer.save_torch_storage_object_list(
+                [(t.untyped_storage(), t.dtype) for t in state.values()], True
+            )
+            writer.close()
+
+        return _synced(write)(directory)
+
+    yield Contender("save", "DeepSpeed FastPersist", ready)
+
+
+def dcp_async(state: State) -> Iterator[Contender]:
+    def default(directory: str) -> Action:
+        return lambda: _awaiting(dcp.async_save(state, checkpoint_id=directory))
+
+    yield Contender("async", "dcp.async_save", default)
+    try:
+        from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
+    except ImportError:  # before torch 2.9
+        return
+    on_gpu = any(tensor.is_cuda for tensor in state.values())
+    stager = DefaultStager(
+        StagingOptions(on_gpu, use_shared_memory=False, use_async_staging=False, use_non_blocking_copy=on_gpu)
+    )
+
+    def tuned(directory: str) -> Action:
+        writer = dcp.FileSystemWriter(directory, thread_count=_TUNED_THREADS)
+        return lambda: _awaiting(dcp.async_save(state, storage_writer=writer, async_stager=stager))
+
+    yield Contender("async", "dcp.async_save, tuned", tuned, close=stager.close)
+
+
+def _awaiting(response: Any) -> Action:
+    return getattr(response, "upload_completion", response).result
+
+
+def nvrx(state: State, api: PlainDcp) -> Iterator[Contender]:
+    if not (
+        isinstance(api, Megatron) and api.compat.VERSION >= (0, 20) and is_installed("nvidia_resiliency_ext")
+    ):
+        return
+    on_cpu, queues = all(tensor.is_cpu for tensor in state.values()), list[Any]()
+    strategy = api.compat.StockSaveStrategy(
+        thread_count=_TUNED_THREADS, cached_metadata=True, cpu_shm_mode=on_cpu
+    )
+
+    def ready(directory: str) -> Action:
+        from nvidia_resiliency_ext.checkpointing.async_ckpt.core import AsyncCallsQueue
+
+        if not has_current_device():
+            raise RuntimeError("it needs a GPU")
+        if 2 * len(state) + len(os.listdir("/proc/self/fd")) > resource.getrlimit(resource.RLIMIT_NOFILE)[0]:
+            raise RuntimeError("it needs two descriptors per shard, more than the limit allows")
+        queues[:] = queues or [AsyncCallsQueue(persistent=True, cpu_shm_mode=on_cpu)]
+        sharded = api.sharded(state)
+
+        def start() -> Action:
+            request = api.compat.dist_checkpointing.save(
+                sharded, directory, strategy, async_sharded_save=True, validate_access_integrity=False
+            )
+            queues[0].schedule_async_request(request)
+            return lambda: queues[0].maybe_finalize_async_calls(blocking=True)
+
+        return start
+
+    yield Contender("async", "Megatron with NVRx", ready, close=lambda: [queue.close() for queue in queues])

@@ -1,0 +1,126 @@
+"""Times the contenders in turns, on every rank."""
+
+import contextlib
+import ctypes
+import gc
+import io
+import os
+import re
+import shutil
+import statistics
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from ...errors import FastCkptError, describe
+from .contender import Contender, Figures, State
+
+
+def compete(
+    contenders: list[Contender],
+    state: State,
+    scratch: str,
+    repeats: int,
+    advance: Callable[[str, float], None],
+) -> list[dict[str, Any]]:
+    """One row per contender. `advance` gets what runs next, and the share of the work that it is."""
+    runs: dict[int, list[Figures]] = {index: [] for index in range(len(contenders))}
+    failures: dict[int, str] = {}
+    directory = os.path.join(scratch, "checkpoint")
+    for turn in range(1 + repeats):
+        # Each turn starts elsewhere, so that no contender always follows the same one.
+        for index in sorted(runs, key=lambda index: (index - turn) % len(runs)):
+            contender = contenders[index]
+            advance(f"{contender.group}: {contender.name}", 1 / len(runs) / (1 + repeats))
+            if index in failures:
+                continue
+            _clear(directory)
+            try:
+                runs[index].append(_time(contender, directory))
+            except (Exception, dist.checkpoint.CheckpointException) as error:
+                if contender.name.startswith("ours") or dist.get_world_size() > 1:
+                    raise
+                failures[index] = describe(error).splitlines()[0]
+                continue
+            if contender.result and turn == repeats:
+                _check(contender, contender.result(directory), state)
+    _clear(directory)
+    for contender in contenders:
+        if contender.close:
+            contender.close()
+    return [_row(contender, runs[index], failures.get(index)) for index, contender in enumerate(contenders)]
+
+
+def _clear(directory: str) -> None:
+    """So that nobody pays for an earlier contender's files."""
+    dist.barrier()
+    if dist.get_rank() == 0:
+        shutil.rmtree(directory, ignore_errors=True)
+        os.mkdir(directory)
+        fd = os.open(directory, os.O_RDONLY)
+        ctypes.CDLL(None).syncfs(fd)
+        os.close(fd)
+    dist.barrier()
+
+
+def _time(contender: Contender, directory: str) -> Figures:
+    with contextlib.redirect_stdout(io.StringIO()):  # our console line, and the peers' chatter
+        action = contender.ready(directory)
+        gc.collect()
+        memory_before = _reset_peak_memory()
+        dist.barrier()
+        started = time.perf_counter()
+        outcome = action()
+        figures = {"seconds": time.perf_counter() - started}
+        if callable(outcome):
+            extra = outcome()
+            figures |= {
+                "durable_s": time.perf_counter() - started,
+                **(extra if isinstance(extra, dict) else {}),
+            }
+    if memory_before:
+        figures["added_memory"] = max(0, _memory("VmHWM") - memory_before)
+    worst = torch.tensor(list(figures.values()), dtype=torch.float64)
+    dist.all_reduce(worst, dist.ReduceOp.MAX)
+    return dict(zip(figures, worst.tolist(), strict=True))
+
+
+def _memory(field: str) -> int:
+    match = re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())
+    return int(match[1]) * 1024 if match else 0
+
+
+def _reset_peak_memory() -> int:
+    try:
+        Path("/proc/self/clear_refs").write_text("5")
+    except OSError:
+        return 0
+    return _memory("VmRSS")
+
+
+def _check(contender: Contender, found: State, state: State) -> None:
+    wrong = [key for key, tensor in state.items() if not torch.equal(found[key], tensor)]
+    if wrong:
+        raise FastCkptError(
+            f"{contender.group}: {contender.name} gave wrong values for {', '.join(wrong[:3])}"
+        )
+
+
+def _row(contender: Contender, runs: list[Figures], failure: str | None) -> dict[str, Any]:
+    row: dict[str, Any] = {"group": contender.group, "name": contender.name}
+    if failure:
+        return row | {"failed": failure}
+    later = {key: statistics.median(run[key] for run in runs[1:]) for key in runs[0]}
+    for key in {"added_memory", "longest_gap_s"} & set(later):  # bounds, so the worst counts
+        later[key] = max(run[key] for run in (runs if key == "added_memory" else runs[1:]))
+    samples = [run["seconds"] for run in runs[1:]]
+    return row | {
+        "first": runs[0],
+        "later": later,
+        "later_samples_s": samples,
+        "checked": bool(contender.result),
+    }

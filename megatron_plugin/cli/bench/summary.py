@@ -1,0 +1,94 @@
+"""Ratios between the rows of one run, and the tables that show them."""
+
+from typing import Any
+
+from rich.console import Console
+from rich.markup import escape
+from rich.table import Table
+
+from ...timing.record import format_bytes
+
+_RATIO_LABELS = {
+    "save_vs_stock": "save: times as fast as stock",
+    "save_vs_best_stock": "save: times as fast as stock at its best thread count",
+    "first_save_vs_stock": "first save: times as fast as stock's",
+    "save_vs_fast_persist": "save: times as fast as DeepSpeed FastPersist",
+    "save_over_device_limit": "save: time over the device limit",
+    "stock_over_device_limit": "stock's time over the device limit (the most that any writer can gain)",
+    "stall_over_one_copy": "async: stall over one copy",
+    "durable_vs_best_peer": "async: times as soon durable as the best peer",
+    "busy_durable_vs_best_peer": "async: the same beside a busy loop",
+    "busy_loop_rate": "async: share of its rate that the busy loop keeps",
+    "cold_load_vs_stock": "cold load: times as fast as stock",
+    "warm_load_vs_stock": "warm load: times as fast as stock",
+    "file_vs_lightning": "single file: times as fast as TorchCheckpointIO",
+}
+
+
+def ratios(rows: list[dict[str, Any]]) -> dict[str, float]:
+    done = {(row["group"], row["name"]): row for row in rows if "failed" not in row}
+
+    def figure(group: str, name: str, key: str = "seconds", when: str = "later") -> float | None:
+        return done[group, name][when].get(key) if (group, name) in done else None
+
+    def best(group: str, prefixes: tuple[str, ...], key: str) -> float | None:
+        found = [
+            row["later"][key] for (g, name), row in done.items() if g == group and name.startswith(prefixes)
+        ]
+        return min(found, default=None)
+
+    ours, busy = figure("save", "ours"), "ours, beside a busy loop"
+    best_peer, lost = best("async", ("dcp", "Megatron"), "durable_s"), figure("async", busy, "loop_rate_lost")
+    quotients = {
+        "save_vs_stock": (figure("save", "stock"), ours),
+        "save_vs_best_stock": (best("save", ("stock",), "seconds"), ours),
+        "first_save_vs_stock": (figure("save", "stock", when="first"), figure("save", "ours", when="first")),
+        "save_vs_fast_persist": (figure("save", "DeepSpeed FastPersist"), ours),
+        "save_over_device_limit": (ours, figure("save", "device limit")),
+        "stock_over_device_limit": (figure("save", "stock"), figure("save", "device limit")),
+        "stall_over_one_copy": (figure("async", "ours"), figure("async", "one copy")),
+        "durable_vs_best_peer": (best_peer, figure("async", "ours", "durable_s")),
+        "busy_durable_vs_best_peer": (best_peer, figure("async", busy, "durable_s")),
+        "busy_loop_rate": (None if lost is None else 1 - lost, 1.0),
+        "cold_load_vs_stock": (figure("cold load", "stock"), figure("cold load", "ours")),
+        "warm_load_vs_stock": (figure("warm load", "stock"), figure("warm load", "ours")),
+        "file_vs_lightning": (figure("file", "TorchCheckpointIO"), figure("file", "ours")),
+    }
+    return {name: above / below for name, (above, below) in quotients.items() if above and below}
+
+
+def show(report: dict[str, Any]) -> None:
+    console = Console(highlight=False)
+    for name in ("ours", "stock", "machine"):
+        console.print(f"{name}: {report[name]}", markup=False)
+    for name, state in report["states"].items():
+        title = f"{name}: {state['shards']:,} shards, {format_bytes(state['bytes'])}"
+        table = Table(title=title, title_justify="left", box=None)
+        for heading in ("", "", "first s", "later s", "durable s", "GB/s", "+MiB"):
+            table.add_column(heading, justify="right" if heading else "left")
+        notes = []
+        for row in state["rows"]:
+            if "failed" in row:
+                notes.append(f"{row['name']} did not run: {row['failed']}")
+                continue
+            later = row["later"]
+            durable = later.get("durable_s")
+            table.add_row(
+                row["group"],
+                escape(row["name"]),
+                f"{row['first']['seconds']:.3f}",
+                f"{later['seconds']:.3f}",
+                f"{durable:.3f}" if durable else "",
+                f"{state['bytes'] / 1e9 / (durable or later['seconds']):.2f}",
+                f"{later['added_memory'] / 2**20:.0f}" if "added_memory" in later else "",
+            )
+            if "longest_gap_s" in later:
+                notes.append(f"{later['longest_gap_s'] * 1000:6.1f} ms  async: the busy loop's longest gap")
+        console.print()
+        console.print(table)
+        for line in [f"{value:9.2f}  {_RATIO_LABELS[key]}" for key, value in state["ratios"].items()] + notes:
+            console.print(line, markup=False)
+    console.print(
+        f"\nLater: the median of {report['repeats']} after the first. Every write ends with fsync. "
+        "The stock loader read our checkpoints back with equal values."
+    )
