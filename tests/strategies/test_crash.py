@@ -1,0 +1,118 @@
+"""R1: whenever a two-rank save is cut off, the newest committed checkpoint loads whole with stock."""
+
+import itertools
+import random
+import shutil
+import time
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from megatron_plugin import async_save_and_time, save_and_time
+from megatron_plugin.engine.trackers import STATE_TRACKER, TEXT_TRACKER, Position
+from megatron_plugin.timing.timed_save import TimedSave
+from megatron_plugin.training import resume
+from megatron_plugin.training.publishing import Publishing
+from megatron_plugin.training.retention import Retention
+from tests.support.crash import Disk, read_journal, recording
+from tests.support.ranks import Ranks, on_ranks
+from tests.support.sharded import load, model, small_blocks, split, whole
+from tests.support.tensors import assert_same_bits
+
+pytestmark = pytest.mark.usefixtures("one_rank")
+
+
+def save(run, iteration, version, strategy):
+    """The shards, then the files that Megatron's training loop writes, through the same replacements."""
+    directory = str(run / Position(iteration).name)
+    state = {**split(model(version, rows=480)), "version": version}
+    if version % 2:
+        async_save_and_time(state, directory, step=iteration, strategy=strategy).wait()
+    else:
+        save_and_time(state, directory, step=iteration, strategy=strategy)
+    if dist.get_rank() == 0:
+        publishing = Publishing(
+            TimedSave(iteration, directory, strategy.config), Retention(None), str(run), None
+        )
+        publishing.directory, names = directory, publishing.replacements({"open_file": open})
+        names["torch"].save({"step": torch.tensor(iteration)}, f"{directory}/train_state.pt")
+        names["shutil"].copy(f"{directory}/train_state.pt", str(run / STATE_TRACKER))
+        with names["open_file"](str(run / TEXT_TRACKER), "w") as tracker:
+            tracker.write(str(iteration))
+    dist.barrier()
+
+
+def resumed_version(run):
+    """What stock would load: fallback is off, so the trackers themselves must name a whole checkpoint."""
+    choices = [
+        resume.choose(str(run), trackers=trackers, rejected={}, fallback=False)
+        for trackers in ((TEXT_TRACKER,), (STATE_TRACKER, TEXT_TRACKER))
+    ]
+    versions = []
+    for position in {choice.position for choice in choices}:
+        if not position:
+            versions.append(0)
+            continue
+        loaded = load(whole(model(99, rows=480)), run / position.name, validate_access_integrity=False)
+        versions.append(loaded.pop("version"))
+        assert_same_bits(loaded, model(versions[-1], rows=480))
+    return min(versions)
+
+
+def record_three_saves(rank, root, journal):
+    strategy = small_blocks(log_file="/dev/null", backend="buffered")
+    with recording(str(root), journal) as mark:
+        for version, iteration in ((1, 10), (2, 20), (3, 20)):  # the last replaces a checkpoint
+            save(root / "run", iteration, version, strategy)
+            if rank == 0:
+                mark(version)
+            dist.barrier()
+
+
+def test_a_stop_after_every_file_operation(tmp_path):
+    (tmp_path / "root").mkdir()
+    on_ranks(record_three_saves, 2, tmp_path / "root", tmp_path / "journal")
+    disk, rng, committed, stops, seen = Disk(), random.Random(5), 0, 0, set()
+    journal = list(read_journal(tmp_path / "journal"))
+    # Another rank may use a directory before its maker has noted it.
+    for call, *details in sorted(
+        journal, key=lambda entry: entry[:2] not in {("mkdir", "run"), ("mkdir", "run/iter_0000010")}
+    ):
+        if call == "mark":
+            (committed,) = details
+        else:
+            disk.apply(call, *details)
+        stops += 1
+        ways = [
+            (True, lambda: True),
+            (False, lambda: False),
+            (False, lambda: True),
+            (False, lambda: rng.random() < 0.5),
+        ]
+        for keeps_data, keeps_name in ways:  # a kill, then three power losses
+            disk.write_out(tmp_path / "after", keeps_data=keeps_data, keeps_name=keeps_name)
+            seen.add(version := resumed_version(tmp_path / "after/run"))
+            assert version in (committed, committed + 1), (call, details[:1])
+            shutil.rmtree(tmp_path / "after")
+    assert stops > 80 and seen == {0, 1, 2, 3}
+
+
+def save_forever(rank, run, first):
+    strategy = small_blocks(log_file="/dev/null")
+    for version in itertools.count(first):
+        save(run, 1 + version // 2, version, strategy)  # every other one replaces a checkpoint
+        if rank == 0:
+            (run.parent / f"committed-{version}").touch()
+
+
+def test_sigkill_at_seeded_moments(tmp_path):
+    rng, version = random.Random(11), 0
+    for _ in range(8):
+        with Ranks(save_forever, 2, tmp_path / "run", version + 1) as ranks:
+            while not (tmp_path / f"committed-{version + 1}").exists():
+                assert all(process.is_alive() for process in ranks.processes)
+                time.sleep(0.005)
+            time.sleep(rng.uniform(0, 0.15))
+        version = resumed_version(tmp_path / "run")
+        assert version >= max(int(path.name.split("-")[1]) for path in tmp_path.glob("committed-*"))
