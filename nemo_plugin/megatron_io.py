@@ -67,7 +67,7 @@ class MegatronIO(Way):
     def _save(
         self, sharded_state_dict: Any, checkpoint_dir: Any, sharded_strategy: Any, **options: Any
     ) -> Any:
-        """Stands in for `dist_checkpointing.save`. NeMo's strategy holds the user's parallel-save settings."""
+        """Stands in for `dist_checkpointing.save`. NeMo's strategy holds the parallel-save settings."""
         with self.saves.timing(super().location(f"{os.path.dirname(checkpoint_dir)}.ckpt")) as timed:
             request = self._strategy._save_whole(
                 sharded_state_dict, checkpoint_dir, sharded_strategy, timed.watch.phases, **options

@@ -34,10 +34,11 @@ def check_directory(directory: str, *, required: str, contents: bool = False) ->
 
 
 def is_zarr(directory: str) -> bool:
-    with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
+    try:
         with open(os.path.join(directory, FORMAT_FILE), "rb") as file:
             return json.load(file)["sharded_backend"] == "zarr"
-    return False
+    except (OSError, ValueError, LookupError, TypeError):  # the load itself says what is wrong
+        return False
 
 
 def saved_step(location: str) -> int | None:

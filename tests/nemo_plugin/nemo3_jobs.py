@@ -1,0 +1,65 @@
+"""What the ranks of test_nemo3.py run: the example, in processes that have no Megatron."""
+
+# ruff: noqa: E402
+import sys
+
+sys.modules["megatron"] = None
+
+import os
+import pickle
+import runpy
+from collections.abc import Sequence
+from typing import Any
+
+import hydra
+import torch
+import torch.utils.tensorboard
+from lightning.pytorch.plugins.io import TorchCheckpointIO
+from nemo.collections.common.callbacks import EMA  # noqa: F401
+from nemo.utils.trainer_utils import resolve_trainer_cfg
+from omegaconf import OmegaConf
+
+from examples.nemo3 import train as example
+
+HERE = os.path.dirname(example.__file__)
+
+
+class OwnIO(TorchCheckpointIO):
+    def save_checkpoint(self, checkpoint: Any, path: Any, storage_options: Any = None) -> None:
+        torch.save(checkpoint | {"written_by": "OwnIO"}, path)
+
+
+def train(
+    directory: str,
+    plugin: bool,
+    seen: dict[str, Any],
+    *,
+    config: str = "config",
+    steps: int = 5,
+    overrides: Sequence[str] = (),
+    ckpt_path: str | None = None,
+    own_io: bool = False,
+    save_after_fit: bool = False,
+) -> None:
+    settings = [f"exp_manager.exp_dir={directory}", f"trainer.max_steps={steps}", *overrides]
+    with hydra.initialize_config_dir(HERE, version_base=None):
+        trainer, model = example.build(hydra.compose(config, settings + ["fast_ckpt=null"] * (not plugin)))
+    if own_io:
+        trainer.strategy.checkpoint_io = OwnIO()
+    model.on_train_start = lambda: seen.update(first_step=trainer.global_step)
+    trainer.fit(model, ckpt_path=ckpt_path)
+    weights = model.state_dict().items()
+    seen["weights"] = {name: getattr(value, "full_tensor", value.clone)() for name, value in weights}
+    if save_after_fit:
+        model.net[2].bias.data = model.net[0].bias.data[3:5]
+        trainer.save_checkpoint(f"{trainer.checkpoint_callback.dirpath}/after-fit.ckpt")
+        seen["pickled_connector"] = pickle.dumps(model._save_restore_connector)
+
+
+def script(directory: str, plugin: bool, seen: dict[str, Any], *, arguments: Sequence[str] = ()) -> None:
+    sys.argv = [example.__file__, f"exp_manager.exp_dir={directory}", *arguments]
+    runpy.run_path(example.__file__, run_name="__main__")
+
+
+def callback_in_trainer_yaml(directory: str, plugin: bool, seen: dict[str, Any]) -> None:
+    resolve_trainer_cfg(OmegaConf.create({"callbacks": [{"_target_": "nemo_plugin.FastCheckpointCallback"}]}))

@@ -1,0 +1,176 @@
+"""NeMo 2's real `llm.train` with `MegatronStrategy`."""
+
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+
+import pytest
+
+from tests.nemo_plugin.faults import flip_weight
+from tests.nemo_plugin.runs import (
+    Run,
+    Runner,
+    assert_logged,
+    assert_same_weights,
+    host_rows,
+    ranks_with_our_files,
+)
+
+pytestmark = pytest.mark.nemo2
+
+OURS = {"direct", "buffered"}
+STEPS = [2, 2, 4, 4, 5]  # top-k and `-last` of each validation, and the save after `on_train_end`
+FELL_BACK = "Fell back to the newest whole checkpoint"
+SYNC = {"ckpt_async_save": False}
+TP2 = {"ranks": 2, "tensor_model_parallel_size": 2}
+CASES = {
+    "sync": SYNC | {"faults": {"delay_s": 0.2}},
+    # The write goes on only once training has reached step 4, so a poll that waited for it would fail.
+    "async": {"faults": {"hold": "step=1-last"}},
+    "sync tp2": SYNC | TP2,
+    "async tp2": TP2,
+}
+
+
+@pytest.fixture(scope="module")
+def nemo() -> Iterator[Runner]:
+    with contextlib.closing(Runner("tests.nemo_plugin.nemo2_jobs")) as runner:
+        yield runner
+
+
+@pytest.fixture(scope="module")
+def stock(nemo: Runner, tmp_path_factory: pytest.TempPathFactory) -> dict[int, Run]:
+    """Uninterrupted runs without the plugin, by their number of ranks."""
+    return {
+        ranks: nemo(tmp_path_factory.mktemp("stock"), plugin=False, steps=7, **SYNC, **options).succeeded()
+        for ranks, options in ((1, {}), (2, TP2))
+    }
+
+
+@pytest.fixture(scope="module")
+def runs(nemo: Runner, tmp_path_factory: pytest.TempPathFactory) -> dict[str, Run]:
+    return {
+        case: nemo(tmp_path_factory.mktemp("fast"), **options).succeeded() for case, options in CASES.items()
+    }
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_our_writer_saves_and_every_save_is_logged(
+    runs: dict[str, Run], stock: dict[int, Run], case: str
+) -> None:
+    run, ranks = runs[case], len(runs[case].seen)
+    assert_logged(run, STEPS)
+    for save in run.log("save"):
+        assert save["backend"] in OURS and save["asynchronous"] == case.startswith("async")
+        assert save["write_s"] >= 0.2 or case != "sync"
+    assert [ranks_with_our_files(run.checkpoints / name / "weights") for name in run.names] == [
+        {*range(ranks)}
+    ] * 3
+    for key, count in (("reduced_train_loss", 5), ("val_loss", 2)):
+        assert host_rows(run, key) == host_rows(stock[ranks], key)[:count] and host_rows(run, key)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_stock_resumes_to_identical_weights(
+    nemo: Runner, runs: dict[str, Run], stock: dict[int, Run], case: str, tmp_path: Path
+) -> None:
+    ranks = len(runs[case].seen)
+    runs[case].copy_to(tmp_path)
+    resumed = nemo(tmp_path, plugin=False, steps=7, wandb=False, **SYNC, **TP2 if ranks == 2 else {})
+    assert_same_weights(resumed, stock[ranks])
+    assert resumed.seen[0]["first_step"] == 5
+
+
+def test_a_recipe_adds_it_and_the_context_has_no_trace(
+    nemo: Runner, runs: dict[str, Run], tmp_path: Path
+) -> None:
+    run = nemo(tmp_path, recipe=True, link=True, steps=4).succeeded()
+    assert_logged(run, [2, 4])
+    assert {save["backend"] for save in run.log("save")} == {"buffered"} and run.last.is_symlink()
+    for checkpoint in (run.last, runs["sync"].last):
+        context = (checkpoint / "context/io.json").read_text()
+        assert "Trainer" in context and "nemo_plugin" not in context
+    opened = nemo(tmp_path, "open_context", plugin=False, checkpoint=str(runs["sync"].last))
+    assert opened.succeeded().seen == [{"layers": 2, "max_steps": 5}]
+
+
+@pytest.mark.parametrize("parallel", [True, False])
+def test_the_parallel_save_setting_is_kept(nemo: Runner, tmp_path: Path, parallel: bool) -> None:
+    run = nemo(tmp_path, ranks=2, steps=2, wandb=False, ckpt_parallel_save=parallel).succeeded()
+    sizes = [sum(p.stat().st_size for p in run.last.glob(f"weights/__{rank}_*")) for rank in range(2)]
+    assert 0 in ranks_with_our_files(run.last / "weights")
+    assert (sizes[1] > sizes[0] / 2) == parallel
+
+
+@pytest.mark.parametrize("options", [SYNC, {}], ids=["sync", "async"])
+def test_a_failed_save_stops_every_rank(nemo: Runner, tmp_path: Path, options: dict) -> None:
+    run = nemo(tmp_path, steps=4, faults={"disk_full_at": "step=3-last", "on_rank": 1}, **TP2, **options)
+    assert all(e.startswith("SaveError") and "rank 1" in e and "ENOSPC" in e for e in run.errors)
+    (marker,) = run.checkpoints.glob("*step=3-last-unfinished")
+    assert not Path(str(marker).removesuffix("-unfinished"), "weights/.metadata").exists()
+    assert [row["step"] for row in run.rows("failed")] == [4]
+    assert [alert.title for alert in run.wandb.alerts] == ["Checkpoint save failed"]
+
+    resumed = nemo(tmp_path, plugin=False, steps=3, wandb=False, **SYNC, **TP2)
+    assert resumed.succeeded().seen[0]["first_step"] == 2
+
+
+def test_peft_saves_through_our_writer_and_falls_back(
+    nemo: Runner, runs: dict[str, Run], tmp_path: Path
+) -> None:
+    base = str(runs["sync"].last)
+    run = nemo(tmp_path, peft_on=base).succeeded()
+    assert_logged(run, STEPS)
+    assert ranks_with_our_files(run.last / "weights") == {0}
+    assert (run.last / "weights/adapter_metadata.json").exists()
+    assert all(save["asynchronous"] and save["backend"] in OURS for save in run.log("save"))
+    assert [load["path"] for load in run.log("load")] == [base]
+
+    flip_weight(run.last / "weights", "linear_qkv.bias")
+    resumed = nemo(tmp_path, peft_on=base, wandb=False)
+    assert_same_weights(resumed, run)
+    assert resumed.seen[0]["first_step"] == 4 and FELL_BACK in resumed.outputs[0]
+
+
+def test_an_unknown_io_is_only_timed(nemo: Runner, tmp_path: Path) -> None:
+    run = nemo(tmp_path, own_io=True, steps=2, **SYNC).succeeded()
+    assert_logged(run, [2, 2])
+    assert not ranks_with_our_files(run.last / "weights")
+    assert run.outputs[0].count("with OwnIO is not a way of saving that fast-ckpt knows") == 1
+
+
+def test_the_stock_backend_is_timed_in_the_examples_async_run(nemo: Runner, tmp_path: Path) -> None:
+    variables = {"FAST_CKPT_BACKEND": "stock"}
+    run = nemo(tmp_path, "script", arguments=["--async-save", "--steps=1"], variables=variables).succeeded()
+    assert_logged(run, [1])
+    assert not ranks_with_our_files(run.last / "weights") and not list(run.checkpoints.glob("*-unfinished"))
+
+
+def test_resume_from_stocks_files_falls_back(nemo: Runner, stock: dict[int, Run], tmp_path: Path) -> None:
+    copy = stock[2].copy_to(tmp_path)
+    damaged = copy.last
+    flip_weight(damaged / "weights", "linear_fc1.weight")
+    content = {path.name: path.read_bytes() for path in damaged.glob("weights/*")}
+
+    run = nemo(tmp_path, steps=7, **TP2)
+    assert_same_weights(run, stock[2])
+    (alert,) = run.wandb.alerts
+    assert alert.title == FELL_BACK and damaged.name in alert.text and "linear_fc1.weight" in alert.text
+    (load,) = run.rows("load_s")
+    assert 0 < load["step"] == run.seen[0]["first_step"] < 7 and load["load_s"] > 0 and load["load_bytes"] > 0
+    kept = tmp_path / "gpt/checkpoints-damaged" / damaged.name
+    assert {path.name: path.read_bytes() for path in kept.glob("weights/*")} == content
+    assert ranks_with_our_files(run.last / "weights") == {0, 1}
+
+
+@pytest.mark.parametrize("case", ["off", "named"])
+def test_damage_without_a_fallback_is_an_error(
+    nemo: Runner, runs: dict[str, Run], tmp_path: Path, case: str
+) -> None:
+    last = runs["sync"].copy_to(tmp_path).last
+    (last / "weights/common.pt").write_bytes(b"")
+    options = {"settings": {"fallback": False}} if case == "off" else {"resume_from_path": str(last)}
+    run = nemo(tmp_path, steps=7, wandb=False, **options)
+    assert run.errors[0].startswith("DamagedCheckpointError") and "common.pt" in run.errors[0]
+    assert ("Fallback is off" if case == "off" else "by name") in run.errors[0]
+    assert run.names == runs["sync"].names
