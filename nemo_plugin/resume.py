@@ -38,7 +38,7 @@ class Resume:
             way.check(checkpoint_path)
             return stored.saved_step(location) or 0
 
-        step = _on_first_rank(look, location)
+        step = on_first_rank(look, location)
         result = load(checkpoint_path, *args, **kwargs)
         seconds = time.monotonic() - started
         nbytes = way.bytes_read or (size_on_storage(location) if ranks.rank() == 0 else 0)
@@ -68,8 +68,9 @@ class Resume:
         if not way.config.fallback:
             raise DamagedCheckpointError(f"{damage}. Fallback is off")
 
-        troubles = {newest: damage}
-        for candidate in _on_first_rank(lambda: _others(newest), directory):
+        candidates, unplaced = on_first_rank(lambda: self._others(newest), directory)
+        troubles = {newest: damage} | unplaced
+        for candidate in candidates:
             try:
                 restore(way.resume_path(candidate))
                 break
@@ -81,19 +82,28 @@ class Resume:
             )
         if owner:
             nemo_hooks.keep_as_last(owner, newest, self._trainer.strategy)
-        kept = _on_first_rank(lambda: _preserve(list(troubles)), directory)
+        kept = on_first_rank(lambda: _preserve(list(troubles)), directory)
         text = f"Resuming from {candidate}: {'; '.join(troubles.values())}. Nothing was deleted. {kept}"
         self._report(Alert("Fell back to the newest whole checkpoint", text))
+
+    def _others(self, newest: str) -> tuple[list[str], dict[str, str]]:
+        """Those to try, in order, and the damage of those that no longer tell their step."""
+        candidates, troubles = [], {}
+        for path, step in stored.finished(os.path.dirname(newest)).items():
+            if os.path.realpath(path) == os.path.realpath(newest):
+                continue
+            try:
+                if step is None:  # it may be newer than the one that loads, so it must not go unmentioned
+                    self._way.check(path)
+                candidates.append(path)
+            except DamagedCheckpointError as error:
+                troubles[path] = str(error)
+        return candidates, troubles
 
     def _report(self, event: Event) -> None:
         """Logged with this run's saves: what it loads from may be another's directory."""
         home = getattr(self._trainer.checkpoint_callback, "dirpath", None)
         reporter.report(event, self._way.config, str(home or ""))
-
-
-def _others(newest: str) -> list[str]:
-    listed = stored.newest_first(os.path.dirname(newest))
-    return [path for path in listed if os.path.realpath(path) != os.path.realpath(newest)]
 
 
 def _preserve(damaged: list[str]) -> str:
@@ -104,7 +114,7 @@ def _preserve(damaged: list[str]) -> str:
     return f"The damaged files are also linked in {aside}, where NeMo does not rotate them out."
 
 
-def _on_first_rank(action: Callable[[], T], location: str) -> T:
+def on_first_rank(action: Callable[[], T], location: str) -> T:
     """One rank looks, so that all agree, and the filesystem is asked once."""
     result, error = ranks.attempt(action) if ranks.rank() == 0 else (None, None)
     ranks.agree(error, doing=f"loading {location}", timeout=None, raises=LoadError)

@@ -50,16 +50,21 @@ def saved_step(location: str) -> int | None:
     return None
 
 
-def newest_first(directory: str) -> list[str]:
-    """The checkpoints that NeMo has finished, without links and EMA weights."""
+def finished(directory: str) -> dict[str, int | None]:
+    """The checkpoints that NeMo has finished, without links and EMA weights, and their steps.
+
+    The newest comes first, and those whose step can't be read come last.
+    """
     found = []
     for entry in os.scandir(directory):
         stem = entry.path.removesuffix(".ckpt")
         if entry.is_symlink() or stem.endswith("-EMA") or os.path.exists(f"{stem}-unfinished"):
             continue
-        if (entry.is_dir() or stem != entry.path) and (step := saved_step(entry.path)) is not None:
-            found.append((step, entry.stat().st_mtime, entry.path))
-    return [path for *_, path in sorted(found, reverse=True)]
+        looks_like_one = stem != entry.path or os.path.isdir(os.path.join(entry.path, WEIGHTS))
+        step = saved_step(entry.path) if looks_like_one or entry.is_dir() else None
+        if looks_like_one or step is not None:
+            found.append((-1 if step is None else step, entry.stat().st_mtime, entry.path, step))
+    return {path: step for *_, path, step in sorted(found, reverse=True)}
 
 
 def preserve(location: str) -> str:
