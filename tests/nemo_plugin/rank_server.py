@@ -4,6 +4,7 @@ Importing a framework is most of a run's time. The plugin is not imported here: 
 or not at all.
 """
 
+import gc
 import importlib
 import json
 import os
@@ -68,7 +69,9 @@ def serve(module: str) -> None:
     answers = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # frameworks print as they are imported
     jobs = importlib.import_module(module)
-    importlib.import_module("wandb")
+    for name in ("wandb", "torch._dynamo"):  # or each rank would, on first use
+        importlib.import_module(name)
+    gc.freeze()  # or each rank would copy the whole heap, by collecting it
     sys.stdout.flush()
     for line in sys.stdin:
         request, port, pids = json.loads(line), _free_port(), []
