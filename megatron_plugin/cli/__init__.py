@@ -11,7 +11,7 @@ from .terminal import printable
 _COMMANDS = {
     "bench": "time our writer and reader beside stock's, on your storage",
     "tune": "search for the best settings on your storage, and write them to a config file",
-    "verify": "check every byte of a checkpoint, or of all checkpoints of a run",
+    "verify": "check every shard of a checkpoint, or of a whole run, against its CRC",
     "inspect": "show a checkpoint's completeness, sizes, tensors and balance across ranks",
     "report": "what checkpointing cost a run, from its JSON Lines log",
     "dashboard": "create or update a saved W&B view of the checkpoint metrics",

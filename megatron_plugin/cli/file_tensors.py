@@ -1,24 +1,31 @@
-"""Lists the tensors of a `torch.save` file without running its pickle or reading their values."""
+"""Lists and checks the tensors of a `torch.save` file without running its pickle."""
 
 import collections
 import contextlib
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+from zlib_ng.zlib_ng import crc32
 
 from ..engine import unpickle
+from ..engine.archive import compare_crc
+from ..engine.checkup import Checkup, Problem
 from ..engine.container import STORAGE_CLASSES
 from ..engine.input_file import InputFile
+from ..errors import DamagedCheckpointError
 
 _MAX_PICKLE_BYTES = 256 << 20
 _MAX_NAME_LENGTH = 1000
+_READ_BYTES = 4 << 20
 _DTYPES = {name: dtype for dtype, name in STORAGE_CLASSES.items()}
 
 
 class FileTensor(NamedTuple):
     dtype: torch.dtype
     shape: tuple[int, ...]
+    member: str  # of the zip, which holds its values
 
 
 class _Anything:
@@ -55,12 +62,43 @@ def file_tensors(path: Path) -> dict[str, FileTensor]:
     return tensors
 
 
-def _tensor(dtype: object, shape: Any) -> FileTensor:
-    if not isinstance(dtype, torch.dtype) or len(shape) > 64:
-        raise ValueError("a tensor has no dtype or no shape")
+def check_values(path: Path, progress: Callable[[int, int], None]) -> Checkup:
+    """Compare each member with its CRC, and name the tensors in those that differ."""
+    damaged = {}
+    with contextlib.closing(InputFile(str(path.parent), path.name)) as file:
+        archive = file.archive(0, file.size)
+        if not archive.has_crcs:
+            return Checkup(unchecked=1)
+        for member, (offset, nbytes, expected) in archive.records.items():
+            try:
+                crc, end = 0, offset + nbytes
+                for start in range(offset, end, _READ_BYTES):
+                    progress(start, file.size)
+                    crc = crc32(file.read(start, min(_READ_BYTES, end - start)), crc)
+                compare_crc(crc, expected)
+            except DamagedCheckpointError as error:
+                damaged[member] = str(error)
+    names = collections.defaultdict(list)
+    if damaged and "data.pkl" not in damaged:
+        with contextlib.suppress(Exception):  # the member's own name will do
+            for name, tensor in file_tensors(path).items():
+                names[tensor.member].append(name)
+    return Checkup(
+        problems=[
+            Problem(path.name, name or member, reason)
+            for member, reason in damaged.items()
+            for name in sorted(names[member]) or [member]
+        ]
+    )
+
+
+def _tensor(storage: Any, shape: Any, dtype: object = None) -> FileTensor:
+    dtype, key = dtype or storage[1], storage[2]
+    if not isinstance(dtype, torch.dtype) or not isinstance(key, str) or len(shape) > 64:
+        raise ValueError("a tensor has no dtype, no storage or no shape")
     if not all(type(size) is int and 0 <= size < 1 << 63 for size in shape):
         raise ValueError("a tensor has an impossible shape")
-    return FileTensor(dtype, tuple(shape))
+    return FileTensor(dtype, tuple(shape), f"data/{key}")
 
 
 def _stand_in(module: str, name: str) -> object:
@@ -69,8 +107,8 @@ def _stand_in(module: str, name: str) -> object:
     known = {
         ("collections", "OrderedDict"): lambda *_: collections.OrderedDict(),
         ("collections", "defaultdict"): lambda *_: {},
-        ("torch._utils", "_rebuild_tensor_v2"): lambda storage, _, shape, *rest: _tensor(storage[1], shape),
-        ("torch._utils", "_rebuild_tensor_v3"): lambda storage, _, shape, *rest: _tensor(rest[3], shape),
+        ("torch._utils", "_rebuild_tensor_v2"): lambda storage, _, shape, *rest: _tensor(storage, shape),
+        ("torch._utils", "_rebuild_tensor_v3"): lambda data, _, shape, *rest: _tensor(data, shape, rest[3]),
         ("torch._utils", "_rebuild_parameter"): lambda tensor, *_: tensor,
         ("torch._utils", "_rebuild_parameter_with_state"): lambda tensor, *_: tensor,
     }

@@ -47,7 +47,8 @@ def run(arguments: argparse.Namespace) -> int:
     if not result.run:
         _show_details(document["checkpoints"][0], everything=arguments.all)
     say()
-    result.show_findings()
+    result.show_checkpoint_findings()
+    result.show_run_findings()
     say("Values were not read: `fast-ckpt verify` checks those.", "dim")
     return result.exit_status
 
@@ -63,7 +64,8 @@ def _contents(verdict: survey.Verdict) -> dict[str, Any]:
             file_sizes[str(file)] = file.stat().st_size
             prefix = "" if file == verdict.found.path else f"{file.relative_to(verdict.found.data)}:"
             try:
-                tensors += [_tensor(prefix + key, *tensor, 1) for key, tensor in file_tensors(file).items()]
+                listed = file_tensors(file).items()
+                tensors += [_tensor(prefix + key, t.dtype, t.shape, 1) for key, t in listed]
             except Exception as error:
                 verdict.notes.append(f"the tensors of {file.name} can't be listed: {describe(error)[:200]}")
     ranks = _rank_bytes(index) if index else {}

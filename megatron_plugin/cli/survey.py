@@ -4,16 +4,18 @@ import argparse
 import contextlib
 import json
 import os
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from ..engine import trackers
-from ..engine.checkup import FORMAT_FILE, Checkup, Problem, examine, examine_file, run_config_problems
+from ..engine.checkup import FORMAT_FILE, Checkup, examine, examine_file, run_config_problems
 from ..engine.metadata import METADATA
 from ..errors import DamagedCheckpointError, LoadError
 from .discover import Found, discover
+from .file_tensors import check_values
 from .terminal import printable, progress_bar, say
 
 WHOLE, DAMAGED, UNFINISHED, UNREADABLE = "whole", "damaged", "unfinished", "unreadable"
@@ -63,12 +65,14 @@ class Survey:
             "notes": self.notes,
         }
 
-    def show_findings(self) -> None:
+    def show_checkpoint_findings(self) -> None:
         for verdict in self.verdicts:
             for problem in verdict.checkup.problems:
                 say(f"{verdict.name}: {problem}", "red")
             for note in verdict.notes:
                 say(f"{verdict.name}: {note}", "yellow")
+
+    def show_run_findings(self) -> None:
         for tracker, name in self.trackers.items():
             say(f"{tracker} names {name}")
         for text in self.problems:
@@ -115,10 +119,12 @@ def _judge(found: Found, contents: bool, progress: Callable[[int, int], None]) -
         if not found.torch_files:
             verdict.checkup = examine(str(found.data), contents=contents, untrusted=True, progress=progress)
             verdict.checkup.problems += run_config_problems(str(found.data), untrusted=True)
-        for done, file in enumerate(found.torch_files):
-            progress(done, len(found.torch_files))
-            checkup, name = examine_file(str(file), contents=contents), str(file.relative_to(found.data))
-            verdict.checkup.problems += [Problem(name, None, problem.reason) for problem in checkup.problems]
+        for file in found.torch_files:
+            checkup = examine_file(str(file), contents=False)
+            if contents and not checkup.problems:
+                checkup = check_values(file, progress)
+            name = str(file.relative_to(found.data))
+            verdict.checkup.problems += [problem._replace(file=name) for problem in checkup.problems]
             verdict.checkup.unchecked += checkup.unchecked
         verdict.status = DAMAGED if verdict.checkup.problems else WHOLE
     except LoadError as error:
@@ -157,6 +163,11 @@ def _read_trackers(result: Survey, run: Path) -> list[trackers.Position]:
                 result.trackers[name] = position.name
         except DamagedCheckpointError as error:
             result.problems.append(str(error))
+    if trackers.TEXT_TRACKER in result.trackers and not _stock_reads(run / trackers.TEXT_TRACKER):
+        result.notes.append(
+            f"Megatron without the plugin would exit on {trackers.TEXT_TRACKER}: "
+            "save it as plain ASCII without a BOM, with `release` in lower case"
+        )
     if len(set(named)) > 1:
         result.notes.append(
             f"the trackers disagree; a Megatron that reads {trackers.STATE_TRACKER} follows it"
@@ -164,6 +175,10 @@ def _read_trackers(result: Survey, run: Path) -> list[trackers.Position]:
     if not named and not result.problems and trackers.positions(str(run)):
         result.notes.append("there is no tracker, so Megatron would not resume from this directory")
     return named
+
+
+def _stock_reads(text_tracker: Path) -> bool:
+    return bool(re.fullmatch(rb"\+?[0-9]+|release", _head(text_tracker).strip()))
 
 
 def _judge_trackers(result: Survey) -> None:

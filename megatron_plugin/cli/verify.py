@@ -13,7 +13,7 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.json:
         show_json(result.as_json(lambda verdict: {"items_without_crc": verdict.checkup.unchecked}))
         return result.exit_status
-    result.show_findings()
+    result.show_checkpoint_findings()
     for verdict in result.verdicts:
         count = verdict.checkup.unchecked
         unchecked = f", but the values of {count} item(s) have no CRC and were not checked" if count else ""
@@ -21,4 +21,5 @@ def run(arguments: argparse.Namespace) -> int:
             f"{verdict.name}: {verdict.status}{unchecked}",
             "green" if verdict.status == survey.WHOLE else "red",
         )
+    result.show_run_findings()
     return result.exit_status

@@ -5,6 +5,7 @@ import pickle
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -17,6 +18,7 @@ from megatron_plugin.engine.trackers import STATE_TRACKER, TEXT_TRACKER
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
 WRITERS = {"ours": FastWriter, "stock": dcp.FileSystemWriter}
+STOCK_CHECKPOINTS = Path(__file__).parents[1] / "strategies" / "stock_checkpoints"
 
 
 def save(directory, writer="ours", **more):
@@ -96,9 +98,11 @@ def test_a_checkpoint_without_crcs_is_not_passed_off_as_checked(tmp_path, cli):
     torch.serialization.set_crc32_options(False)
     try:
         save(tmp_path, "stock")
+        torch.save(torch.ones(3), tmp_path / "single.pt")
     finally:
         torch.serialization.set_crc32_options(True)
     assert "3 item(s) have no CRC" in cli("verify", tmp_path, 0)[1]
+    assert "1 item(s) have no CRC" in cli("verify", tmp_path / "single.pt", 0)[1]
 
 
 def test_a_run_is_checked_with_its_trackers(run, cli):
@@ -107,9 +111,13 @@ def test_a_run_is_checked_with_its_trackers(run, cli):
     assert document["trackers"] == {STATE_TRACKER: "iter_0000020", TEXT_TRACKER: "iter_0000020"}
 
     (run / TEXT_TRACKER).write_bytes(b"\xef\xbb\xbf 0010\r\n")
-    assert "the trackers disagree" in cli("verify", run, 0)[1]
+    _, text = cli("verify", run, 0)
+    assert "the trackers disagree" in text and "without the plugin would exit" in text
+    (run / TEXT_TRACKER).write_bytes(b" 0020\r\n")
+    assert not cli("verify", run, 0)[0]["notes"]
     (run / TEXT_TRACKER).write_text("")
     assert "it is empty" in cli("inspect", run, 1)[1]
+    assert cli("verify", run, 1)[1].endswith("it is empty\n")
     (run / TEXT_TRACKER).write_text("30")
     assert f"iter_0000030, which {TEXT_TRACKER} names, is missing" in cli("verify", run, 1)[1]
     (run / TEXT_TRACKER).unlink()
@@ -164,7 +172,7 @@ def test_megatrons_legacy_format_is_checked_file_by_file(tmp_path, cli):
         torch.save({"w": torch.ones(10_000)}, folder / "model_optim_rng.pt")
     assert len(cli("inspect", folder.parent, 0)[0]["checkpoints"][0]["tensors"]) == 2
     flip(folder / "model_optim_rng.pt", 20_000)
-    assert "mp_rank_01/model_optim_rng.pt: its CRC-32" in cli("verify", tmp_path, 1)[1]
+    assert "w in mp_rank_01/model_optim_rng.pt: its CRC-32" in cli("verify", tmp_path, 1)[1]
 
 
 @pytest.mark.parametrize("writer", WRITERS)
@@ -223,9 +231,30 @@ def test_a_single_file_is_listed_and_checked_without_running_its_pickle(tmp_path
     ]
     assert cli("verify", path, 0)[0]["whole"] and not (tmp_path / "ran").exists()
     flip(path, 40_000)
-    assert "CRC-32" in cli("verify", path, 1)[1]
+    assert "state_dict.weight in model.ckpt: its CRC-32" in cli("verify", path, 1)[1]
     os.truncate(path, 50_000)
     assert "not a valid container" in cli("inspect", path, 1)[1]
+
+
+def test_verify_names_every_damaged_tensor_of_a_single_file(tmp_path, cli):
+    path, tied = tmp_path / "model.pt", torch.full((3_000_000,), 1, dtype=torch.int32)
+    state = {"embedding": tied, "head": tied, "whole": torch.zeros(9), "bias": torch.full((99,), 2.0)}
+    torch.save(state | {"note": "some text"}, path)
+    content = path.read_bytes()
+
+    def damaged_after_flipping(offset):
+        flip(path, offset)
+        return [problem["key"] for problem in cli("verify", path, 1)[0]["checkpoints"][0]["problems"]]
+
+    assert damaged_after_flipping(11_000_000) == ["embedding", "head"]
+    assert damaged_after_flipping(content.index(state["bias"].numpy().tobytes()))[2:] == ["bias"]
+    assert damaged_after_flipping(content.index(b"some text")) == ["data.pkl", "data/0", "data/2"]
+
+
+@pytest.mark.parametrize("stock", sorted(STOCK_CHECKPOINTS.iterdir()), ids=lambda path: path.name)
+def test_the_allow_list_admits_what_each_megatron_writes(stock, cli):
+    assert cli("verify", stock, 0)[0]["checkpoints"][0]["items_without_crc"] == 0
+    assert cli("inspect", stock, 0)[0]["checkpoints"][0]["tensors"]
 
 
 @pytest.mark.parametrize("command", ["verify", "inspect"])
