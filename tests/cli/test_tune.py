@@ -23,6 +23,8 @@ AUTOMATIC = Settings("direct", 8, 4 * MIB, 1)
 
 
 class Model:
+    nbytes = 1024 * MIB
+
     def __init__(self, cost, seed, noise=0.1, seconds=120.0):
         self.cost, self.random, self.noise, self.left = cost, random.Random(seed), noise, seconds
 
@@ -66,6 +68,13 @@ def test_noise_alone_rarely_moves_the_default_and_never_to_something_worse(noise
     assert {best(Model(lambda s: 1.0 if s == AUTOMATIC else 1.15, seed, noise)) for seed in range(100)} == {
         AUTOMATIC
     }
+
+
+def test_no_queue_is_tried_that_is_deeper_than_a_trial_can_show():
+    model = Model(lambda s: 0.2 + 32 * MIB / (s.writers * s.block_size), seed=0)
+    model.nbytes = 72 * MIB
+    tried = map(model.resolve, search(model, ["direct"]).timings)
+    assert max(settings.writers * settings.block_size for settings in tried) == 128 * MIB
 
 
 def test_a_gain_that_there_is_no_time_to_confirm_is_not_taken():
@@ -172,17 +181,7 @@ def test_bad_paths_stop_it_before_it_measures(storage, tmp_path, capsys):
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_an_interrupt_leaves_no_file_and_no_process(storage, tmp_path, number):
-    command = [
-        sys.executable,
-        "-m",
-        "megatron_plugin.cli",
-        "tune",
-        storage,
-        "--ranks",
-        "2",
-        "--seconds",
-        "300",
-    ]
+    command = [sys.executable, "-m", "megatron_plugin.cli", "tune", storage, "--ranks=2", "--seconds=300"]
     with subprocess.Popen(
         command,
         cwd=tmp_path,

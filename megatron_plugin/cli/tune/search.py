@@ -36,6 +36,8 @@ class OutOfTime(Exception):
 
 
 class Trials(Protocol):
+    nbytes: int  # that each rank saves in one trial
+
     def measure(self, settings: Settings) -> float:
         """Seconds for one save. Raises `OutOfTime` at the deadline."""
 
@@ -49,9 +51,7 @@ class Trials(Protocol):
 class Outcome:
     challenger: Settings = DEFAULT
     timings: dict[Settings, list[float]] = field(default_factory=dict)
-    pairs: list[tuple[float, float]] = field(
-        default_factory=list
-    )  # the default's seconds, and the challenger's
+    pairs: list[tuple[float, float]] = field(default_factory=list)  # the default's and challenger's seconds
     searched_all: bool = False
 
     @property
@@ -106,14 +106,20 @@ def _descend(trials: Trials, backends: list[str], outcome: Outcome) -> None:
 
 
 def _neighbours(trials: Trials, settings: Settings, name: str, choices: Sequence[Any]) -> Iterator[Settings]:
+    # Past the first queue that holds a whole trial, a deeper one can only win by noise, and costs memory.
+    most = min(_MAX_BYTES_IN_FLIGHT, max(2 * trials.nbytes - 1, _in_flight(trials, settings)))
     for choice in choices:
         candidate = settings._replace(**{name: choice})
         if trials.resolve(automatic := settings._replace(**{name: None})) == trials.resolve(candidate):
             candidate = automatic  # which also suits another node
-        _, writers, block_size, _ = resolved = trials.resolve(candidate)
-        assert writers and block_size
-        if resolved != trials.resolve(settings) and writers * block_size <= _MAX_BYTES_IN_FLIGHT:
+        if trials.resolve(candidate) != trials.resolve(settings) and _in_flight(trials, candidate) <= most:
             yield candidate
+
+
+def _in_flight(trials: Trials, settings: Settings) -> int:
+    _, writers, block_size, _ = trials.resolve(settings)
+    assert writers and block_size
+    return writers * block_size
 
 
 def _contest(trials: Trials, outcome: Outcome) -> None:
