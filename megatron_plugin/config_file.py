@@ -39,7 +39,9 @@ def _parse(text: str) -> Any:
     try:
         return json.loads(text, object_pairs_hook=_mapping)  # JSON may hold tabs, which YAML refuses
     except json.JSONDecodeError as error:
-        as_json = f"as JSON, {error}; " if text.lstrip().startswith("{") else ""
+        hints = f"as JSON, {error}; " if text.lstrip().startswith("{") else ""
+        if comment := re.search(r"(?m)(?:^|\s)(//|/\*)", text):
+            hints += f"a comment starts with #, not {comment[1]}; "
     import yaml
 
     # Text copied from a web page has no-break spaces where YAML needs plain ones.
@@ -58,4 +60,4 @@ def _parse(text: str) -> Any:
         return {} if root is None else plain(root)
     except yaml.YAMLError as error:
         cause = " ".join(str(error).replace('in "<unicode string>", ', "at ").replace("^", "").split())
-        raise ValueError(f"neither JSON nor YAML: {as_json}{cause}") from None
+        raise ValueError(f"neither JSON nor YAML: {hints}{cause}") from None
