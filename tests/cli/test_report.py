@@ -120,13 +120,7 @@ def test_restarts_and_torn_lines_are_counted(tmp_path, report):
     first = saves([100, 200], overhead_pct=4.0) + line(failure, 300) + '{"format": 1, "eve\n'
     second = line(load, 9000, "b") + saves([9100], "b", overhead_pct=0.5) + '{"for\0\0'
     (run,) = report(write(tmp_path, first + second))
-    assert [run[key] for key in ("saves", "failures", "restarts", "loads", "median_load_s")] == [
-        3,
-        1,
-        1,
-        1,
-        5,
-    ]
+    assert run.items() >= {"saves": 3, "failures": 1, "restarts": 1, "loads": 1, "median_load_s": 5}.items()
     assert run["overhead_pct"] == pytest.approx(100 * 6 / (100 + 400)) and run["median_step_s"] == 1
     assert [warning[:6] for warning in run["warnings"]] == ["the sa", "Line 4", "Line 7"]
 

@@ -49,9 +49,7 @@ def bottleneck(run: Run) -> str:
     elif stage_s > _COPY_BOUND * write_s:
         causes.append((write_s, "copying the state to the writers", "faster storage would not help"))
     else:
-        causes.append(
-            (write_s, "writing to storage", "an async save hides it, and fast-ckpt tune may cut it")
-        )
+        causes.append((write_s, "writing to storage", "save asynchronously, or run fast-ckpt tune"))
     rest_s = blocked_s - sum(seconds for seconds, _, _ in causes)
     causes.append((rest_s, "outside the writer", "the framework builds the state and waits at its barriers"))
     seconds, cause, hint = max(causes)

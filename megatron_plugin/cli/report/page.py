@@ -26,6 +26,7 @@ section { overflow-x: auto } table { border-collapse: collapse; width: 100% }
 td, th { padding: 2px 0 2px 14px; text-align: right; border-bottom: 1px solid #8883; white-space: nowrap }
 td:first-child { text-align: left; padding-left: 0 } th { white-space: normal; overflow-wrap: anywhere }
 i { display: inline-block; width: 10px; height: 10px; border-radius: 50%; margin-right: 6px }
+p + h2 { margin-top: 16px } th { vertical-align: bottom } small { display: inline-block; margin-right: 14px }
 svg text { font-size: 11px; fill: currentColor } .grid { stroke: #8883 }
 </style>
 <h1>Checkpoint report</h1>
@@ -38,20 +39,25 @@ def render(runs: Sequence[Run], mtbf_s: float | None) -> str:
     if timed:
         for field, title in _PLOTS.items():
             series = [plots.Series(run.name, ink, _stretches(run, field)) for ink, run in timed]
-            sections.append(f"<h2>{title}</h2>{plots.lines(series)}")
+            sections.append(f"<h2>{title}</h2>{_legend(timed)}{plots.lines(series)}")
     if ours := [(ink, run) for ink, run in timed if run.backend != "stock"]:
         phases = {name.removesuffix("_s"): [(ink, run.median(name)) for ink, run in ours] for name in PHASES}
-        sections.append(f"<h2>Phases, median (s; stage and write overlap)</h2>{plots.bars(phases)}")
+        title = "Phases, median (s; stage and write overlap)"
+        sections.append(f"<h2>{title}</h2>{_legend(ours)}{plots.bars(phases)}")
     return f"{_HEAD}<main>\n" + "\n".join(f"<section>{s}</section>" for s in sections) + "\n</main></html>\n"
 
 
-def _label(number: int, name: str) -> str:
-    return f'<i style="background: {plots.color(number)}"></i>{escape(name)}'
+def _label(ink: str, name: str) -> str:
+    return f'<i style="background: {ink}"></i>{escape(name)}'
+
+
+def _legend(shown: Sequence[tuple[str, Run]]) -> str:
+    return "".join(f"<small>{_label(ink, run.name)}</small>" for ink, run in shown)
 
 
 def _table(runs: Sequence[Run]) -> str:
     (_, *names), *rows = content.table(runs)
-    header = "".join(f"<th>{_label(number, name)}</th>" for number, name in enumerate(names))
+    header = "".join(f"<th>{_label(plots.color(n), name)}</th>" for n, name in enumerate(names))
     body = "".join("<tr>" + "".join(f"<td>{escape(cell)}</td>" for cell in row) + "</tr>" for row in rows)
     return f"<table><tr><td></td>{header}</tr>{body}</table>"
 
@@ -60,7 +66,7 @@ def _findings(number: int, runs: Sequence[Run], mtbf_s: float | None) -> str:
     run = runs[number]
     return "".join(
         [
-            f"<h2>{_label(number, run.name)}</h2>",
+            f"<h2>{_label(plots.color(number), run.name)}</h2>",
             *(f"<p>{escape(text)}</p>" for text in content.findings(run, runs, mtbf_s)),
             *(f'<p class="warning">{escape(text)}</p>' for text in content.warnings(run)),
         ]
