@@ -113,7 +113,8 @@ def main() -> None:
             ):
                 first, later = process.submit(side, directory, ranks, options.shards).result()
             print(
-                f"simulated, {ranks} ranks, {side.__name__:5}: first save {first[0]:.2f} s, +{first[1]:.0f} MiB; "
+                f"simulated, {ranks} ranks, {side.__name__:5}: "
+                f"first save {first[0]:.2f} s, +{first[1]:.0f} MiB; "
                 f"later saves {later[0]:.2f} s, +{later[1]:.0f} MiB"
             )
 

@@ -1,6 +1,7 @@
 """One rank's writing for one save: fill a block, checksum it, write it."""
 
 import collections
+import itertools
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -162,7 +163,7 @@ class WriteJob:
                 self._copier = None
 
     def _wait_for(self, slot: Slot, deadline: float) -> bool:
-        if self._ahead < len(self.layout.blocks) or not self._snapshot:
+        if len(self._slots) < len(self.layout.blocks) or not self._snapshot:
             self._hand_over(keep=0)  # the slot may be one of these
         started = time.monotonic()
         acquired = slot.lock.acquire(timeout=max(0.0, deadline - started))
@@ -185,9 +186,7 @@ class WriteJob:
     def _hand_over(self, keep: int) -> None:
         """Give the oldest blocks to the writers, each only after its copies have landed."""
         started = time.monotonic()
-        landing = (
-            list(self._copying)[: max(0, len(self._copying) - keep)] if len(self._copying) > keep else []
-        )
+        landing = list(itertools.islice(self._copying, max(0, len(self._copying) - keep)))
         for _, _, landed in landing:
             landed()
         self.stage_s += time.monotonic() - started

@@ -1,6 +1,7 @@
 """FastLoadStrategy gives what stock gives, or an error."""
 
 import errno
+import math
 import os
 
 import pytest
@@ -18,7 +19,17 @@ from megatron_plugin.strategies.load import load_whole
 from tests.strategies import stock_checkpoint
 from tests.support import faults
 from tests.support.ranks import on_ranks
-from tests.support.sharded import load, load_like, model, per_rank, small_blocks, split, stock_save, whole
+from tests.support.sharded import (
+    UNVALIDATED,
+    load,
+    load_like,
+    model,
+    per_rank,
+    small_blocks,
+    split,
+    stock_save,
+    whole,
+)
 from tests.support.tensors import Quantized, assert_same_bits, awkward_tensors, blank_like
 
 pytestmark = pytest.mark.usefixtures("one_rank")
@@ -29,8 +40,9 @@ def fast(**options):
     return FastLoadStrategy(FastCkptConfig(block_size="64KiB"), **options)
 
 
-def our_save(sharded, directory):
-    save_and_time(sharded, directory, step=1, strategy=small_blocks(log_file=os.devnull))
+def our_save(sharded, directory, **options):
+    strategy = small_blocks(log_file=os.devnull, files_per_rank=2)
+    save_and_time(sharded, directory, step=1, strategy=strategy, **options)
 
 
 def extent_of(directory, key):
@@ -40,7 +52,7 @@ def extent_of(directory, key):
 @pytest.mark.parametrize("save", [our_save, stock_save])
 def test_it_loads_ours_and_stocks(tmp_path, save):
     state, strategy = awkward_tensors(), fast()
-    save({**whole(state), "nested": [{3: per_rank("o", [1, 2])}], "step": 4}, tmp_path)
+    save({**whole(state), "nested": [{3: per_rank("o", [1, 2])}], "step": 4}, tmp_path, **UNVALIDATED)
     assert_same_bits(load_like(state, tmp_path, strategy), state)
     assert strategy.nbytes > state["whole"].nbytes
     for loader in (load, load_whole):
@@ -77,7 +89,10 @@ def test_r2_damage_names_file_and_tensor(tmp_path, save, key, damage):
         os.unlink(tmp_path / name)
     with pytest.raises(DamagedCheckpointError) as caught:
         fast().load(whole(blank_like(state)), tmp_path)
-    assert f"{key} in {tmp_path / name}" in str(caught.value)
+    common = read_index(str(tmp_path)).objects.get(COMMON_KEY)  # read first, where it is among the shards
+    first_lost = {"flip": math.inf, "truncate": offset, "remove": 0}[damage]
+    lost_too = common and common.file == name and common.offset >= first_lost
+    assert f"{'common state' if lost_too else key} in {tmp_path / name}" in str(caught.value)
 
 
 def test_r2_damage_to_the_common_state(tmp_path):

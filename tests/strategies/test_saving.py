@@ -35,6 +35,7 @@ from megatron_plugin.timing.reporter import reporter
 from tests.support import faults
 from tests.support.ranks import on_ranks
 from tests.support.sharded import (
+    UNVALIDATED,
     load,
     load_like,
     model,
@@ -86,8 +87,8 @@ def test_a_kept_plan_holds_no_tensor(tmp_path, save):
 
 def test_s3_awkward_tensors_load_as_from_a_stock_save(tmp_path):
     state = awkward_tensors()
-    save_and_time(whole(state), tmp_path / "ours", step=1, strategy=small_blocks())
-    stock_save(whole(state), tmp_path / "stock")
+    save_and_time(whole(state), tmp_path / "ours", step=1, strategy=small_blocks(), **UNVALIDATED)
+    stock_save(whole(state), tmp_path / "stock", **UNVALIDATED)
     assert_same_bits(load_like(state, tmp_path / "ours"), load_like(state, tmp_path / "stock"))
     assert_same_bits(load_like(state, tmp_path / "ours"), state)
     assert {path.name for path in (tmp_path / "ours").iterdir() if path.suffix != ".distcp"} == {

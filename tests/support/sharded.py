@@ -14,6 +14,9 @@ from megatron_plugin.strategies import compat
 
 from .tensors import blank_like
 
+# Megatron's validation divides by the size of an empty tensor.
+UNVALIDATED = {"validate_access_integrity": False}
+
 
 def small_blocks(**settings):
     return FastSaveStrategy(FastCkptConfig(block_size="64KiB", **settings))
@@ -53,10 +56,11 @@ def without_gpu():
         yield
 
 
-def stock_save(sharded, directory):
+def stock_save(sharded, directory, **options):
     os.makedirs(directory, exist_ok=True)
+    strategy = compat.StockSaveStrategy("torch_dist", 1, thread_count=2)
     with without_gpu():
-        dist_checkpointing.save(sharded, str(directory), compat.StockSaveStrategy("torch_dist", 1))
+        dist_checkpointing.save(sharded, str(directory), strategy, **options)
 
 
 def load(sharded, directory, strategy=None, **options):
@@ -68,5 +72,5 @@ def load(sharded, directory, strategy=None, **options):
 
 
 def load_like(state, directory, strategy=None):
-    loaded = load(whole(blank_like(state)), directory, strategy)
+    loaded = load(whole(blank_like(state)), directory, strategy, **UNVALIDATED)
     return {key: loaded[key] for key in state}
