@@ -16,24 +16,29 @@ from megatron.bridge.utils.instantiate_utils import register_allowed_target_pref
 from megatron_plugin.config import FastCkptConfig
 from megatron_plugin.engine import files
 from megatron_plugin.engine.backends import is_url
+from megatron_plugin.engine.checkup import run_config_problems
 from megatron_plugin.engine.metadata import DATA_SUFFIX
-from megatron_plugin.engine.trackers import STATE_TRACKER
+from megatron_plugin.engine.trackers import STATE_TRACKER, Position, positions, read_tracker
 from megatron_plugin.errors import DamagedCheckpointError
 from megatron_plugin.notices import warn_once
 from megatron_plugin.rebind import Overlay, rebound
 from megatron_plugin.strategies import compat
-from megatron_plugin.strategies.load import FastLoadStrategy
+from megatron_plugin.strategies.load import FastLoadStrategy, load_common_state, load_whole
 from megatron_plugin.strategies.queue import SaveQueue
 from megatron_plugin.strategies.save import FastSaveStrategy
-from megatron_plugin.timing.record import Alert
+from megatron_plugin.timing.record import Alert, Event
 from megatron_plugin.timing.reporter import reporter
 from megatron_plugin.timing.sinks import to_tensorboard
 from megatron_plugin.timing.stopwatch import load_record
 from megatron_plugin.timing.timed_save import TimedSave
 
+from . import stored
 from .intercept import require
+from .resume import on_first_rank
 
 __all__ = ["FastCheckpointManager"]
+
+_TRAIN_STATE = "train_state.pt"
 
 register_allowed_target_prefix(f"{__name__}.")
 
@@ -69,10 +74,60 @@ class FastCheckpointManager(checkpointing.DefaultCheckpointManager):
 
     def load(self, ctx: Any) -> tuple[int, int]:
         _attach_sinks(ctx.state)
-        started, home = time.monotonic(), self.checkpoint_config.save or ""
+        try:
+            return self._load_newest_whole(ctx)
+        except DamagedCheckpointError as error:
+            self._report(Alert("Resume failed", str(error)))
+            reporter.flush_before_failing()
+            raise
+
+    def _load_newest_whole(self, ctx: Any) -> tuple[int, int]:
+        options = self.checkpoint_config
+        run = str(options.load or "")
+        by_tracker = run and not is_url(run) and options.ckpt_step is None
+        # With non-persistent checkpoints, Bridge weighs several trackers against each other.
+        if not by_tracker or options.non_persistent_ckpt_type:
+            return self._load(ctx)
+        if not on_first_rank(lambda: files.exists(os.path.join(run, STATE_TRACKER)), run):
+            return self._load(ctx)  # `load` names one checkpoint, or there is only `pretrained_checkpoint`
+        named = None
+        try:
+            if named := on_first_rank(lambda: read_tracker(run, STATE_TRACKER), run):
+                on_first_rank(lambda: _check(run, named), run)
+            return self._load(ctx)
+        except DamagedCheckpointError as error:
+            troubles = [str(error)]
+        if not self._config.fallback:
+            raise DamagedCheckpointError(f"{troubles[0]}. Fallback is off")
+
+        for position in on_first_rank(lambda: positions(run), run):
+            if position == named or position.release:
+                continue
+            options.ckpt_step = position.iteration
+            try:
+                on_first_rank(functools.partial(_check, run, position), run)
+                result = self._load(ctx)
+            except DamagedCheckpointError as error:
+                troubles.append(str(error))
+                continue
+            finally:
+                options.ckpt_step = None
+            text = f"Resuming from {position.name} in {run}: {'; '.join(troubles)}. Nothing was deleted."
+            self._report(Alert("Fell back to the newest whole checkpoint", text))
+            return result
+        raise DamagedCheckpointError(f"there is no whole checkpoint in {run}: {'; '.join(troubles)}")
+
+    def _load(self, ctx: Any) -> tuple[int, int]:
+        started = time.monotonic()
         strategy = FastLoadStrategy(self._config, collective=True)
         stock, paths = require(checkpointing, "_load_global_dist_base_checkpoint"), []
-        load_base = rebound(stock, TorchDistLoadShardedStrategy=lambda: strategy)
+        load_base = rebound(
+            stock,
+            TorchDistLoadShardedStrategy=lambda: strategy,
+            dist_checkpointing=Overlay(
+                compat.dist_checkpointing, load=load_whole, load_common_state_dict=load_common_state
+            ),
+        )
 
         def load_and_note(*args: Any, **kwargs: Any) -> Any:
             loaded = load_base(*args, **kwargs)
@@ -83,16 +138,15 @@ class FastCheckpointManager(checkpointing.DefaultCheckpointManager):
         checkpointing._load_global_dist_base_checkpoint = load_and_note
         try:
             result = super().load(ctx)
-        except DamagedCheckpointError as error:
-            reporter.report(Alert("Resume failed", str(error)), self._config, home)
-            reporter.flush_before_failing()
-            raise
         finally:
             checkpointing._load_global_dist_base_checkpoint = stock
         if paths:
-            record = load_record(result[0], paths[-1], time.monotonic() - started, strategy.nbytes)
-            reporter.report(record, self._config, home)
+            self._report(load_record(result[0], paths[-1], time.monotonic() - started, strategy.nbytes))
         return result
+
+    def _report(self, event: Event) -> None:
+        """Logged with this run's saves: what it loads from may be another's directory."""
+        reporter.report(event, self._config, self.checkpoint_config.save or "")
 
     def _saving(self, timed: TimedSave) -> Any:
         """A copy of Bridge's `save_checkpoint` for this one save."""
@@ -118,6 +172,14 @@ def _attach_sinks(state: Any) -> None:
     _ = state.wandb_logger  # Bridge starts its run on first use
     if writer := state.tensorboard_logger:
         reporter.attach("TensorBoard", functools.partial(to_tensorboard, writer=writer))
+
+
+def _check(run: str, position: Position) -> None:
+    """What can be seen without reading the shards, whose CRCs the load checks."""
+    directory = os.path.join(run, position.name)
+    stored.check_directory(directory, required=_TRAIN_STATE)  # Bridge writes it after the shards
+    if problems := run_config_problems(directory):
+        raise DamagedCheckpointError(f"{directory} is damaged: {problems[0]}")
 
 
 def _our_queue(state: Any) -> SaveQueue:

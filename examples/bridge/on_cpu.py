@@ -69,9 +69,18 @@ def _do_nothing(*args: Any, **kwargs: Any) -> None:
     pass
 
 
+def _leave_out_nvrx_worker() -> None:
+    """Bridge starts it for async saves, and it opens a CUDA device. Our saves never go to it."""
+    from nvidia_resiliency_ext.checkpointing.async_ckpt import core, filesystem_async
+
+    core.AsyncCallsQueue.warmup_persistent_caller = filesystem_async.get_write_results_queue = _do_nothing
+
+
 def install() -> None:
     _import_bridge()
     on_cpu.install()
+    if importlib.util.find_spec("nvidia_resiliency_ext"):
+        _leave_out_nvrx_worker()
     from megatron.bridge.training import initialize, setup
 
     setup.initialize_megatron = functools.partial(initialize.initialize_megatron, allow_no_cuda=True)

@@ -21,7 +21,7 @@ def bridge() -> Iterator[Runner]:
 @pytest.fixture(scope="module")
 def runs(bridge: Runner, tmp_path_factory: pytest.TempPathFactory) -> dict[str, Run]:
     # The async write goes on only once training is at step 5, so a poll that waited for it would fail.
-    held = {"async_save": True, "use_persistent_ckpt_worker": False, "faults": {"hold": "iter_0000003"}}
+    held = {"async_save": True, "faults": {"hold": "iter_0000003"}}
     return {
         "sync": bridge(tmp_path_factory.mktemp("sync"), "script", ranks=2).succeeded(),
         "async": bridge(tmp_path_factory.mktemp("async"), ranks=2, **held).succeeded(),
@@ -44,17 +44,37 @@ def test_saves_are_ours_and_logged_and_stock_resumes(
     assert host_rows(resumed.succeeded(), "lm loss") == losses[3:]
 
 
-def test_loads_are_verified_and_logged(bridge: Runner, runs: dict[str, Run], tmp_path: Path) -> None:
-    flip_weight(runs["sync"].copy_to(tmp_path).checkpoints / "iter_0000007", "linear_fc1.weight")
-    failed = bridge(tmp_path, ranks=2)
-    assert all(e.startswith("DamagedCheckpointError") and "linear_fc1.weight" in e for e in failed.errors)
-    assert [alert.title for alert in failed.wandb.alerts] == ["Resume failed"]
+def test_resume_falls_back_past_a_torn_tracker_and_a_flipped_weight(
+    bridge: Runner, runs: dict[str, Run], tmp_path: Path
+) -> None:
+    checkpoints = runs["sync"].copy_to(tmp_path).checkpoints
+    (checkpoints / "latest_train_state.pt").write_bytes(b"")
+    flip_weight(checkpoints / "iter_0000007", "linear_fc1.weight")
+    (checkpoints / "iter_0000006/train_state.pt").unlink()  # as after a kill in the middle of its commit
+    run = bridge(tmp_path, ranks=2).succeeded()
+    assert host_rows(run, "lm loss") == host_rows(runs["sync"], "lm loss")[3:]
+    (alert,) = run.wandb.alerts
+    assert alert.title == "Fell back to the newest whole checkpoint"
+    assert all(part in alert.text for part in ("is empty", "linear_fc1.weight", "train_state.pt is missing"))
+    (load,) = run.rows("load_s")
+    assert load["step"] == 3 and load["load_s"] > 0 and load["load_bytes"] > 0
 
-    run = bridge(tmp_path, ranks=2, ckpt_step=6).succeeded()
-    assert host_rows(run, "lm loss") == host_rows(runs["sync"], "lm loss")[6:]
-    assert [(row["step"], row["load_s"] > 0, row["load_bytes"] > 0) for row in run.rows("load_s")] == [
-        (6, True, True)
-    ]
+
+@pytest.mark.parametrize(
+    ("options", "reason"),
+    [
+        ({"ckpt_step": 7}, "linear_fc1.weight"),
+        ({"variables": {"FAST_CKPT_FALLBACK": "0"}}, "Fallback is off"),
+    ],
+    ids=["named", "off"],
+)
+def test_damage_without_a_fallback_is_an_error(
+    bridge: Runner, runs: dict[str, Run], tmp_path: Path, options: dict, reason: str
+) -> None:
+    flip_weight(runs["sync"].copy_to(tmp_path).checkpoints / "iter_0000007", "linear_fc1.weight")
+    run = bridge(tmp_path, ranks=2, **options)
+    assert all(error.startswith("DamagedCheckpointError") and reason in error for error in run.errors)
+    assert [alert.title for alert in run.wandb.alerts] == ["Resume failed"]
 
 
 def test_a_failed_save_stops_every_rank_and_moves_no_tracker(bridge: Runner, tmp_path: Path) -> None:
