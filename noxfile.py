@@ -93,15 +93,18 @@ def beside(environment: Environment, name: str, *arguments: str) -> str:
     return str(target)
 
 
+def nvrx_beside(environment: Environment) -> str:
+    # Its only wheel asks for a newer glibc than the parts that we use need.
+    wheel = ["--only-binary=:all:", f"--platform=manylinux_2_39_{platform.machine()}"]
+    return beside(environment, "nvrx", *wheel, f"nvidia-resiliency-ext=={NVRX}")
+
+
 @nox.session(tags=["matrix"])
 def training(session: nox.Session) -> None:
     """The flag and the strategies on the newest megatron-core, without NVRx and with it."""
     environment = with_megatron(session, MEGATRON)
     environment.test("tests/training", "tests/strategies", require="training")
-    # Its only wheel asks for a newer glibc than the parts that we use need.
-    wheel = ["--only-binary=:all:", f"--platform=manylinux_2_39_{platform.machine()}"]
-    nvrx = beside(environment, "nvrx", *wheel, f"nvidia-resiliency-ext=={NVRX}")
-    environment.test("-m", "nvrx", require="nvrx", PYTHONPATH=nvrx)
+    environment.test("-m", "nvrx", require="nvrx", PYTHONPATH=nvrx_beside(environment))
 
 
 @nox.session(name="training-oldest", tags=["matrix"])
@@ -121,6 +124,15 @@ def nemo2(session: nox.Session) -> None:
     # The tests marked nvrx are for a newer NVRx than NeMo 2 brings.
     environment.test("tests/strategies", "-m", "not nvrx")
     environment.test("-m", "nemo2", require="nemo2")
+
+
+@nox.session(tags=["matrix"])
+def bridge(session: nox.Session) -> None:
+    """Megatron Bridge, whose async save needs NVRx."""
+    environment = with_megatron(session, MEGATRON)
+    packages = beside(environment, "bridge", "--no-compile", "-r", "requirements/bridge.txt")
+    path = os.pathsep.join([packages, nvrx_beside(environment)])
+    environment.test("tests/nemo_plugin", "-m", "bridge", require="bridge", PYTHONPATH=path)
 
 
 @nox.session(tags=["versions"])
