@@ -18,6 +18,7 @@ from nemo.collections.llm.gpt.data.mock import _MockGPTDataset
 from nemo.collections.llm.gpt.model.base import local_layer_spec
 
 SEQUENCE_LENGTH = 16
+BATCH_SIZE = 4
 
 
 class Tokenizer(nl.io.IOMixin):
@@ -27,10 +28,17 @@ class Tokenizer(nl.io.IOMixin):
         self.vocab_size = vocab_size
 
 
+class SameBatches(_MockGPTDataset):
+    """NeMo's mock data does not resume its position, which then makes no difference."""
+
+    def __getitem__(self, index: int) -> dict[str, torch.Tensor]:
+        return super().__getitem__(index % BATCH_SIZE)
+
+
 class Data(llm.MockDataModule):
     def setup(self, stage: str = "") -> None:
         # NeMo's own passes `create_attention_mask` as the seed, and attention without TE needs the mask.
-        dataset = _MockGPTDataset(self.tokenizer, "mock", 400, SEQUENCE_LENGTH, create_attention_mask=True)
+        dataset = SameBatches(self.tokenizer, "mock", 400, SEQUENCE_LENGTH, create_attention_mask=True)
         self._train_ds = self._validation_ds = self._test_ds = dataset
 
 
@@ -81,7 +89,9 @@ def train_arguments(directory: str, steps: int, callbacks: list[Callback], **str
     optimizer = OptimizerConfig(optimizer="adam", lr=1e-2, clip_grad=0.0, use_distributed_optimizer=False)
     return {
         "model": model(),
-        "data": Data(SEQUENCE_LENGTH, Tokenizer(), micro_batch_size=2, global_batch_size=4, num_workers=0),
+        "data": Data(
+            SEQUENCE_LENGTH, Tokenizer(), micro_batch_size=2, global_batch_size=BATCH_SIZE, num_workers=0
+        ),
         "trainer": nl.Trainer(strategy=megatron, callbacks=callbacks, **trainer_arguments(steps)),
         "log": nl.NeMoLogger(log_dir=directory, name="gpt", wandb=wandb, ckpt=checkpointing),
         "optim": nl.MegatronOptimizerModule(optimizer),
