@@ -7,8 +7,6 @@ import time
 import zipfile
 from pathlib import Path
 
-import torch.distributed.checkpoint as dcp
-
 # A job sets this to let held writes go on.
 release = threading.Event()
 
@@ -45,9 +43,11 @@ def flip_weight(checkpoint: Path, key: str = "") -> None:
         largest = max(tensors, key=lambda member: member.file_size)
         path, offset = checkpoint, largest.header_offset + largest.file_size // 2
     else:
-        places = dcp.FileSystemReader(checkpoint).read_metadata().storage_data
-        place = max((p for index, p in places.items() if key in index.fqn), key=lambda p: p.length)
-        path, offset = checkpoint / place.relative_path, place.offset + place.length // 2
+        from megatron_plugin.engine.index import read_index  # not at the top: stock ranks import this module
+
+        entries = [entry for name, entry in read_index(str(checkpoint)).tensors.items() if key in name]
+        place = max((c.extent for entry in entries for c in entry.chunks.values()), key=lambda p: p.length)
+        path, offset = checkpoint / place.file, place.offset + place.length // 2
     with open(path, "r+b") as file:
         byte = os.pread(file.fileno(), 1, offset)
         os.pwrite(file.fileno(), bytes([byte[0] ^ 1]), offset)

@@ -15,6 +15,7 @@ import hydra
 import torch
 import torch.utils.tensorboard
 from lightning.pytorch.plugins.io import TorchCheckpointIO
+from lightning.pytorch.strategies import SingleDeviceStrategy
 from nemo.collections.common.callbacks import EMA  # noqa: F401
 from nemo.utils.trainer_utils import resolve_trainer_cfg
 from omegaconf import OmegaConf
@@ -29,6 +30,11 @@ class OwnIO(TorchCheckpointIO):
         torch.save(checkpoint | {"written_by": "OwnIO"}, path)
 
 
+class OwnStrategy(SingleDeviceStrategy):
+    def save_checkpoint(self, checkpoint: Any, filepath: Any, storage_options: Any = None) -> None:
+        torch.save(checkpoint | {"written_by": "OwnStrategy"}, filepath)
+
+
 def train(
     directory: str,
     plugin: bool,
@@ -38,14 +44,16 @@ def train(
     steps: int = 5,
     overrides: Sequence[str] = (),
     ckpt_path: str | None = None,
-    own_io: bool = False,
+    own: str | None = None,
     save_after_fit: bool = False,
 ) -> None:
     settings = [f"exp_manager.exp_dir={directory}", f"trainer.max_steps={steps}", *overrides]
     with hydra.initialize_config_dir(HERE, version_base=None):
         trainer, model = example.build(hydra.compose(config, settings + ["fast_ckpt=null"] * (not plugin)))
-    if own_io:
+    if own == "OwnIO":
         trainer.strategy.checkpoint_io = OwnIO()
+    if own == "OwnStrategy":
+        trainer.strategy.__class__ = OwnStrategy  # NeMo's YAML takes no class of ours
     model.on_train_start = lambda: seen.update(first_step=trainer.global_step)
     trainer.fit(model, ckpt_path=ckpt_path)
     weights = model.state_dict().items()

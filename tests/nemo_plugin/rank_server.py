@@ -21,6 +21,7 @@ import torch
 from tests.nemo_plugin import faults
 
 HANG_S = 180
+_USED_BY_EVERY_RANK = ("wandb", "torch._dynamo", "torch.distributed.checkpoint.state_dict")
 
 
 def _free_port() -> int:
@@ -69,7 +70,7 @@ def serve(module: str) -> None:
     answers = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # frameworks print as they are imported
     jobs = importlib.import_module(module)
-    for name in ("wandb", "torch._dynamo"):  # or each rank would, on first use
+    for name in _USED_BY_EVERY_RANK:
         importlib.import_module(name)
     gc.freeze()  # or each rank would copy the whole heap, by collecting it
     sys.stdout.flush()

@@ -127,12 +127,14 @@ def test_a_failed_save_stops_every_rank(nemo: Runner, tmp_path: Path, options: d
     assert nemo(tmp_path, plugin=False, **options, **TRUSTING).succeeded().seen[0]["first_step"] == 2
 
 
-def test_an_unknown_io_is_only_timed(nemo: Runner, tmp_path: Path) -> None:
-    run = nemo(tmp_path, own_io=True).succeeded()
+@pytest.mark.parametrize("own", ["OwnIO", "OwnStrategy"])
+def test_an_unknown_way_of_saving_is_only_timed(nemo: Runner, tmp_path: Path, own: str) -> None:
+    run = nemo(tmp_path, own=own).succeeded()
     assert_logged(run, [2, 2, 4, 4, 5, 5])
     assert {save["backend"] for save in run.log("save")} == {"stock"}
-    assert run.outputs[0].count("with OwnIO is not a way of saving that fast-ckpt knows") == 1
-    assert torch.load(run.last, weights_only=False)["written_by"] == "OwnIO"
+    (warning,) = [line for line in run.outputs[0].splitlines() if "not a way of saving" in line]
+    assert own in warning
+    assert torch.load(run.last, weights_only=False)["written_by"] == own
 
 
 def test_nemo_refuses_the_callback_under_trainer_callbacks(nemo: Runner, tmp_path: Path) -> None:
@@ -185,6 +187,16 @@ def test_fsdp2_saves_through_our_writer(fsdp: Run) -> None:
     assert_logged(fsdp, [2, 2, 4, 4, 5])
     assert all(save["backend"] in OURS and save["ranks"] == 2 for save in fsdp.log("save"))
     assert [ranks_with_our_files(path) for path in fsdp.checkpoints.glob("*.ckpt")] == [{0, 1}] * 3
+
+
+def test_fsdp2_saves_and_loads_one_file_on_request(nemo: Runner, stock_fsdp: Run, tmp_path: Path) -> None:
+    options = {"overrides": ["+trainer.strategy.save_distributed_checkpoint=false", NO_WANDB], **FSDP}
+    run = nemo(tmp_path, **options).succeeded()
+    assert run.last.is_file() and {save["backend"] for save in run.log("save")} <= OURS
+    assert [save["step"] for save in run.log("save")] == [2, 2, 4, 4, 5]
+    resumed = nemo(tmp_path, steps=7, **options, **TRUSTING)
+    assert_same_weights(resumed, stock_fsdp)
+    assert [load["step"] for load in resumed.log("load")] == [5]
 
 
 def test_stock_resumes_fsdp2(nemo: Runner, fsdp: Run, stock_fsdp: Run, tmp_path: Path) -> None:
