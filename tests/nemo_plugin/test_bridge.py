@@ -5,7 +5,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import pytest
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from megatron_plugin.engine.trackers import Position, read_tracker
 from tests.nemo_plugin.faults import flip_weight
 from tests.nemo_plugin.runs import Run, Runner, assert_logged, host_rows, ranks_with_our_files
 
@@ -37,6 +39,8 @@ def test_saves_are_ours_and_logged_and_stock_resumes(
     assert [save["asynchronous"] for save in run.log("save")] == [case == "async"] * 3
     assert [ranks_with_our_files(path) for path in run.checkpoints.glob("iter_*")] == [{0, 1}] * 3
     assert (run.checkpoints / "latest_checkpointed_iteration.txt").read_text() == "7"
+    scalars = EventAccumulator(str(run.directory / "tensorboard")).Reload().Scalars("ckpt/blocked_s")
+    assert [scalar.step for scalar in scalars] == [3, 6, 7]
     losses = host_rows(run, "lm loss")
     assert [step for step, _ in losses] == [1, 2, 3, 4, 5, 6, 7]
 
@@ -49,6 +53,7 @@ def test_resume_falls_back_past_a_torn_tracker_and_a_flipped_weight(
 ) -> None:
     checkpoints = runs["sync"].copy_to(tmp_path).checkpoints
     (checkpoints / "latest_train_state.pt").write_bytes(b"")
+    (tmp_path / "old tracker").hardlink_to(checkpoints / "latest_train_state.pt")
     flip_weight(checkpoints / "iter_0000007", "linear_fc1.weight")
     (checkpoints / "iter_0000006/train_state.pt").unlink()  # as after a kill in the middle of its commit
     run = bridge(tmp_path, ranks=2).succeeded()
@@ -58,20 +63,22 @@ def test_resume_falls_back_past_a_torn_tracker_and_a_flipped_weight(
     assert all(part in alert.text for part in ("is empty", "linear_fc1.weight", "train_state.pt is missing"))
     (load,) = run.rows("load_s")
     assert load["step"] == 3 and load["load_s"] > 0 and load["load_bytes"] > 0
+    assert not (tmp_path / "old tracker").read_bytes(), "the tracker was rewritten in place"
+    assert read_tracker(str(checkpoints), "latest_train_state.pt") == Position(7)
 
 
-@pytest.mark.parametrize(
-    ("options", "reason"),
-    [
-        ({"ckpt_step": 7}, "linear_fc1.weight"),
-        ({"variables": {"FAST_CKPT_FALLBACK": "0"}}, "Fallback is off"),
-    ],
-    ids=["named", "off"],
-)
+@pytest.mark.parametrize("case", ["named", "off", "all damaged"])
 def test_damage_without_a_fallback_is_an_error(
-    bridge: Runner, runs: dict[str, Run], tmp_path: Path, options: dict, reason: str
+    bridge: Runner, runs: dict[str, Run], tmp_path: Path, case: str
 ) -> None:
-    flip_weight(runs["sync"].copy_to(tmp_path).checkpoints / "iter_0000007", "linear_fc1.weight")
+    checkpoints = runs["sync"].copy_to(tmp_path).checkpoints
+    for path in checkpoints.glob("iter_*" if case == "all damaged" else "iter_0000007"):
+        flip_weight(path, "linear_fc1.weight")
+    options, reason = {
+        "named": ({"ckpt_step": 7}, "linear_fc1.weight"),
+        "off": ({"variables": {"FAST_CKPT_FALLBACK": "off"}}, "Fallback is off"),
+        "all damaged": ({}, "there is no whole checkpoint"),
+    }[case]
     run = bridge(tmp_path, ranks=2, **options)
     assert all(error.startswith("DamagedCheckpointError") and reason in error for error in run.errors)
     assert [alert.title for alert in run.wandb.alerts] == ["Resume failed"]
