@@ -20,7 +20,8 @@ _MAX_WRITERS = 1024
 def _backend(value: object) -> str:
     name = values.word(value)
     if name not in BACKENDS:
-        raise ValueError(f"one of {', '.join(BACKENDS)}; the nearest is {values.nearest(name, BACKENDS)}")
+        hint = f"; the nearest is {values.nearest(name, BACKENDS)}" if name else ""
+        raise ValueError(f"one of {', '.join(BACKENDS)}{hint}")
     return name
 
 

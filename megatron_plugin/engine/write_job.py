@@ -91,6 +91,18 @@ class WriteJob:
         """Each payload's CRC-32, once `done`."""
         return self._sealer.crcs
 
+    @property
+    def settings(self) -> dict[str, object]:
+        """What the automatic settings came to."""
+        return {
+            "backend": "direct" if self._direct else "buffered",
+            "writers": self._workers.threads.writers,
+            "intra_op_parallelism": self._workers.threads.intra_op,
+            "block_size": self._pipeline.block_size,
+            "files_per_rank": len(self._outputs),
+            "staging_limit": self._pipeline.staging_limit,
+        }
+
     def advance(self, seconds: float, *, until_done: bool = True) -> None:
         """Work or wait for about `seconds` at most, and fail if nothing has moved for `timeout`."""
         deadline = time.monotonic() + seconds

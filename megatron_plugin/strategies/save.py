@@ -9,7 +9,7 @@ from typing import Any
 from .. import ranks
 from ..config import FastCkptConfig
 from ..engine import tensors
-from ..engine.backends import Target, is_url
+from ..engine.backends import is_url
 from ..engine.checkup import COMMON_FILE, FORMAT_FILE
 from ..engine.commit import Commit
 from ..engine.metadata import METADATA, data_file_name, new_tag
@@ -182,7 +182,6 @@ class FastSaveStrategy(compat.StockSaveStrategy):
                 self._plan, sources = make_plan(
                     shards, context, self._pipeline, target, validate=check, wrapper=wrapper, doing=doing
                 )
-            self._note_settings(target)
         assert self._plan
         layout, image = self._plan.layout, self._plan.metadata
         phases.backend, phases.plan_s = target.backend, time.monotonic() - started
@@ -190,7 +189,9 @@ class FastSaveStrategy(compat.StockSaveStrategy):
         def make_job() -> WriteJob:
             names = (data_file_name(ranks.rank(), file, tag) for file in range(len(layout.file_sizes)))
             paths = [os.path.join(directory, name) for name in names]
-            return WriteJob(self._pipeline, target, layout, sources, paths, snapshot=snapshot)
+            job = WriteJob(self._pipeline, target, layout, sources, paths, snapshot=snapshot)
+            reporter.effective_settings = job.settings
+            return job
 
         def make_commit() -> Commit:
             assert image
@@ -202,16 +203,6 @@ class FastSaveStrategy(compat.StockSaveStrategy):
         if snapshot and not self.config.keep_staging:
             self.release()
         return save
-
-    def _note_settings(self, target: Target) -> None:
-        threads = self._pipeline.workers(target.storage).threads
-        reporter.effective_settings = {
-            "backend": target.backend,
-            "writers": threads.writers,
-            "intra_op_parallelism": threads.intra_op,
-            "block_size": self._pipeline.block_size,
-            "staging_limit": self._pipeline.staging_limit,
-        }
 
 
 def _preprocessed(state: dict[str, Any], directory: Directory) -> _Preparation:

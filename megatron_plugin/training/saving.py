@@ -52,12 +52,12 @@ class _TimedSave(TimedSave):
     def held(self, function: Callable[..., object]) -> Callable[..., None]:
         return lambda *args, **kwargs: self._held.append(functools.partial(function, *args, **kwargs))
 
-    def conclude(self) -> SaveRecord:
+    def conclude(self, *, alone: bool = False) -> SaveRecord:
         self.watch.mark_durable()
         with self.watch.blocking():
             while self._held:
                 self._held.pop(0)()
-        return super().conclude()
+        return super().conclude(alone=alone)
 
 
 class Saving:

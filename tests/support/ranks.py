@@ -1,7 +1,9 @@
 """Runs a test function on real gloo ranks, forked from a server that has the slow imports done."""
 
+import contextlib
 import multiprocessing
 import os
+import signal
 import tempfile
 import time
 import traceback
@@ -18,6 +20,7 @@ _context.set_forkserver_preload(
 
 
 def _rank_main(function, rank, size, store, arguments, pipe):
+    os.setpgid(0, 0)  # stock's writer starts helpers, which must end with the rank
     torch.set_num_threads(1)
     store = dist.FileStore(store, size)
     dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=timedelta(seconds=120))
@@ -51,6 +54,8 @@ class Ranks:
     def __exit__(self, *_):
         for process in self.processes:
             process.kill()
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
         for process in self.processes:
             process.join()
         self._directory.cleanup()

@@ -15,12 +15,13 @@ from ... import values
 from ...config import FastCkptConfig
 from ...errors import FastCkptError
 from ...timing.record import format_bytes
+from ..options import typed
 
 _STATES, _PARTS = ("dense", "moe"), ("save", "async", "load", "file")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    count, size = _checked(values.count), _checked(values.size)
+    count, size = typed(values.count), typed(values.size)
     parser.add_argument("directory", metavar="DIR", help="on the storage to measure; nothing is left in it")
     parser.add_argument(
         "--quick", action="store_true", help="small states: shows that it works, not how fast"
@@ -93,16 +94,6 @@ def _run_ranks(arguments: argparse.Namespace, scratch: str) -> None:
             process.wait()
 
 
-def _checked(parse: Callable[[str], Any]) -> Callable[[str], Any]:
-    def checked(text: str) -> Any:
-        try:
-            return parse(text)
-        except ValueError as error:
-            raise argparse.ArgumentTypeError(f"expected {error}, not {text!r}") from None
-
-    return checked
-
-
 def _some_of(names: Sequence[str]) -> Callable[[str], Any]:
     def parse(text: str) -> list[str]:
         chosen = list(dict.fromkeys(map(values.word, text.split(","))))
@@ -110,4 +101,4 @@ def _some_of(names: Sequence[str]) -> Callable[[str], Any]:
             raise ValueError(f"some of {','.join(names)}")
         return chosen
 
-    return _checked(parse)
+    return typed(parse)

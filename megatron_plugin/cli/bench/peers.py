@@ -18,8 +18,11 @@ _FAST_PERSIST_BUFFER_BYTES = 64 << 20
 
 def _synced(write: Callable[[str], object]) -> Callable[[str], Action]:
     def ready(directory: str) -> Action:
-        path = rank_file(directory, ".pt")
-        return lambda: [write(path), files.sync_file(path)]
+        def action() -> None:
+            write(path := rank_file(directory, ".pt"))
+            files.sync_file(path)
+
+        return action
 
     return ready
 

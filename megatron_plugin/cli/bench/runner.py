@@ -15,6 +15,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.distributed.checkpoint import CheckpointException
 
 from ...errors import FastCkptError, describe
 from .contender import Contender, Figures, State
@@ -41,7 +42,7 @@ def compete(
             _clear(directory)
             try:
                 runs[index].append(_time(contender, directory))
-            except (Exception, dist.checkpoint.CheckpointException) as error:
+            except (Exception, CheckpointException) as error:
                 if contender.name.startswith("ours") or dist.get_world_size() > 1:
                     raise
                 failures[index] = describe(error).splitlines()[0]
