@@ -59,6 +59,7 @@ def train(
     steps: int = 5,
     settings: dict[str, Any] | None = None,
     wandb: bool = True,
+    saves: bool = True,
     link: bool = False,
     recipe: bool = False,
     own_io: bool = False,
@@ -79,7 +80,9 @@ def train(
         arguments["trainer"] = fiddle.build(trainer)
     arguments["trainer"].callbacks.append(Observer(seen))
     arguments["log"].wandb = arguments["log"].wandb if wandb else None
-    arguments["log"].ckpt.save_last = "link" if link else True
+    arguments["log"].ckpt.save_last = "link" if link else saves
+    if not saves:  # stock's first save takes longer than the rest of a run
+        arguments["log"].ckpt._every_n_epochs = 0
     arguments["resume"].resume_from_path = resume_from_path
     if own_io:
         arguments["trainer"].strategy.checkpoint_io = OwnIO()

@@ -22,6 +22,7 @@ OURS = {"direct", "buffered"}
 STEPS = [2, 2, 4, 4, 5]  # top-k and `-last` of each validation, and the save after `on_train_end`
 FELL_BACK = "Fell back to the newest whole checkpoint"
 SYNC = {"ckpt_async_save": False}
+STOCK_RESUME = {"plugin": False, "wandb": False, "saves": False} | SYNC
 TP2 = {"ranks": 2, "tensor_model_parallel_size": 2}
 CASES = {
     "sync": SYNC | {"faults": {"delay_s": 0.2}},
@@ -76,7 +77,7 @@ def test_stock_resumes_to_identical_weights(
 ) -> None:
     ranks = len(runs[case].seen)
     runs[case].copy_to(tmp_path)
-    resumed = nemo(tmp_path, plugin=False, steps=7, wandb=False, **SYNC, **TP2 if ranks == 2 else {})
+    resumed = nemo(tmp_path, steps=7, **STOCK_RESUME, **TP2 if ranks == 2 else {})
     assert_same_weights(resumed, stock[ranks])
     assert resumed.seen[0]["first_step"] == 5
 
@@ -111,7 +112,7 @@ def test_a_failed_save_stops_every_rank(nemo: Runner, tmp_path: Path, options: d
     assert [row["step"] for row in run.rows("failed")] == [4]
     assert [alert.title for alert in run.wandb.alerts] == ["Checkpoint save failed"]
 
-    resumed = nemo(tmp_path, plugin=False, steps=3, wandb=False, **SYNC, **TP2)
+    resumed = nemo(tmp_path, steps=3, **STOCK_RESUME, **TP2)
     assert resumed.succeeded().seen[0]["first_step"] == 2
 
 
@@ -127,7 +128,7 @@ def test_peft_saves_through_our_writer_and_falls_back(
     assert [load["path"] for load in run.log("load")] == [base]
 
     flip_weight(run.last / "weights", "linear_qkv.bias")
-    resumed = nemo(tmp_path, peft_on=base, wandb=False)
+    resumed = nemo(tmp_path, peft_on=base, wandb=False, ckpt_parallel_load=False)
     assert_same_weights(resumed, run)
     assert resumed.seen[0]["first_step"] == 4 and FELL_BACK in resumed.outputs[0]
 
@@ -139,9 +140,14 @@ def test_an_unknown_io_is_only_timed(nemo: Runner, tmp_path: Path) -> None:
     assert run.outputs[0].count("with OwnIO is not a way of saving that fast-ckpt knows") == 1
 
 
-def test_the_stock_backend_is_timed_in_the_examples_async_run(nemo: Runner, tmp_path: Path) -> None:
-    variables = {"FAST_CKPT_BACKEND": "stock"}
-    run = nemo(tmp_path, "script", arguments=["--async-save", "--steps=1"], variables=variables).succeeded()
+def test_the_example(nemo: Runner, tmp_path: Path) -> None:
+    run = nemo(tmp_path, "script", arguments=["--async-save", "--steps=1"]).succeeded()
+    assert_logged(run, [1])
+    assert ranks_with_our_files(run.last / "weights") == {0}
+
+
+def test_an_async_save_by_the_stock_backend_is_timed(nemo: Runner, tmp_path: Path) -> None:
+    run = nemo(tmp_path, steps=1, variables={"FAST_CKPT_BACKEND": "stock"}).succeeded()
     assert_logged(run, [1])
     assert not ranks_with_our_files(run.last / "weights") and not list(run.checkpoints.glob("*-unfinished"))
 
