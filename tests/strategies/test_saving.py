@@ -215,32 +215,29 @@ def test_megatrons_options_keep_their_meaning(tmp_path):
         assert not (tmp_path / "integrity.json").exists()
 
 
+def flat_range(values, start, stop):
+    shape, flat = (4, 6), slice(start, stop)
+    shard = ShardedTensor("w", values[flat], values.dtype, shape, shape, (0, 0), (1, 1), flattened_range=flat)
+    return {"w": shard}
+
+
+def flattened_ranges(rank, directory):
+    values, strategy = torch.arange(24.0), small_blocks()
+    saved, wanted = ((0, 10), (10, 24), (24, 24))[rank], ((0, 5), (5, 20), (20, 24))[rank]
+    for step in range(2):
+        values += 1
+        save_and_time(flat_range(values, *saved), directory, step=step, strategy=strategy)
+    for loader in (None, FastLoadStrategy()):
+        loaded = load(flat_range(torch.zeros(24), *wanted), directory, loader)
+        assert loaded["w"].equal(values[slice(*wanted)])
+
+
 def test_flattened_ranges_where_megatron_has_them(tmp_path):
-    values = torch.arange(24.0)
-
-    def ranges(flat, cuts):
-        return {
-            str(start): ShardedTensor(
-                "w",
-                flat[start:stop],
-                flat.dtype,
-                (4, 6),
-                (4, 6),
-                (0, 0),
-                (1, 1),
-                flattened_range=slice(start, stop),
-            )
-            for start, stop in cuts
-        }
-
     if compat.VERSION >= (0, 16):
         with pytest.raises(compat.CheckpointingException, match="flattened_range"):
-            ranges(values, [(0, 24)])
-        return
-    save_and_time(ranges(values, [(0, 10), (10, 24), (24, 24)]), tmp_path, step=1, strategy=small_blocks())
-    for loader in (None, FastLoadStrategy()):
-        loaded = load(ranges(torch.zeros(24), [(0, 5), (5, 24)]), tmp_path, loader)
-        assert torch.cat([loaded["0"], loaded["5"]]).equal(values)
+            flat_range(torch.zeros(24), 0, 24)
+    else:
+        on_ranks(flattened_ranges, 3, tmp_path)
 
 
 @pytest.mark.parametrize(
