@@ -138,11 +138,10 @@ def clean_content_metadata(content_metadata: Any) -> Any:
     return getattr(utils, "_clean_metadata_for_serialization", lambda same: same)(content_metadata)
 
 
-def validate(shards: list[Any], common: Any) -> None:
-    """Collective, but raises on rank 0 alone."""
-    validation.validate_sharding_integrity(
-        validation.determine_global_metadata(shards)[1], common_state_dict=common
-    )
+def validate(shards: list[Any] | None, common: Any) -> None:
+    """Collective, but raises on rank 0 alone. Either part may be None, on all ranks."""
+    everywhere = [] if shards is None else validation.determine_global_metadata(shards)[1]
+    validation.validate_sharding_integrity(everywhere, common_state_dict=common)
 
 
 def distribute(wrapper: Any, shards: list[Any]) -> None:
@@ -192,10 +191,14 @@ def stock_load_with(reader: object) -> Callable[..., Any]:
     return rebound(StockLoadStrategy.load, _get_filesystem_reader=lambda *args, **kwargs: reader)
 
 
-def load_with_common_state(read: Callable[[], Any]) -> Callable[..., Any]:
-    """`dist_checkpointing.load`, getting the common state from `read`, not from torch's reader."""
-    if not COMMON_STATE_IS_IN_DCP:
-        return dist_checkpointing.load
-    return rebound(
-        dist_checkpointing.serialization.load, load_common_state_dict=lambda *args, **kwargs: read()
-    )
+def load_with(read_common: Callable[[], Any], inspect_state: Callable[[Any], None]) -> Callable[..., Any]:
+    """`dist_checkpointing.load`, with our common state, and showing us the state where it would validate."""
+
+    def check(state: Any, *args: Any, **kwargs: Any) -> Any:
+        inspect_state(state)
+        return validation.validate_integrity_and_strict_load(state, *args, **kwargs)
+
+    replacements: dict[str, Any] = {"validate_integrity_and_strict_load": check}
+    if COMMON_STATE_IS_IN_DCP:
+        replacements["load_common_state_dict"] = lambda *args, **kwargs: read_common()
+    return rebound(dist_checkpointing.serialization.load, **replacements)

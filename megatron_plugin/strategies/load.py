@@ -26,6 +26,7 @@ from . import compat
 from .compat import mapping
 from .plan import stored_shape
 from .shards import Shards, split
+from .validation import validate
 
 
 class FastLoadStrategy(compat.StockLoadStrategy):
@@ -115,13 +116,23 @@ def load_whole(state: dict[str, Any], directory: Any, given: Any, **options: Any
     strategy, path = getattr(given, "base_strategy", given), os.fspath(directory)
     if is_url(path) or strategy.config.backend == "stock":
         return compat.dist_checkpointing.load(state, directory, given, **options)
+    # Our validation spans the world, so a subgroup's stays with Megatron.
+    validating = options.get("validate_access_integrity", True) and options.get("process_group") is None
+    if validating:
+        options["validate_access_integrity"] = False
+
+    def check(expanded: dict[str, Any]) -> None:
+        if validating:
+            shards = split(expanded)[0]
+            validate(shards.tensors + shards.objects)
+
     with gc_paused():
         opened, error = ranks.attempt(lambda: _open(path))
         strategy._agree(error, path)
         assert opened
         strategy._opened[path], common = opened
         try:
-            load = compat.load_with_common_state(lambda: _common_state(path, common))
+            load = compat.load_with(lambda: _common_state(path, common), check)
             return load(state, directory, given, **options)
         finally:
             strategy._opened.clear()

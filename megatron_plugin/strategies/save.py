@@ -19,7 +19,7 @@ from ..engine.write_job import WriteJob
 from ..notices import warn_once
 from ..timing.reporter import reporter
 from ..timing.stopwatch import Phases
-from . import compat
+from . import compat, validation
 from .compat import Request, mapping
 from .plan import Plan, make_plan
 from .queue import SaveQueue
@@ -112,7 +112,7 @@ class FastSaveStrategy(compat.StockSaveStrategy):
 
         def validate(shards: list[Any], common: Any) -> None:
             preprocess = options.get("preprocess_common_before_consistancy_check")
-            compat.validate(shards, preprocess(common) if preprocess else common)
+            validation.validate(shards, preprocess(common) if preprocess else common)
 
         save = self._start(
             prepare,
