@@ -13,7 +13,6 @@ from megatron_plugin import ranks
 from megatron_plugin.engine import tensors
 from megatron_plugin.engine.dcp_reader import FastReader
 from megatron_plugin.engine.dcp_writer import FastWriter
-from megatron_plugin.engine.pipeline import shared_pipeline
 from megatron_plugin.errors import FastCkptError, LoadError, SaveError
 
 from . import lightning_hooks, stored
@@ -58,10 +57,7 @@ class Fsdp(SingleFile):
         with _as_our_error(doing, SaveError):
             dcp.save(shards, storage_writer=writer)
         if self.saves.current and writer.job:
-            backend = shared_pipeline(self.config).target(directory).backend
-            note_job(
-                self.saves.current.watch.phases, writer.job, backend, started=started, ended=time.monotonic()
-            )
+            note_job(self.saves.current.watch.phases, writer.job, started=started, ended=time.monotonic())
 
     def _read_shards(self, state: dict[str, Any], path: Any) -> None:
         reader = FastReader(path, self.config)

@@ -5,7 +5,7 @@ from typing import Any
 
 from megatron_plugin.notices import warn_once
 from megatron_plugin.strategies import compat
-from megatron_plugin.strategies.load import FastLoadStrategy
+from megatron_plugin.strategies.load import FastLoadStrategy, load_whole
 from megatron_plugin.strategies.save import FastSaveStrategy
 
 from . import nemo_hooks, stored
@@ -81,15 +81,14 @@ class MegatronIO(Way):
         self, sharded_state_dict: Any, checkpoint_dir: str, sharded_strategy: Any, **options: Any
     ) -> Any:
         """Stands in for `dist_checkpointing.load`."""
-        ours = FastLoadStrategy(self.config, collective=True)
+        ours, load = FastLoadStrategy(self.config, collective=True), load_whole
         if stored.is_zarr(checkpoint_dir):
+            load = compat.dist_checkpointing.load
             warn_once(f"{checkpoint_dir} is in the zarr format; Megatron's own reader loads it, unchecked")
         elif hasattr(sharded_strategy, "base_strategy"):  # the fully parallel load
             sharded_strategy.base_strategy = ours
         else:
             sharded_strategy = ours
-        loaded = compat.dist_checkpointing.load(
-            sharded_state_dict, checkpoint_dir, sharded_strategy, **options
-        )
+        loaded = load(sharded_state_dict, checkpoint_dir, sharded_strategy, **options)
         self.bytes_read += ours.nbytes
         return loaded

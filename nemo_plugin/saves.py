@@ -7,6 +7,7 @@ from typing import Any
 from megatron_plugin import ranks
 from megatron_plugin.config import FastCkptConfig
 from megatron_plugin.engine.write_job import WriteJob
+from megatron_plugin.timing.reporter import reporter
 from megatron_plugin.timing.stopwatch import Phases
 from megatron_plugin.timing.timed_save import TimedSave
 
@@ -50,9 +51,10 @@ class Saves:
             return original(model, save_path, *args, **kwargs)
 
 
-def note_job(phases: Phases, job: WriteJob, backend: str, *, started: float, ended: float) -> None:
+def note_job(phases: Phases, job: WriteJob, *, started: float, ended: float) -> None:
     """Fill in the phases of a sync save: what came before its job is planning, and what came after commit."""
-    phases.backend, phases.bytes, phases.written_at = backend, job.layout.nbytes, job.finished_at
+    reporter.effective_settings = job.settings
+    phases.backend, phases.bytes, phases.written_at = job.backend, job.layout.nbytes, job.finished_at
     phases.stage_s, phases.write_s = job.stage_s, job.write_s
     phases.plan_s = max(0.0, job.finished_at - job.write_s - started)
     phases.commit_s = ended - job.finished_at

@@ -47,10 +47,9 @@ class SingleFile(Way):
             started, pipeline = time.monotonic(), shared_pipeline(self.config)
             try:
                 job = save_file(checkpoint, location, pipeline)
-                backend = pipeline.target(os.path.dirname(location)).backend
             except OSError as error:
                 raise SaveError(f"saving {location} failed: {describe(error)}") from error
-            note_job(timed.watch.phases, job, backend, started=started, ended=time.monotonic())
+            note_job(timed.watch.phases, job, started=started, ended=time.monotonic())
 
 
 def has_stock_io(strategy: Any) -> bool:

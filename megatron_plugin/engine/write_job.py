@@ -48,7 +48,7 @@ class WriteJob:
         *,
         snapshot: bool = False,
     ) -> None:
-        self.layout = layout
+        self.layout, self.backend = layout, target.backend
         self.error: BaseException | None = None
         self.wait_s = self.stage_s = self.write_s = 0.0
         self.finished_at = self._moved_at = self._writing_since = time.monotonic()
@@ -95,7 +95,7 @@ class WriteJob:
     def settings(self) -> dict[str, object]:
         """What the automatic settings came to."""
         return {
-            "backend": "direct" if self._direct else "buffered",
+            "backend": self.backend,
             "writers": self._workers.threads.writers,
             "intra_op_parallelism": self._workers.threads.intra_op,
             "block_size": self._pipeline.block_size,
