@@ -63,7 +63,8 @@ class FastCkptConfig:
     files_per_rank: int | None = _setting(None, values.count, "Data files that each rank writes, at most.")
     staging_limit: int | None = _setting(None, values.size, "Cap on each rank's host memory for blocks.")
     keep_staging: bool = _setting(True, values.switch, "Keep an async save's memory for the next save.")
-    timeout: float = _setting(600.0, values.duration, "Longest time without progress before a save fails.")
+    # Under Megatron's 10 minutes, after which NCCL's watchdog ends the job without naming a rank.
+    timeout: float = _setting(480.0, values.duration, "Longest time without progress before a save fails.")
     log_file: str | None = _setting(None, values.path, "The JSON Lines log; by default beside checkpoints.")
     fallback: bool = _setting(
         True, values.switch, "Resume from an older checkpoint if the newest is damaged."

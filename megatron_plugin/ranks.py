@@ -1,5 +1,6 @@
 """The few collectives that saving and loading need. All run on the calling thread."""
 
+import itertools
 import socket
 import time
 from collections.abc import Callable, Sequence
@@ -17,6 +18,7 @@ T = TypeVar("T")
 _AGREEMENT_WIDTH = 4
 _FAILURES_SHOWN = 4
 _ROLL_CALL_S = 3.0
+_roll_calls = itertools.count()
 
 
 def rank() -> int:
@@ -103,7 +105,7 @@ def _run(start: Callable[[], Any], doing: str, timeout: float | None, raises: ty
 
 def _roll_call() -> str:
     """Name the ranks that are gone. A broken collective can't, but the rendezvous store still works."""
-    key = "megatron_fast_ckpt/roll_call"
+    key = f"megatron_fast_ckpt/roll_call/{next(_roll_calls)}"
     try:
         store: Any = dist.distributed_c10d._get_default_store()
         store.append(key, f"{rank()},")

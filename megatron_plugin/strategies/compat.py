@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from torch.distributed.checkpoint import Metadata, SavePlan, WriteItem
 from torch.distributed.checkpoint.metadata import MetadataIndex
 
-from ..errors import FastCkptError
+from ..errors import DamagedCheckpointError, FastCkptError
 from ..notices import warn_once
 from ..rebind import rebound
 
@@ -199,6 +199,18 @@ def load_with(read_common: Callable[[], Any], inspect_state: Callable[[Any], Non
         return validation.validate_integrity_and_strict_load(state, *args, **kwargs)
 
     replacements: dict[str, Any] = {"validate_integrity_and_strict_load": check}
+    if hasattr(dist_checkpointing.serialization, "verify_integrity_manifest"):
+        replacements["verify_integrity_manifest"] = _verify_manifest
     if COMMON_STATE_IS_IN_DCP:
         replacements["load_common_state_dict"] = lambda *args, **kwargs: read_common()
     return rebound(dist_checkpointing.serialization.load, **replacements)
+
+
+def _verify_manifest(*args: Any, **kwargs: Any) -> None:
+    """Megatron raises one error, on all ranks, for damage, an I/O error and a missing manifest."""
+    try:
+        validation.verify_integrity_manifest(*args, **kwargs)
+    except CheckpointingException as error:
+        if "hash mismatch" in str(error):
+            raise DamagedCheckpointError(str(error)) from error
+        raise

@@ -39,11 +39,12 @@ class SaveQueue:
 
     def schedule_async_request(self, async_request: Any) -> int:
         stock_number = None
-        if async_request.async_fn not in (None, tuple):
+        # Also for None: that is stock's request on a rank with nothing to write, and its queue is collective.
+        if async_request.async_fn is not tuple:
             self._stock = self._stock or self._make_stock_queue()
             if self._stock:
                 stock_number = self._stock.schedule_async_request(async_request._replace(finalize_fns=[]))
-            else:
+            elif async_request.async_fn:
                 warn_once(
                     "an async request that is not a checkpoint runs synchronously, as NVRx is not installed"
                 )

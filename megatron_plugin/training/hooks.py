@@ -79,6 +79,8 @@ class Hooks:
         self._route(checkpointing, "read_metadata", Loading.read_text_tracker)
         if hasattr(checkpointing, "_resolve_load_iteration"):  # only where there are two trackers
             self._route(checkpointing, "_resolve_load_iteration", Loading.resolve_iteration)
+        if hasattr(checkpointing, "read_frozen_resume_iteration"):
+            self._route(checkpointing, "read_frozen_resume_iteration", Loading.read_frozen_progress)
 
     def _route(self, module: Any, name: str, method: Callable[..., Any], *, everywhere: bool = True) -> None:
         """Once the plugin is asked for, `method`, of `Saving` or `Loading`, takes a function's place."""

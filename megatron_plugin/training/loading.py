@@ -7,7 +7,7 @@ from typing import Any
 from .. import ranks
 from ..config import FastCkptConfig
 from ..engine.backends import is_url
-from ..engine.trackers import STATE_TRACKER, TEXT_TRACKER, Position
+from ..engine.trackers import STATE_TRACKER, TEXT_TRACKER, Position, read_tracker
 from ..errors import DamagedCheckpointError, LoadError
 from ..rebind import Overlay, rebound
 from ..strategies import compat
@@ -29,6 +29,7 @@ class Loading:
         self._config = config
         self._rejected: dict[str, str] = {}
         self._choices: dict[str, resume.Choice] = {}  # Megatron asks several times in one load
+        self._lost: dict[str, DamagedCheckpointError] = {}  # directories without a whole checkpoint
         self._loading = False
         self._whole_world = True
         self._explicit_step = False
@@ -51,8 +52,8 @@ class Loading:
             choices, self._choices = self._choices, {}
         seconds = time.monotonic() - started
         for run_directory, choice in choices.items():
-            if choice.fell_back and choice.position:
-                text = f"Resuming from {choice.position.name} in {run_directory}: {'; '.join(choice.notes)}"
+            if choice.fell_back:
+                text = f"Resuming from {self._source(choices)}: {'; '.join(choice.notes)}"
                 self._alert(
                     "Fell back to the newest whole checkpoint", f"{text}. Nothing was deleted.", run_directory
                 )
@@ -109,15 +110,14 @@ class Loading:
         )
         if not optional and (step := getattr(self.arguments, "ckpt_step", None)):
             return self._explicit(run_directory, step)
-        try:
-            return self._choose(run_directory, (TEXT_TRACKER,))
-        except DamagedCheckpointError as error:
-            if not optional or not self._config.fallback:
-                raise
-            self._choices[run_directory] = resume.Choice(
-                None, [f"{error}; trying the persistent checkpoints"]
-            )
-            return -1, False
+        return self._choose(run_directory, (TEXT_TRACKER,), optional=optional)
+
+    def read_frozen_progress(self, original: Any, save_dir: str | None) -> int:
+        """With --freeze-all-layers, the tracker counts steps and names no checkpoint."""
+        if save_dir is None or is_url(save_dir):
+            return original(save_dir)
+        position = read_tracker(save_dir, TEXT_TRACKER)
+        return position.iteration if position else 0
 
     def resolve_iteration(
         self, original: Any, load_dir: str | None, *, ckpt_step: int | None = None
@@ -133,7 +133,7 @@ class Loading:
 
     def _load_newest_whole(self, load: Any) -> Any:
         while True:
-            self._choices, self._loaded, self._explicit_step = {}, None, False
+            self._choices, self._lost, self._loaded, self._explicit_step = {}, {}, None, False
             try:
                 return load()
             except DamagedCheckpointError as error:
@@ -142,19 +142,44 @@ class Loading:
                     raise
                 self._rejected[os.path.realpath(self._loaded[1])] = str(error)
                 retention.damaged.add(os.path.realpath(self._loaded[1]))
+            finally:
+                # Megatron has taken the loss for a run that never saved, and would start from step 0.
+                if self._lost and not (self._explicit_step or self._has_a_checkpoint()):
+                    raise next(iter(self._lost.values()))
+
+    def _has_a_checkpoint(self) -> bool:
+        pretrained = getattr(self.arguments, "pretrained_checkpoint", None)
+        return any(
+            choice.position and not choice.position.release and directory != pretrained
+            for directory, choice in self._choices.items()
+        )
+
+    def _source(self, choices: dict[str, resume.Choice]) -> str:
+        """What was loaded. Of the legacy format, we only know what we chose."""
+        chosen = (os.path.join(home, c.position.name) for home, c in choices.items() if c.position)
+        return self._loaded[1] if self._loaded else next(chosen, "the step that was asked for")
 
     def _explicit(self, run_directory: str, step: int) -> Position:
         self._explicit_step = True
         self._on_first_rank(run_directory, lambda: resume.require_whole(run_directory, Position(step)))
         return Position(step)
 
-    def _choose(self, run_directory: str, trackers: tuple[str, ...]) -> tuple[int, bool]:
-        choice = self._choices.get(run_directory) or self._on_first_rank(
-            run_directory,
-            lambda: resume.choose(
-                run_directory, trackers=trackers, rejected=self._rejected, fallback=self._config.fallback
-            ),
-        )
+    def _choose(
+        self, run_directory: str, trackers: tuple[str, ...], *, optional: bool = False
+    ) -> tuple[int, bool]:
+        """Megatron asks for the `optional` non-persistent checkpoints first. Either kind may stand in."""
+        try:
+            choice = self._choices.get(run_directory) or self._on_first_rank(
+                run_directory,
+                lambda: resume.choose(
+                    run_directory, trackers=trackers, rejected=self._rejected, fallback=self._config.fallback
+                ),
+            )
+        except DamagedCheckpointError as error:
+            if not (self._config.fallback and (optional or self._has_a_checkpoint())):
+                raise
+            self._lost[run_directory] = error
+            choice = resume.Choice(None, [str(error)], fell_back=True)
         retention.damaged.update(choice.unusable)
         if self._loading:
             self._choices[run_directory] = choice

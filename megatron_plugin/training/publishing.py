@@ -38,7 +38,7 @@ class Publishing:
         self._timed, self._retention = timed, retention
         self._run_directory, self._retain_interval = run_directory, retain_interval
         self._run_config: tuple[str, str] | None = None  # its temporary name and its real one
-        self._synced = False
+        self._synced = self._is_non_persistent = False
 
     def replacements(self, names: dict[str, Any]) -> dict[str, Any]:
         """For the globals of `save_checkpoint`."""
@@ -46,7 +46,12 @@ class Publishing:
         replaced: dict[str, Any] = {
             "torch": Overlay(torch, save=self._torch_save, distributed=distributed),
             "shutil": Overlay(shutil, copy=self._copy),
+            "cleanup_old_non_persistent_checkpoint": self._clean_up,
         }
+        if msc := names.get("MultiStorageClientFeature"):  # it would write a local tracker in place
+            replaced["MultiStorageClientFeature"] = Overlay(
+                msc, is_enabled=lambda: msc.is_enabled() and is_url(self.directory)
+            )
         if "maybe_msc" in names:
             self._open_as_stock = names["maybe_msc"].open
             replaced["maybe_msc"] = Overlay(names["maybe_msc"], open=self._open)
@@ -98,8 +103,15 @@ class Publishing:
         else:
             yield (text := io.StringIO())
             self._replace_tracker(path, text.getvalue().encode())
-            if self._run_directory and os.path.samefile(run_directory, self._run_directory):
+            if self._is_non_persistent:
+                self._retention.after_non_persistent_commit(self.directory)
+            elif os.path.realpath(run_directory) == os.path.realpath(self._run_directory or ""):
                 self._retention.after_commit(self.directory, self._retain_interval)
+
+    def _clean_up(self, *args: Any, **kwargs: Any) -> None:
+        """Megatron calls this at the start of each non-persistent save."""
+        self._is_non_persistent = True
+        self._retention.make_room_for_non_persistent(*args, **kwargs)
 
     def _previous_iteration(self, run_directory: str) -> int:
         """For `--save-retain-interval`, which deletes that checkpoint. Zero deletes nothing."""

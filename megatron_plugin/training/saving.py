@@ -12,6 +12,7 @@ from megatron.training import async_utils, global_vars
 
 from .. import ranks
 from ..config import FastCkptConfig
+from ..errors import LoadError
 from ..notices import warn_once
 from ..rebind import Overlay, rebound
 from ..strategies import compat
@@ -175,6 +176,14 @@ class Saving:
                 )
             return name
 
+        def make_directory(name: str, check_parent: bool = True) -> None:
+            try:
+                names["ensure_directory_exists"](name, check_parent)
+            except OSError:
+                # Only rank 0 makes a checkpoint's own directory. The writer tries again, and tells all.
+                if check_parent:
+                    raise
+
         def save_shards(state: Any, directory: str, given: Any, **options: Any) -> Any:
             return self._strategy._save_whole(state, directory, given, timed.watch.phases, **options)
 
@@ -195,13 +204,14 @@ class Saving:
             original,
             importer=importer,
             get_checkpoint_name=checkpoint_name,
+            ensure_directory_exists=make_directory,
             dist_checkpointing=Overlay(compat.dist_checkpointing, save=save_shards),
             schedule_async_save=requests.append,
             **replacements,
         )
         try:
             result = save_checkpoint(iteration, *args, **kwargs)
-        except OSError as error:
+        except (OSError, LoadError) as error:
             if publishing.started:  # the other ranks wait in Megatron's last barrier
                 ranks.agree(error, doing=f"saving {timed.path}", timeout=None)
             raise
@@ -222,8 +232,13 @@ def _expected_bytes(model: Any, optimizer: Any) -> int:
     """A guess at this rank's share of a checkpoint. The pool grows if it is short."""
     from megatron.core import parallel_state
 
-    weights = [parameter for chunk in model for parameter in chunk.parameters()]
-    nbytes = sum(parameter.numel() * parameter.element_size() for parameter in weights)
-    if optimizer is not None and not option("no_save_optim") and option("save_optim") is not False:
-        nbytes += _ADAM_BYTES_PER_PARAMETER * sum(p.numel() for p in weights if p.requires_grad)
-    return nbytes // max(1, parallel_state.get_data_parallel_world_size(with_context_parallel=True))
+    with_adam = optimizer is not None and not option("no_save_optim") and option("save_optim") is not False
+    dense_ranks = parallel_state.get_data_parallel_world_size(with_context_parallel=True)
+    expert_ranks = parallel_state.get_expert_data_parallel_world_size()
+    return sum(
+        weight.numel()
+        * (weight.element_size() + _ADAM_BYTES_PER_PARAMETER * (with_adam and weight.requires_grad))
+        // max(1, dense_ranks if getattr(weight, "allreduce", True) else expert_ranks)
+        for chunk in model
+        for weight in chunk.parameters()
+    )

@@ -308,7 +308,8 @@ def theirs_in_our_queue(rank, directory):
         else:
             stock = compat.StockSaveStrategy("torch_dist", 1)
             options = {"async_sharded_save": True, **compat.stock_async_options()}
-            theirs = dist_checkpointing.save(split(model(1)), str(directory), stock, **options)
+            # Replicated, so that rank 1 has nothing to write.
+            theirs = dist_checkpointing.save(whole(model(1)), str(directory), stock, **options)
         ours = small_blocks().async_save(split(model(2)), directory / "ours")
         for name, request in (("theirs", theirs), ("ours", ours)):
             request.add_finalize_fn(lambda name=name: order.append(name))

@@ -9,7 +9,7 @@ from megatron_plugin import FastLoadStrategy, async_save_and_time, save_and_time
 from megatron_plugin.engine.pipeline import Pipeline
 from megatron_plugin.engine.torch_file import save_file
 from tests.support import faults
-from tests.support.sharded import small_blocks, whole
+from tests.support.sharded import UNVALIDATED, small_blocks, whole
 from tests.support.tensors import assert_same_bits, awkward_tensors, blank_like
 
 pytestmark = pytest.mark.gpu
@@ -29,11 +29,12 @@ def on_gpu(state):
 @pytest.mark.parametrize("backend", ["direct", "buffered"])
 def test_cuda_and_cpu_tensors_round_trip(tmp_path, backend):
     state = on_gpu(awkward_tensors()) | {"on the CPU": torch.ones(3)}
-    save_and_time(whole(state), tmp_path, step=1, strategy=small_blocks(backend=backend))
+    save_and_time(whole(state), tmp_path, step=1, strategy=small_blocks(backend=backend), **UNVALIDATED)
     faults.assert_our_writer_ran(tmp_path)
     for strategy in (None, FastLoadStrategy()):
         assert_same_bits(
-            dist_checkpointing.load(whole(on_gpu(blank_like(state))), str(tmp_path), strategy), state
+            dist_checkpointing.load(whole(on_gpu(blank_like(state))), str(tmp_path), strategy, **UNVALIDATED),
+            state,
         )
 
 

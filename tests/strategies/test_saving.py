@@ -29,8 +29,9 @@ from megatron_plugin import (
     save_and_time,
 )
 from megatron_plugin.engine import tensors
-from megatron_plugin.errors import SaveError
+from megatron_plugin.errors import DamagedCheckpointError, SaveError
 from megatron_plugin.strategies import compat, shards
+from megatron_plugin.strategies.load import load_whole
 from megatron_plugin.timing.reporter import reporter
 from tests.support import faults
 from tests.support.ranks import on_ranks
@@ -211,6 +212,9 @@ def test_megatrons_options_keep_their_meaning(tmp_path):
     if "verify_integrity" in compat.save_options():
         save_and_time(whole(model(2)), tmp_path, step=1, verify_integrity=True)
         assert load(whole(model(1)), tmp_path, verify_integrity=True)["big"].equal(model(2)["big"])
+        faults.flip_bit(tmp_path / faults.data_files(tmp_path)[0], 5000)
+        with pytest.raises(DamagedCheckpointError, match="hash mismatch"):
+            load_whole(whole(model(1)), tmp_path, FastLoadStrategy(), verify_integrity=True)
         save_and_time(whole(model(1)), tmp_path, step=1)
         assert not (tmp_path / "integrity.json").exists()
 

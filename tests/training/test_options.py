@@ -37,18 +37,22 @@ def test_the_retain_interval_still_deletes_the_others(pretrain: Pretrain, tmp_pa
     assert run.steps_on_disk == [3, 6, 7]
 
 
-def test_non_persistent_saves_are_ours_and_are_resumed_from(
+def test_experts_are_saved_and_resumed_by_stock(pretrain: Pretrain, tmp_path: Path) -> None:
+    experts = "--num-experts 4 --expert-model-parallel-size 2 --disable-bias-linear"
+    experts += " --moe-token-dispatcher-type allgather"
+    run = pretrain(tmp_path / "ours", f"{experts} --fast-ckpt {ASYNC}").succeeded()
+    assert ranks_that_wrote_with_our_writer(run.checkpoint(6)) == {0, 1}
+    resumed = pretrain.resume_with_stock(run.checkpoints, tmp_path / "stock", 6, experts)
+    assert resumed.losses == {7: run.losses[7]}
+
+
+def test_finetuning_starts_from_the_pretrained_checkpoint(
     pretrain: Pretrain, stock_run: Run, tmp_path: Path
 ) -> None:
-    arguments = f"{DATA_PARALLEL} --fast-ckpt --non-persistent-ckpt-type global"
-    arguments += " --non-persistent-save-interval 2"
-    first = pretrain(tmp_path / "first", f"{arguments} --exit-interval 4").succeeded()
-    assert first.saved_steps == [line["step"] for line in first.log("save")] == [2, 3, 4]
-    assert first.steps_on_disk == [first.tracked_step] == [3]
-    assert ranks_that_wrote_with_our_writer(first.checkpoints / "non_persistent" / "iter_0000004") == {0, 1}
-
-    second = pretrain(tmp_path / "second", f"{arguments} --load {first.checkpoints}").succeeded()
-    assert second.losses == {step: stock_run.losses[step] for step in (5, 6, 7)}
+    arguments = f"{DATA_PARALLEL} --pretrained-checkpoint {stock_run.checkpoints} --train-iters 2"
+    ours = pretrain(tmp_path / "ours", f"{arguments} --fast-ckpt").succeeded()
+    assert len(ours.log("load")) == 1 and ours.losses[1] != stock_run.losses[1]
+    assert ours.losses == pretrain(tmp_path / "stock", arguments, plugin=False).succeeded().losses
 
 
 @pytest.mark.parametrize("mode", ["", ASYNC], ids=["sync", "async"])
