@@ -7,6 +7,7 @@ import functools
 import itertools
 import math
 import os
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -26,6 +27,8 @@ from .staging import Slot
 
 # Reading through a gap of this size is cheaper than another request.
 _MAX_GAP_BYTES = 64 << 10
+# Readers that decode items this small at once spend their time handing the GIL to each other.
+_SMALL_ITEM_BYTES = 256 << 10
 Later = list[Callable[[], Any]]  # what a reader leaves for the calling thread
 Task = Callable[[Slot], Later]
 
@@ -65,9 +68,12 @@ class _Copies:
                 if not shared:
                     continue
                 target, part = tensors.narrow(target, shared, origin), tensors.narrow(source, shared, held[0])
-            targets, sources = self._host if self._is_host(target) else self._device
-            targets.append(target)
-            sources.append(part)
+            self.pair(target, part)
+
+    def pair(self, target: torch.Tensor, source: torch.Tensor) -> None:
+        targets, sources = self._host if self._is_host(target) else self._device
+        targets.append(target)
+        sources.append(source)
 
     def run(self) -> Later:
         if self._host[0]:
@@ -86,6 +92,7 @@ class ReadJob:
         self._workers = pipeline.workers(storage)
         self._span = pipeline.block_size - 2 * PAGE
         self._templates = Templates()
+        self._one_decoder = threading.Lock()
         self._running: collections.deque[tuple[concurrent.futures.Future[Later], Slot]] = collections.deque()
         self._hung = False
 
@@ -193,16 +200,18 @@ class ReadJob:
         with self._naming(batch[0]):
             block = file.read_block(slot.memory, start, end - start)
         copies, later = _Copies(self._pipeline.device.is_host), Later()
-        for request in batch:
-            at = request.extent.offset - start
-            try:
-                item = self._decode(request, block[at : at + request.extent.length])
-            except DamagedCheckpointError as error:
-                raise self._damage(request, error) from error
-            if isinstance(item, torch.Tensor):
-                copies.add(request, item)
-            if request.deliver:
-                later.append(functools.partial(request.deliver, item))
+        are_small = len(block) < len(batch) * _SMALL_ITEM_BYTES
+        with self._one_decoder if are_small else contextlib.nullcontext():
+            for request in batch:
+                at = request.extent.offset - start
+                try:
+                    item = self._decode(request, block[at : at + request.extent.length])
+                except DamagedCheckpointError as error:
+                    raise self._damage(request, error) from error
+                if isinstance(item, torch.Tensor):
+                    copies.add(request, item)
+                if request.deliver:
+                    later.append(functools.partial(request.deliver, item))
         return copies.run() + later
 
     def _read_whole(self, file: InputFile, request: Request) -> None:
@@ -256,6 +265,10 @@ class ReadJob:
             whole = torch.empty(raw.shape, dtype=raw.dtype, device="cpu")
             request = Request(request.key, request.extent, request.shape, [*request.targets, (whole, None)])
 
+        # The usual case needs no boxes, each of whose calls would cost a reader the GIL.
+        same = all(not origin and t.shape == raw.shape and t.is_contiguous() for t, origin in request.targets)
+        flat = [target.view(-1) for target, _ in request.targets if same]
+
         def conclude(piece_crc: int, start: int, nbytes: int) -> None:
             nonlocal crc
             crc = crc32_combine(crc, piece_crc, nbytes)
@@ -272,10 +285,15 @@ class ReadJob:
                     slot.memory, request.extent.offset + raw.data.offset + start, nbytes
                 )
             piece_crc, copies = crc32(content), _Copies(self._pipeline.device.is_host)
-            boxes = list(tensors.boxes(raw.shape, start // size, (start + nbytes) // size))
-            runs = _typed(content, raw.dtype).split([math.prod(sizes) for _, sizes in boxes])
-            for run, box in zip(runs, boxes, strict=True):
-                copies.add(request, run.view(box[1]), box)
+            values, first = _typed(content, raw.dtype), start // size
+            if flat:
+                for target in flat:
+                    copies.pair(target[first : first + len(values)], values)
+            else:
+                boxes = list(tensors.boxes(raw.shape, first, first + len(values)))
+                runs = values.split([math.prod(sizes) for _, sizes in boxes])
+                for run, box in zip(runs, boxes, strict=True):
+                    copies.add(request, run.view(box[1]), box)
             return [*copies.run(), functools.partial(conclude, piece_crc, start, nbytes)]
 
         for start in range(0, raw.data.nbytes, self._span):

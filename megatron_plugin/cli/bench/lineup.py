@@ -1,6 +1,8 @@
 """Who is compared with whom."""
 
+import contextlib
 import functools
+import io
 import os
 import time
 from collections.abc import Callable, Iterator
@@ -54,7 +56,8 @@ def async_save(state: State, api: PlainDcp, scratch: str) -> Iterator[Contender]
 
 def load(state: State, api: PlainDcp, scratch: str) -> Iterator[Contender]:
     checkpoint, targets = os.path.join(scratch, "to-load"), blank(state)
-    api.saver(state)(checkpoint)()
+    with contextlib.redirect_stdout(io.StringIO()):  # our console line
+        api.saver(state)(checkpoint)()
 
     def ready(loader: Callable[[State, str], Action], warm: bool, _: str) -> Action:
         torch._foreach_zero_(list(targets.values()))
