@@ -57,7 +57,8 @@ def _data_files(directory: str) -> Iterator[str]:
 
 
 def raw_read(directory: str) -> Callable[[], None]:
-    flags = os.O_DIRECT if backends.choose(directory, "auto").backend == "direct" else 0
+    # Probed beside the checkpoint, which the other ranks are listing.
+    flags = os.O_DIRECT if backends.choose(os.path.dirname(directory), "auto").backend == "direct" else 0
     blocks = _warm_blocks()
 
     def read(thread: int) -> None:
