@@ -34,6 +34,11 @@ LENGTH = 1 << 20
 Figures = tuple[float, float]  # seconds, and the MiB by which the process has grown at its peak
 
 
+def join_a_group_of_one() -> None:
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+
+
 def local_plan(rank: int, ranks: int, shards: int) -> dcp.SavePlan:
     data = torch.empty(512, 512, device="meta")
     held = [
@@ -109,7 +114,7 @@ def main() -> None:
             # A process each, so that neither reuses memory that the other has freed.
             with (
                 tempfile.TemporaryDirectory(dir=options.directory) as directory,
-                ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as process,
+                ProcessPoolExecutor(1, multiprocessing.get_context("fork"), join_a_group_of_one) as process,
             ):
                 first, later = process.submit(side, directory, ranks, options.shards).result()
             print(
