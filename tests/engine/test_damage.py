@@ -90,7 +90,7 @@ def test_fuzzed_containers(tmp_path):
 
 
 def fuzz_metadata(_, directory):
-    dcp.save({"a": torch.ones(4, 4), "b": torch.ones(3), "c": "text"}, checkpoint_id=directory, no_dist=True)
+    dcp.save({"a": torch.ones(4, 4), "b": torch.ones(3), "c": "text"}, checkpoint_id=directory)
     rng, intact, before, found = random.Random(7), (directory / ".metadata").read_bytes(), limit_memory(), 0
     for _ in range(1500):
         (directory / ".metadata").write_bytes(mutated(intact, rng, 700))
