@@ -3,6 +3,7 @@
 import argparse
 import difflib
 import os
+import re
 from collections.abc import Sequence
 
 from .. import values
@@ -27,6 +28,13 @@ def add_to(parser: argparse.ArgumentParser) -> None:
         optional = {"nargs": "?", "const": "on"} if isinstance(field.default, bool) else {}
         text = field.metadata["help"] + default
         group.add_argument(flag, metavar=name.upper(), default=argparse.SUPPRESS, help=text, **optional)  # type: ignore[arg-type]
+
+
+def repair_help(parser: argparse.ArgumentParser) -> None:
+    """Megatron 0.18 to 0.20 have bare percent signs in their texts, on which `--help` crashes."""
+    for action in parser._actions:
+        if action.help:
+            action.help = re.sub(r"%%|%(?!\()", "%%", action.help)
 
 
 def remove_from(arguments: argparse.Namespace) -> None:

@@ -130,6 +130,7 @@ def _is_ours(strategy: object) -> bool:
 def _add_flags(original: Any, parser: Any) -> Any:
     parser = original(parser)
     flags.add_to(parser)
+    flags.repair_help(parser)
     return parser
 
 
