@@ -79,12 +79,8 @@ def fast_persist(state: State) -> Iterator[Contender]:
             )
             writer = FastFileWriter(file_path=path, config=config)
             # What DeepSpeed's patch of torch.save does: the pickle, then all storages in one call.
-            with torch.serialization.skip_data():
-                torch.save(
-                    {key: (t.shape, t.dtype) for key, t in state.items()},
-                    writer,
-                    _use_new_zipfile_serialization=False,
-                )
+            described = {key: (t.shape, t.dtype) for key, t in state.items()}
+            torch.save(described, writer, _use_new_zipfile_serialization=False)
             writer.save_torch_storage_object_list(
                 [(t.untyped_storage(), t.dtype) for t in state.values()], True
             )
