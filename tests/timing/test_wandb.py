@@ -134,7 +134,7 @@ def test_the_run_gets_settings_totals_and_alerts(tmp_path):
 
     recorded = read_run(tmp_path)
     settings = recorded.config["fast_ckpt"]
-    assert (settings["backend"], settings["writers"], settings["timeout"]) == ("direct", 8, config.timeout)
+    assert (settings["backend"], settings["writers"], settings["timeout"]) == ("direct", 8, 480)
     totals = {key: value for key, value in recorded.summary.items() if key.startswith("ckpt/total_")}
     assert totals == {
         "ckpt/total_saves": 5,
