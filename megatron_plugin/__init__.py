@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from .config import FastCkptConfig
-    from .engine.dcp_reader import FastReader
-    from .engine.dcp_writer import FastWriter
     from .errors import DamagedCheckpointError, FastCkptError
+    from .strategies.dcp_reader import FastReader
+    from .strategies.dcp_writer import FastWriter
     from .strategies.load import FastLoadStrategy
     from .strategies.save import FastSaveStrategy
     from .strategies.timed import async_save_and_time, save_and_time
@@ -22,8 +22,8 @@ _IMPORTED_AT = time.monotonic()
 # Resolved on first use, so that importing the package needs no framework.
 _HOMES = {
     "FastCkptConfig": "config",
-    "FastReader": "engine.dcp_reader",
-    "FastWriter": "engine.dcp_writer",
+    "FastReader": "strategies.dcp_reader",
+    "FastWriter": "strategies.dcp_writer",
     "DamagedCheckpointError": "errors",
     "FastCkptError": "errors",
     "FastLoadStrategy": "strategies.load",

@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from . import aio, values
+from . import deepspeed_settings, values
 from .config_file import read_config_file
 from .errors import ConfigError
 from .notices import warn_once
@@ -113,7 +113,7 @@ def _from_file() -> dict[str, Any]:
         return {}
     settings = read_config_file(path)
     source = f" in the aio block of {path}"
-    mapped = _parse(aio.settings_from(settings.pop("aio", None), source, _MAX_WRITERS), source)
+    mapped = _parse(deepspeed_settings.settings_from(settings.pop("aio", None), source, _MAX_WRITERS), source)
     own = _parse(settings, f" in {path}")
     for name in sorted(mapped.keys() & own.keys()):
         if mapped[name] != own[name]:

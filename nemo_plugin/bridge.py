@@ -14,14 +14,15 @@ from megatron.bridge.training import checkpointing
 from megatron.bridge.utils.instantiate_utils import register_allowed_target_prefix
 
 from megatron_plugin.config import FastCkptConfig
-from megatron_plugin.engine import files
-from megatron_plugin.engine.backends import is_url
-from megatron_plugin.engine.checkup import run_config_problems
-from megatron_plugin.engine.metadata import DATA_SUFFIX
-from megatron_plugin.engine.trackers import STATE_TRACKER, Position, positions, read_tracker
 from megatron_plugin.errors import DamagedCheckpointError
+from megatron_plugin.format.metadata import DATA_SUFFIX
+from megatron_plugin.format.trackers import STATE_TRACKER, Position
 from megatron_plugin.notices import warn_once
 from megatron_plugin.rebind import Overlay, rebound
+from megatron_plugin.runs.checkup import run_config_problems
+from megatron_plugin.runs.trackers import positions, read_tracker
+from megatron_plugin.stores import files
+from megatron_plugin.stores.filesystems import is_url
 from megatron_plugin.strategies import compat
 from megatron_plugin.strategies.load import FastLoadStrategy, load_common_state, load_whole
 from megatron_plugin.strategies.queue import SaveQueue

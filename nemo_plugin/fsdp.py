@@ -10,10 +10,10 @@ import torch.distributed.checkpoint as dcp
 from lightning.pytorch.strategies import ModelParallelStrategy
 
 from megatron_plugin import ranks
-from megatron_plugin.engine import tensors
-from megatron_plugin.engine.dcp_reader import FastReader
-from megatron_plugin.engine.dcp_writer import FastWriter
 from megatron_plugin.errors import FastCkptError, LoadError, SaveError
+from megatron_plugin.format import tensors
+from megatron_plugin.strategies.dcp_reader import FastReader
+from megatron_plugin.strategies.dcp_writer import FastWriter
 
 from . import lightning_hooks, stored
 from .intercept import inherits

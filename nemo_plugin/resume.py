@@ -6,8 +6,8 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from megatron_plugin import ranks
-from megatron_plugin.engine.backends import is_url
 from megatron_plugin.errors import DamagedCheckpointError, LoadError, describe
+from megatron_plugin.stores.filesystems import is_url
 from megatron_plugin.timing.record import Alert, Event
 from megatron_plugin.timing.reporter import reporter
 from megatron_plugin.timing.stopwatch import load_record

@@ -8,7 +8,7 @@ from lightning.pytorch.plugins.io import TorchCheckpointIO
 from lightning.pytorch.strategies import Strategy
 
 from megatron_plugin import ranks
-from megatron_plugin.engine.pipeline import shared_pipeline
+from megatron_plugin.engine.resources import shared_resources
 from megatron_plugin.engine.torch_file import save_file
 from megatron_plugin.errors import SaveError, describe
 
@@ -44,9 +44,9 @@ class SingleFile(Way):
         with self.saves.timing(location, alone=True) as timed:
             if storage_options is not None or not self.writes(path):  # stock refuses any options
                 return original(checkpoint, path, storage_options=storage_options)
-            started, pipeline = time.monotonic(), shared_pipeline(self.config)
+            started, resources = time.monotonic(), shared_resources(self.config)
             try:
-                job = save_file(checkpoint, location, pipeline)
+                job = save_file(checkpoint, location, resources)
             except OSError as error:
                 raise SaveError(f"saving {location} failed: {describe(error)}") from error
             note_job(timed.watch.phases, job, started=started, ended=time.monotonic())

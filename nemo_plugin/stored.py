@@ -8,9 +8,9 @@ import pickletools
 import shutil
 import zipfile
 
-from megatron_plugin.engine.checkup import COMMON_FILE, FORMAT_FILE, Checkup, examine, examine_file
 from megatron_plugin.errors import DamagedCheckpointError
 from megatron_plugin.notices import warn_once
+from megatron_plugin.runs.checkup import COMMON_FILE, FORMAT_FILE, Checkup, examine, examine_file
 
 WEIGHTS = "weights"
 LIGHTNING_STATE = "meta.pt"

@@ -3,8 +3,8 @@
 import os
 from typing import Any
 
-from megatron_plugin.engine.backends import is_url
 from megatron_plugin.notices import warn_once
+from megatron_plugin.stores.filesystems import is_url
 
 from . import nemo_hooks
 from .saves import Saves

@@ -24,9 +24,9 @@ from megatron.core.dist_checkpointing import ShardedTensor
 from megatron.core.dist_checkpointing.strategies.torch import MCoreSavePlanner
 from torch.distributed.checkpoint.storage import WriteResult
 
-from megatron_plugin.engine.commit import Commit
-from megatron_plugin.engine.metadata import METADATA, location, new_tag
-from megatron_plugin.engine.unpickle import gc_paused
+from megatron_plugin.format.metadata import METADATA, location, new_tag
+from megatron_plugin.format.unpickle import gc_paused
+from megatron_plugin.stores.commit import Commit
 from megatron_plugin.strategies import plan
 from megatron_plugin.strategies.shards import Shards
 

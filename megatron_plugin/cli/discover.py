@@ -4,10 +4,11 @@ import os
 from pathlib import Path
 from typing import NamedTuple
 
-from ..engine import trackers
-from ..engine.checkup import COMMON_FILE, FORMAT_FILE
-from ..engine.metadata import DATA_SUFFIX, METADATA
 from ..errors import FastCkptError
+from ..format.metadata import DATA_SUFFIX, METADATA
+from ..format.trackers import STATE_TRACKER, TEXT_TRACKER
+from ..runs import trackers
+from ..runs.checkup import COMMON_FILE, FORMAT_FILE
 
 _TORCH_SUFFIXES = (".ckpt", ".pt", ".pth")
 _NEMO_WEIGHTS, _NEMO_MARKER = "weights", "-unfinished"
@@ -35,9 +36,7 @@ def discover(path: Path) -> tuple[list[Found], Path | None]:
             return [_found(run)], None
         if run.is_dir() and not _holds_shards(run / _NEMO_WEIGHTS):
             found = [_found(child) for child in _children(run)]
-            has_tracker = any(
-                os.path.lexists(run / name) for name in (trackers.TEXT_TRACKER, trackers.STATE_TRACKER)
-            )
+            has_tracker = any(os.path.lexists(run / name) for name in (TEXT_TRACKER, STATE_TRACKER))
             if found or has_tracker:
                 return found, run
         if _is_checkpoint(run):

@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 import torch
 from zlib_ng.zlib_ng import crc32
 
-from ..engine import unpickle
-from ..engine.archive import compare_crc
-from ..engine.checkup import Checkup, Problem
-from ..engine.container import STORAGE_CLASSES
-from ..engine.input_file import InputFile
 from ..errors import DamagedCheckpointError
+from ..format import unpickle
+from ..format.archive import compare_crc
+from ..format.container import STORAGE_CLASSES
+from ..runs.checkup import Checkup, Problem
+from ..stores.input_file import InputFile
 
 _MAX_PICKLE_BYTES = 256 << 20
 _MAX_NAME_LENGTH = 1000

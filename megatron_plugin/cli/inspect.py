@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
-from ..engine.index import Index
 from ..errors import describe
+from ..format.index import Index
 from ..timing.record import format_bytes
 from . import survey
 from .file_tensors import file_tensors

@@ -10,10 +10,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ..engine import trackers
-from ..engine.checkup import FORMAT_FILE, Checkup, examine, examine_file, run_config_problems
-from ..engine.metadata import METADATA
 from ..errors import DamagedCheckpointError, LoadError
+from ..format.metadata import METADATA
+from ..format.trackers import STATE_TRACKER, TEXT_TRACKER, Position
+from ..runs import trackers
+from ..runs.checkup import FORMAT_FILE, Checkup, examine, examine_file, run_config_problems
 from .discover import Found, discover
 from .file_tensors import check_values
 from .terminal import printable, progress_bar, say
@@ -154,24 +155,22 @@ def _head(path: Path) -> bytes:
         return file.read(4096)
 
 
-def _read_trackers(result: Survey, run: Path) -> list[trackers.Position]:
+def _read_trackers(result: Survey, run: Path) -> list[Position]:
     named = []
-    for name in (trackers.STATE_TRACKER, trackers.TEXT_TRACKER):
+    for name in (STATE_TRACKER, TEXT_TRACKER):
         try:
             if position := trackers.read_tracker(str(run), name):
                 named.append(position)
                 result.trackers[name] = position.name
         except DamagedCheckpointError as error:
             result.problems.append(str(error))
-    if trackers.TEXT_TRACKER in result.trackers and not _stock_reads(run / trackers.TEXT_TRACKER):
+    if TEXT_TRACKER in result.trackers and not _stock_reads(run / TEXT_TRACKER):
         result.notes.append(
-            f"Megatron without the plugin would exit on {trackers.TEXT_TRACKER}: "
+            f"Megatron without the plugin would exit on {TEXT_TRACKER}: "
             "save it as plain ASCII without a BOM, with `release` in lower case"
         )
     if len(set(named)) > 1:
-        result.notes.append(
-            f"the trackers disagree; a Megatron that reads {trackers.STATE_TRACKER} follows it"
-        )
+        result.notes.append(f"the trackers disagree; a Megatron that reads {STATE_TRACKER} follows it")
     if not named and not result.problems and trackers.positions(str(run)):
         result.notes.append("there is no tracker, so Megatron would not resume from this directory")
     return named

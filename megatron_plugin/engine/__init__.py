@@ -1,1 +1,1 @@
-"""Bytes and files. Knows torch, and no training framework."""
+"""Moves bytes between tensors and stores."""

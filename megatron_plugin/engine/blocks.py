@@ -8,8 +8,8 @@ from collections.abc import Sequence
 import torch
 from zlib_ng.zlib_ng import crc32, crc32_combine
 
-from . import tensors
-from .layout import Block, Layout
+from ..format import tensors
+from ..format.layout import Block, Layout
 from .staging import Slot
 
 # zlib-ng lets go of the GIL above this size, and taking it back from a busy thread can cost 5 ms.

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from ..config import FastCkptConfig
 from ..notices import logger
-from .backends import Storage, Target
+from ..stores.filesystems import Storage, Target
 
 _CGROUP_ROOT = Path("/sys/fs/cgroup")
 _OWN_CGROUPS = Path("/proc/self/cgroup")

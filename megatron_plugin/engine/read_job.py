@@ -16,13 +16,14 @@ import torch
 from zlib_ng.zlib_ng import crc32, crc32_combine
 
 from ..errors import DamagedCheckpointError, LoadError
+from ..format import tensors
+from ..format.archive import Archive, RawTensor, Templates, compare_crc, in_memory
+from ..format.index import Extent
+from ..format.layout import PAGE
 from ..notices import warn_once
-from . import backends, tensors
-from .archive import Archive, RawTensor, Templates, compare_crc, in_memory
-from .index import Extent
-from .input_file import InputFile
-from .layout import PAGE
-from .pipeline import Pipeline
+from ..stores import filesystems
+from ..stores.input_file import InputFile
+from .resources import IoResources
 from .staging import Slot
 
 # Reading through a gap of this size is cheaper than another request.
@@ -84,13 +85,13 @@ class _Copies:
 class ReadJob:
     """`shared` says that other ranks read the same bytes, which the page cache should then serve."""
 
-    def __init__(self, pipeline: Pipeline, directory: str, *, shared: bool = False) -> None:
+    def __init__(self, resources: IoResources, directory: str, *, shared: bool = False) -> None:
         self.nbytes = 0
-        self._pipeline, self._directory = pipeline, directory
-        storage = backends.storage_of(directory)
-        self._direct = backends.prefers_direct(pipeline.config.backend, storage) and not shared
-        self._workers = pipeline.workers(storage)
-        self._span = pipeline.block_size - 2 * PAGE
+        self._resources, self._directory = resources, directory
+        storage = filesystems.storage_of(directory)
+        self._direct = filesystems.prefers_direct(resources.config.backend, storage) and not shared
+        self._workers = resources.workers(storage)
+        self._span = resources.block_size - 2 * PAGE
         self._templates = Templates()
         self._one_decoder = threading.Lock()
         self._running: collections.deque[tuple[concurrent.futures.Future[Later], Slot]] = collections.deque()
@@ -100,10 +101,10 @@ class ReadJob:
         """If this raises, the targets hold a mix of old and new values."""
         self.nbytes += sum(request.extent.length for request in requests)
         on_device = any(
-            not self._pipeline.device.is_host(t) for request in requests for t, _ in request.targets
+            not self._resources.device.is_host(t) for request in requests for t, _ in request.targets
         )
         blocks = self.nbytes // self._span + len(requests)
-        slots = itertools.cycle(ring := self._pipeline.ring(self._workers, blocks, pinned=on_device))
+        slots = itertools.cycle(ring := self._resources.ring(self._workers, blocks, pinned=on_device))
         ordered = sorted(requests, key=lambda request: request.extent)
         with torch.no_grad():
             for name, group in itertools.groupby(ordered, key=lambda request: request.extent.file):
@@ -114,7 +115,7 @@ class ReadJob:
                     for task in self._tasks(file, in_file):
                         self._drain(keep=len(ring) - 1)
                         slot = next(slots)
-                        if not slot.lock.acquire(timeout=self._pipeline.config.timeout):
+                        if not slot.lock.acquire(timeout=self._resources.config.timeout):
                             raise LoadError("no block came free within the timeout; a save is stuck")
                         self._running.append((self._workers.submit(task, slot), slot))
                     self._drain(keep=0)
@@ -133,18 +134,18 @@ class ReadJob:
 
     def _result(self, future: concurrent.futures.Future[Any]) -> Any:
         try:
-            return future.result(self._pipeline.config.timeout)
+            return future.result(self._resources.config.timeout)
         except TimeoutError:
             self._hung = True
-            self._pipeline.abandon()
+            self._resources.abandon()
             raise LoadError(f"no progress within the timeout reading {self._directory}") from None
 
     def _stop(self) -> None:
         """No reader may still write to the targets when the caller tries another checkpoint."""
         started = [future for future, _ in self._running if not future.cancel()]
-        if not self._hung and concurrent.futures.wait(started, self._pipeline.config.timeout).not_done:
+        if not self._hung and concurrent.futures.wait(started, self._resources.config.timeout).not_done:
             self._hung = True
-            self._pipeline.abandon()
+            self._resources.abandon()
         while self._running and not self._hung:
             self._running.pop()[1].lock.release()
 
@@ -169,7 +170,7 @@ class ReadJob:
         large = [request for request in requests if request.extent.length > self._span]
         # Parsed before the bulk reads fill the storage's queue.
         parsing = [self._workers.submit(self._parse_large, file, request) for request in large]
-        concurrent.futures.wait(parsing, self._pipeline.config.timeout)
+        concurrent.futures.wait(parsing, self._resources.config.timeout)
         parsed = [self._result(future) for future in parsing]
         for batch in self._batches([request for request in requests if request.extent.length <= self._span]):
             yield functools.partial(self._read_batch, file, batch)
@@ -199,7 +200,7 @@ class ReadJob:
         end = max(request.extent.offset + request.extent.length for request in batch)
         with self._naming(batch[0]):
             block = file.read_block(slot.memory, start, end - start)
-        copies, later = _Copies(self._pipeline.device.is_host), Later()
+        copies, later = _Copies(self._resources.device.is_host), Later()
         are_small = len(block) < len(batch) * _SMALL_ITEM_BYTES
         with self._one_decoder if are_small else contextlib.nullcontext():
             for request in batch:
@@ -217,7 +218,7 @@ class ReadJob:
     def _read_whole(self, file: InputFile, request: Request) -> None:
         with self._naming(request):
             item = self._decode(request, file.read(request.extent.offset, request.extent.length))
-        copies = _Copies(self._pipeline.device.is_host)
+        copies = _Copies(self._resources.device.is_host)
         if isinstance(item, torch.Tensor):
             copies.add(request, item)
         for step in copies.run():
@@ -284,7 +285,7 @@ class ReadJob:
                 content = file.read_block(
                     slot.memory, request.extent.offset + raw.data.offset + start, nbytes
                 )
-            piece_crc, copies = crc32(content), _Copies(self._pipeline.device.is_host)
+            piece_crc, copies = crc32(content), _Copies(self._resources.device.is_host)
             values, first = _typed(content, raw.dtype), start // size
             if flat:
                 for target in flat:

@@ -8,9 +8,9 @@ import weakref
 
 import torch
 
-from .container import contiguous_strides
+from ..format.container import contiguous_strides
+from ..format.layout import PAGE, Block, round_up
 from .device import Device
-from .layout import PAGE, Block, round_up
 
 _SLAB_BYTES = 256 << 20
 _MIN_PAGES = 4  # a head, a tail and a cut must fit

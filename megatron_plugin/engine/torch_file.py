@@ -1,4 +1,4 @@
-"""`torch.save` of a whole object through the pipeline: one file, bounded memory, atomic."""
+"""`torch.save` of a whole object through our writer: one file, bounded memory, atomic."""
 
 import io
 import os
@@ -8,10 +8,11 @@ from typing import Any
 
 import torch
 
-from . import files, tensors
-from .container import Member, central_directory, member_frame
-from .layout import lay_out
-from .pipeline import Pipeline
+from ..format import tensors
+from ..format.container import Member, central_directory, member_frame
+from ..format.layout import lay_out
+from ..stores import files
+from .resources import IoResources
 from .write_job import WriteJob
 
 
@@ -40,7 +41,7 @@ class _Pickler(pickle.Pickler):
         return ("storage", storage_class, key, torch.serialization.location_tag(storage), count)
 
 
-def save_file(value: object, path: str, pipeline: Pipeline) -> WriteJob:
+def save_file(value: object, path: str, resources: IoResources) -> WriteJob:
     """Write what `torch.save(value, path)` would, durably. An old file stays until the new one is whole."""
     buffer = io.BytesIO()
     pickler = _Pickler(buffer)
@@ -51,11 +52,11 @@ def save_file(value: object, path: str, pipeline: Pipeline) -> WriteJob:
         sources[f"data/{key}"] = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
 
     directory = os.path.dirname(path) or "."
-    target = pipeline.target(directory)
+    target = resources.target(directory)
     frames = [member_frame(name, len(source)) for name, source in sources.items()]
-    layout = lay_out(frames, 1, pipeline.block_size)
+    layout = lay_out(frames, 1, resources.block_size)
     temporary = files.temporary_name(path)
-    job = WriteJob(pipeline, target, layout, list(sources.values()), [temporary])
+    job = WriteJob(resources, target, layout, list(sources.values()), [temporary])
     job.run()
     try:
         members = [

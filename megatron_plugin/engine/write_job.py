@@ -9,11 +9,11 @@ from collections.abc import Callable, Sequence
 import torch
 
 from ..errors import SaveError
-from . import files
-from .backends import Target
+from ..format.layout import Block, Layout
+from ..stores import files
+from ..stores.filesystems import Target
 from .blocks import Copier, Sealer
-from .layout import Block, Layout
-from .pipeline import Pipeline
+from .resources import IoResources
 from .staging import Slot
 from .workers import in_thread
 
@@ -40,7 +40,7 @@ class WriteJob:
 
     def __init__(
         self,
-        pipeline: Pipeline,
+        resources: IoResources,
         target: Target,
         layout: Layout,
         sources: Sequence[torch.Tensor],
@@ -53,18 +53,18 @@ class WriteJob:
         self.wait_s = self.stage_s = self.write_s = 0.0
         self.finished_at = self._moved_at = self._writing_since = time.monotonic()
 
-        self._pipeline, self._snapshot = pipeline, snapshot
+        self._resources, self._snapshot = resources, snapshot
         self._direct = target.backend == "direct"
-        self._workers = pipeline.workers(target.storage)
-        on_device = not all(map(pipeline.device.is_host, sources))
+        self._workers = resources.workers(target.storage)
+        on_device = not all(map(resources.device.is_host, sources))
         subclassed = not set(map(type, sources)) <= {torch.Tensor, torch.nn.Parameter}
         self._caller_copies = snapshot or on_device or subclassed
         count = len(layout.blocks)
         if snapshot:
-            self._slots = pipeline.slots(count, pinned=on_device)
+            self._slots = resources.slots(count, pinned=on_device)
         else:
-            self._slots = pipeline.ring(self._workers, count, pinned=on_device)
-        self._pool = pipeline.pool  # keeps the slots pinned
+            self._slots = resources.ring(self._workers, count, pinned=on_device)
+        self._pool = resources.pool  # keeps the slots pinned
         # Writers would compete with the copy for CPUs and memory, and so lengthen the stall.
         self._ahead = count if snapshot and len(self._slots) == count else _COPIES_IN_FLIGHT
         self._copier: Copier | None = Copier(layout, sources)
@@ -76,7 +76,7 @@ class WriteJob:
         self._changed = threading.Condition()
         self._in_writers = 0
         self._unfinished_files = len(self._outputs)
-        pipeline.device.synchronize()
+        resources.device.synchronize()
 
     @property
     def staged(self) -> bool:
@@ -98,9 +98,9 @@ class WriteJob:
             "backend": self.backend,
             "writers": self._workers.threads.writers,
             "intra_op_parallelism": self._workers.threads.intra_op,
-            "block_size": self._pipeline.block_size,
+            "block_size": self._resources.block_size,
             "files_per_rank": len(self._outputs),
-            "staging_limit": self._pipeline.staging_limit,
+            "staging_limit": self._resources.staging_limit,
         }
 
     def advance(self, seconds: float, *, until_done: bool = True) -> None:
@@ -117,17 +117,17 @@ class WriteJob:
             with self._changed:
                 self._changed.wait_for(lambda: self.done or self.error, deadline - time.monotonic())
         idle = time.monotonic() - max(self._moved_at, self._workers.last_progress)
-        if idle > self._pipeline.config.timeout and not self.done and not self.error:
+        if idle > self._resources.config.timeout and not self.done and not self.error:
             stuck = [output.path for output in self._outputs if output.written < output.size]
             path = (stuck or [output.path for output in self._outputs])[0]
             self._fail(SaveError(f"no progress for {idle:.0f} s (the timeout setting) writing {path}"))
-            self._pipeline.abandon()
+            self._resources.abandon()
 
     def run(self) -> None:
         """Drive the job to its end on one rank alone. Raises, and leaves no file, if it fails."""
         try:
             while not self.done:
-                self.advance(min(1.0, self._pipeline.config.timeout))
+                self.advance(min(1.0, self._resources.config.timeout))
                 if self.error:
                     raise self.error
         except BaseException:
@@ -148,9 +148,9 @@ class WriteJob:
         self._copier, self._slots = None, []
         cleanup = in_thread(self._remove_files)
         try:
-            cleanup.result(min(_CLEANUP_WAIT_S, self._pipeline.config.timeout / 4))
+            cleanup.result(min(_CLEANUP_WAIT_S, self._resources.config.timeout / 4))
         except TimeoutError:  # a write hangs; the files go when it returns
-            self._pipeline.abandon()
+            self._resources.abandon()
 
     def _stage(self, deadline: float) -> None:
         blocks = self.layout.blocks
@@ -187,9 +187,9 @@ class WriteJob:
         assert self._copier
         started = time.monotonic()
         try:
-            landed = self._pipeline.device.copy(*self._copier.pairs(block, slot))
+            landed = self._resources.device.copy(*self._copier.pairs(block, slot))
         except BaseException:
-            self._pipeline.release()  # some copies may still land in this slot
+            self._resources.release()  # some copies may still land in this slot
             slot.lock.release()
             raise
         self._copying.append((block, slot, landed))

@@ -10,20 +10,21 @@ from torch.distributed.checkpoint import CheckpointException
 
 from .. import ranks
 from ..config import FastCkptConfig
-from ..engine import files, tensors
-from ..engine.archive import in_memory
-from ..engine.backends import is_url
-from ..engine.checkup import COMMON_FILE, COMMON_KEY
-from ..engine.dcp_reader import FastReader
-from ..engine.index import Chunk, Extent, Index, read_index
-from ..engine.input_file import InputFile
-from ..engine.pipeline import shared_pipeline
 from ..engine.read_job import ReadJob, Request
-from ..engine.unpickle import gc_paused
+from ..engine.resources import shared_resources
 from ..errors import DamagedCheckpointError, FastCkptError, LoadError
+from ..format import tensors
+from ..format.archive import in_memory
+from ..format.index import Chunk, Extent, Index
+from ..format.unpickle import gc_paused
 from ..notices import warn_once
+from ..runs.checkup import COMMON_FILE, COMMON_KEY
+from ..stores import files
+from ..stores.filesystems import is_url
+from ..stores.input_file import InputFile, read_index
 from . import compat
 from .compat import mapping
+from .dcp_reader import FastReader
 from .plan import stored_shape
 from .shards import Shards, split
 from .validation import validate
@@ -102,7 +103,7 @@ class FastLoadStrategy(compat.StockLoadStrategy):
             )
 
         shared = not all(mapping.is_main_replica(shard.replica_id) for shard in shards.tensors)
-        job = ReadJob(shared_pipeline(self.config), directory, shared=shared)
+        job = ReadJob(shared_resources(self.config), directory, shared=shared)
         job.run(list(requests.values()))
         self.nbytes += job.nbytes
         return _loaded(state, objects)

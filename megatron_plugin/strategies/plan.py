@@ -10,12 +10,12 @@ from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, Metadata
 from torch.distributed.checkpoint.planner import TensorWriteData, WriteItemType
 
 from .. import ranks
-from ..engine import container, tensors
-from ..engine.backends import Target
-from ..engine.layout import Layout
-from ..engine.metadata import MetadataImage, data_file_name, location, new_tag
-from ..engine.pipeline import Pipeline
+from ..engine.resources import IoResources
 from ..errors import SaveError
+from ..format import container, tensors
+from ..format.layout import Layout
+from ..format.metadata import MetadataImage, data_file_name, location, new_tag
+from ..stores.filesystems import Target
 from . import compat
 from .compat import mapping
 from .shards import Shards
@@ -66,7 +66,7 @@ class Plan:
 def make_plan(
     shards: Shards,
     context: object,
-    pipeline: Pipeline,
+    resources: IoResources,
     target: Target,
     *,
     validate: Callable[[list[Any]], None] | None,
@@ -94,7 +94,7 @@ def make_plan(
         stored: list[Any] = [item.tensor_data for item in dcp_plan.items[: len(raw)]]
         frames = [container.tensor_frame(data.properties.dtype, tuple(data.chunk.sizes)) for data in stored]
         frames += [container.bare_frame(container.slot_for(len(content))) for content in pickles]
-        plan = Plan(signature, context, raw, pickled, pipeline.lay_out(frames, target))
+        plan = Plan(signature, context, raw, pickled, resources.lay_out(frames, target))
         return plan, plan.fill(shards, pickles), dcp_plan
 
     plan, sources, dcp_plan = together(plan_locally)

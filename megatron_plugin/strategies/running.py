@@ -8,12 +8,12 @@ from collections.abc import Callable
 from typing import Any
 
 from .. import ranks
-from ..engine.commit import Commit
-from ..engine.pipeline import Pipeline
+from ..engine.resources import IoResources
 from ..engine.workers import in_thread
 from ..engine.write_job import WriteJob
 from ..errors import SaveError, describe
 from ..notices import logger
+from ..stores.commit import Commit
 from ..timing.stopwatch import Phases
 
 # Uncommitted saves in the order of their start, which is the same on every rank.
@@ -25,7 +25,7 @@ _LONGEST_TURN_S = 15.0
 class RunningSave:
     """Every method but `abort` is collective. Calling the object finishes the save."""
 
-    def __init__(self, directory: str, tag: int, owner: Pipeline, phases: Phases) -> None:
+    def __init__(self, directory: str, tag: int, owner: IoResources, phases: Phases) -> None:
         self.directory, self.owner, self.phases = directory, owner, phases
         timeout = owner.config.timeout
         self.committed = False

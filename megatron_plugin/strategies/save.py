@@ -8,15 +8,15 @@ from typing import Any
 
 from .. import ranks
 from ..config import FastCkptConfig
-from ..engine import tensors
-from ..engine.backends import is_url
-from ..engine.checkup import COMMON_FILE, FORMAT_FILE
-from ..engine.commit import Commit
-from ..engine.metadata import METADATA, data_file_name, new_tag
-from ..engine.pipeline import Pipeline
-from ..engine.unpickle import gc_paused
+from ..engine.resources import IoResources
 from ..engine.write_job import WriteJob
+from ..format import tensors
+from ..format.metadata import METADATA, data_file_name, new_tag
+from ..format.unpickle import gc_paused
 from ..notices import warn_once
+from ..runs.checkup import COMMON_FILE, FORMAT_FILE
+from ..stores.commit import Commit
+from ..stores.filesystems import is_url
 from ..timing.reporter import reporter
 from ..timing.stopwatch import Phases
 from . import compat, validation
@@ -43,7 +43,7 @@ class FastSaveStrategy(compat.StockSaveStrategy):
         super().__init__("torch_dist", 1)
         self.config = config or FastCkptConfig()
         self._queue = SaveQueue()
-        self._pipeline = Pipeline(self.config)
+        self._resources = IoResources(self.config)
         self._plan: Plan | None = None
 
     def save(self, sharded_state_dict: dict[str, Any], checkpoint_dir: Directory) -> None:
@@ -70,16 +70,16 @@ class FastSaveStrategy(compat.StockSaveStrategy):
 
     def release(self) -> None:
         """Give back the staging memory. A save in flight keeps its part until it is written."""
-        self._pipeline.release()
+        self._resources.release()
 
     def close(self, abort: bool = False) -> None:
         """Finish the saves in flight (collective), or with `abort` cancel them. Then drop plan and memory."""
         self._queue.close(abort)
         for save in list(in_flight):  # those that are in a stock queue, or in none
-            if save.owner is self._pipeline:
+            if save.owner is self._resources:
                 save.abort() if abort else save()
         self._plan = None
-        self._pipeline.abandon()
+        self._resources.abandon()
 
     def _writes(self, directory: Directory) -> bool:
         """Whether our writer serves this directory, rather than Megatron's."""
@@ -128,7 +128,7 @@ class FastSaveStrategy(compat.StockSaveStrategy):
 
     def _reserve(self, nbytes: int, *, pinned: bool) -> None:
         if self.config.backend != "stock":
-            self._pipeline.reserve(nbytes + nbytes // 64, pinned=pinned)
+            self._resources.reserve(nbytes + nbytes // 64, pinned=pinned)
 
     def _start(
         self,
@@ -150,7 +150,7 @@ class FastSaveStrategy(compat.StockSaveStrategy):
 
         def look() -> tuple[Any, ...]:
             shards, companions, common = prepare()
-            target = self._pipeline.target(directory)
+            target = self._resources.target(directory)
             context = (target, ranks.world_size(), wrapper and wrapper.parallelization_group)
             return (
                 shards,
@@ -180,7 +180,7 @@ class FastSaveStrategy(compat.StockSaveStrategy):
             check = (lambda listed: validate(listed, common)) if validate else None
             with gc_paused():
                 self._plan, sources = make_plan(
-                    shards, context, self._pipeline, target, validate=check, wrapper=wrapper, doing=doing
+                    shards, context, self._resources, target, validate=check, wrapper=wrapper, doing=doing
                 )
         assert self._plan
         layout, image = self._plan.layout, self._plan.metadata
@@ -189,7 +189,7 @@ class FastSaveStrategy(compat.StockSaveStrategy):
         def make_job() -> WriteJob:
             names = (data_file_name(ranks.rank(), file, tag) for file in range(len(layout.file_sizes)))
             paths = [os.path.join(directory, name) for name in names]
-            job = WriteJob(self._pipeline, target, layout, sources, paths, snapshot=snapshot)
+            job = WriteJob(self._resources, target, layout, sources, paths, snapshot=snapshot)
             reporter.effective_settings = job.settings
             return job
 
@@ -198,7 +198,7 @@ class FastSaveStrategy(compat.StockSaveStrategy):
             fixed = {FORMAT_FILE: compat.format_file_content(), compat.INTEGRITY_FILE: None}
             return Commit(directory, {**fixed, **companions, METADATA: image.content(tag)})
 
-        save = RunningSave(directory, tag, self._pipeline, phases)
+        save = RunningSave(directory, tag, self._resources, phases)
         save.start(make_job, make_commit, snapshot=snapshot)
         if snapshot and not self.config.keep_staging:
             self.release()

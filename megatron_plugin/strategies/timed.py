@@ -6,8 +6,8 @@ import os
 from typing import Any
 
 from .. import ranks
-from ..engine.backends import is_url
 from ..errors import SaveError
+from ..stores.filesystems import is_url
 from ..timing.record import SaveRecord
 from ..timing.timed_save import TimedSave
 from . import compat

@@ -12,8 +12,8 @@ from typing import Any
 from .. import ranks
 from ..config import FastCkptConfig
 from ..notices import warn
-from .lane import Lane
 from .record import Alert, Event, SaveRecord
+from .sink_thread import SinkThread
 from .sinks import LOG_NAME, to_console, to_log_file
 from .wandb_sink import DRAIN_TIMEOUT_S, WandbSink, active_run
 from .watch import Watch
@@ -28,22 +28,22 @@ class Reporter:
     def __init__(self) -> None:
         self.steps_are_iterations = False  # whether the host logs to W&B with `step=` its training step
         self.effective_settings: dict[str, Any] = {}  # what automatic settings came to
-        self._local = {name: Lane(name) for name in ("the console", "the JSON Lines log")}
-        self._watch, self._watch_lane = Watch(), Lane("the alerts")
+        self._local = {name: SinkThread(name) for name in ("the console", "the JSON Lines log")}
+        self._watch, self._watch_thread = Watch(), SinkThread("the alerts")
         self._wandb: WandbSink | None = None
-        self._wandb_lane = Lane("W&B")
-        self._sinks: dict[str, tuple[Callable[[Event], object], Lane]] = {}
+        self._wandb_thread = SinkThread("W&B")
+        self._sinks: dict[str, tuple[Callable[[Event], object], SinkThread]] = {}
         self._lock = threading.Lock()
         atexit.register(self.flush)
 
     def attach(self, name: str, sink: Callable[[Event], object] | None) -> None:
         """Set the sink of this name, or remove it. It gets every event, on a thread of its own."""
         with self._lock:
-            _, lane = self._sinks.pop(name, (None, Lane(name)))
+            _, thread = self._sinks.pop(name, (None, SinkThread(name)))
             if sink:
-                self._sinks[name] = (sink, lane)
+                self._sinks[name] = (sink, thread)
         if not sink:
-            lane.close(DRAIN_TIMEOUT_S)
+            thread.close(DRAIN_TIMEOUT_S)
 
     def report(self, event: Event, config: FastCkptConfig, run_directory: str | None = None) -> None:
         """`run_directory` holds the log by default. Unless given, it is the parent of the event's path."""
@@ -57,27 +57,31 @@ class Reporter:
         dispatch = functools.partial(
             self._dispatch, log_file=log_file and os.path.abspath(log_file), local=is_first
         )
-        healthy = [lane for lane in self._local.values() if lane.idle]
+        healthy = [thread for thread in self._local.values() if thread.idle]
         dispatch(event)
         if isinstance(event, SaveRecord) and (is_first or self._wandb):
-            self._watch_lane.submit(lambda: [dispatch(alert) for alert in self._watch.alerts(event)])
+            self._watch_thread.submit(lambda: [dispatch(alert) for alert in self._watch.alerts(event)])
         deadline = time.monotonic() + _LOCAL_WAIT_S
-        for lane in healthy:
-            lane.wait(deadline - time.monotonic())
+        for thread in healthy:
+            thread.wait(deadline - time.monotonic())
         if self._wandb and self._wandb.drained:  # from an exit handler: nobody else will wait for the row
-            self._wandb_lane.wait(2.0)
+            self._wandb_thread.wait(2.0)
 
     def flush(self, seconds: float = DRAIN_TIMEOUT_S) -> None:
         """Wait, for a bounded time, until the sinks have seen every event."""
         deadline = time.monotonic() + seconds
-        for lane in (self._watch_lane, *self._local.values(), *(lane for _, lane in self._sinks.values())):
-            if not lane.wait(deadline - time.monotonic()):
-                warn(f"logging to {lane.name} does not finish; its last entries may be missing")
+        for thread in (
+            self._watch_thread,
+            *self._local.values(),
+            *(thread for _, thread in self._sinks.values()),
+        ):
+            if not thread.wait(deadline - time.monotonic()):
+                warn(f"logging to {thread.name} does not finish; its last entries may be missing")
 
     def flush_before_failing(self) -> None:
         """The launcher kills all ranks as soon as one has exited."""
         self.flush(2.0)
-        self._wandb_lane.wait(2.0)
+        self._wandb_thread.wait(2.0)
 
     def _find_wandb(self, config: FastCkptConfig) -> None:
         run = active_run()
@@ -85,8 +89,8 @@ class Reporter:
             self._wandb = None
             return
         if not self._wandb or self._wandb.run is not run:
-            self._wandb = WandbSink(run, self._wandb_lane, steps_are_iterations=self.steps_are_iterations)
-            self._wandb.before_drain = lambda: self._watch_lane.wait(1.0)
+            self._wandb = WandbSink(run, self._wandb_thread, steps_are_iterations=self.steps_are_iterations)
+            self._wandb.before_drain = lambda: self._watch_thread.wait(1.0)
         # Each time: after a resume, the first event comes before automatic settings are known.
         self._wandb.configure(dataclasses.asdict(config) | self.effective_settings)
 
@@ -98,8 +102,8 @@ class Reporter:
                 self._local["the JSON Lines log"].submit(functools.partial(to_log_file, event, log_file))
             if self._wandb:
                 self._wandb.send(event)
-            for sink, lane in self._sinks.values():
-                lane.submit(functools.partial(sink, event))
+            for sink, thread in self._sinks.values():
+                thread.submit(functools.partial(sink, event))
 
 
 reporter = Reporter()

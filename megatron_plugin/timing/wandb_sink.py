@@ -14,8 +14,8 @@ from collections.abc import Callable
 from typing import Any
 
 from ..notices import warn
-from .lane import Lane
 from .record import PREFIX, STEP_KEY, Alert, Event, FailureRecord, LoadRecord, Record, SaveRecord
+from .sink_thread import SinkThread
 
 _STEP_POLL_S = 0.25
 DRAIN_TIMEOUT_S = 10.0
@@ -30,9 +30,9 @@ def active_run() -> Any:
 class WandbSink:
     """Serves one run. Only its public methods run on the training thread."""
 
-    def __init__(self, run: Any, lane: Lane, *, steps_are_iterations: bool) -> None:
+    def __init__(self, run: Any, thread: SinkThread, *, steps_are_iterations: bool) -> None:
         self.run = run
-        self._lane, self._pid = lane, os.getpid()
+        self._thread, self._pid = thread, os.getpid()
         self._steps_are_iterations = steps_are_iterations
         self._rows: collections.deque[Record] = collections.deque()
         self._open_step: int | None = None
@@ -41,7 +41,7 @@ class WandbSink:
         self._settings: dict[str, Any] = {}
         self.drained = False
         self.before_drain: Callable[[], object] = lambda: None
-        lane.submit(self._define_metrics)
+        thread.submit(self._define_metrics)
 
         # `finish()` and leaving a `with` block both end in this private method.
         name = "_finish" if hasattr(run, "_finish") else "finish"
@@ -57,18 +57,20 @@ class WandbSink:
     def configure(self, settings: dict[str, Any]) -> None:
         if settings != self._settings:
             self._settings = settings
-            self._lane.submit(lambda: self.run.config.update({"fast_ckpt": settings}, allow_val_change=True))
+            self._thread.submit(
+                lambda: self.run.config.update({"fast_ckpt": settings}, allow_val_change=True)
+            )
 
     def send(self, event: Event) -> None:
-        self._lane.submit(lambda: self._take(event))
+        self._thread.submit(lambda: self._take(event))
 
     def drain(self) -> None:
         """The host logs nothing more, so the remaining rows may move the step."""
         if not self.drained and self._pid == os.getpid():
             self.before_drain()
             self.drained = True
-            self._lane.submit(self._log_rest)
-            if not self._lane.wait(DRAIN_TIMEOUT_S):
+            self._thread.submit(self._log_rest)
+            if not self._thread.wait(DRAIN_TIMEOUT_S):
                 warn("W&B does not answer, so its last checkpoint rows are only in the JSON Lines log")
 
     def _define_metrics(self) -> None:
@@ -139,7 +141,7 @@ class WandbSink:
 
     def _wake(self) -> None:
         self._timer = None
-        self._lane.submit(self._log_ready)
+        self._thread.submit(self._log_ready)
 
     def _log_rest(self) -> None:
         if self._rows and self._open_step is not None and self.run.step == self._open_step:

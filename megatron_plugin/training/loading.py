@@ -6,10 +6,11 @@ from typing import Any
 
 from .. import ranks
 from ..config import FastCkptConfig
-from ..engine.backends import is_url
-from ..engine.trackers import STATE_TRACKER, TEXT_TRACKER, Position, read_tracker
 from ..errors import DamagedCheckpointError, LoadError
+from ..format.trackers import STATE_TRACKER, TEXT_TRACKER, Position
 from ..rebind import Overlay, rebound
+from ..runs.trackers import read_tracker
+from ..stores.filesystems import is_url
 from ..strategies import compat
 from ..strategies.load import FastLoadStrategy, load_common_state, load_whole
 from ..timing.record import Alert

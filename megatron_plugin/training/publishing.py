@@ -15,12 +15,14 @@ from typing import Any
 import torch
 
 from .. import ranks
-from ..engine import files, tensors
-from ..engine.backends import is_url
-from ..engine.metadata import DATA_SUFFIX
-from ..engine.trackers import STATE_TRACKER, TEXT_TRACKER, read_tracker
 from ..errors import DamagedCheckpointError
+from ..format import tensors
+from ..format.metadata import DATA_SUFFIX
+from ..format.trackers import STATE_TRACKER, TEXT_TRACKER
 from ..rebind import Overlay
+from ..runs.trackers import read_tracker
+from ..stores import files
+from ..stores.filesystems import is_url
 from ..timing.timed_save import TimedSave
 from .retention import Retention
 

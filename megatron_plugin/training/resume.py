@@ -4,9 +4,10 @@ import os
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from ..engine.checkup import examine, run_config_problems
-from ..engine.trackers import STATE_TRACKER, TEXT_TRACKER, Position, positions, read_tracker
 from ..errors import DamagedCheckpointError, LoadError, describe
+from ..format.trackers import STATE_TRACKER, TEXT_TRACKER, Position
+from ..runs.checkup import examine, run_config_problems
+from ..runs.trackers import positions, read_tracker
 
 
 class Choice(NamedTuple):

@@ -4,11 +4,11 @@ import os
 import shutil
 import threading
 
-from ..engine import files
-from ..engine.checkup import examine
-from ..engine.trackers import positions
 from ..errors import LoadError, describe
 from ..notices import warn
+from ..runs.checkup import examine
+from ..runs.trackers import positions
+from ..stores import files
 
 _DOOMED_SUFFIX = ".fast-ckpt-deleting"
 # Checkpoints that a resume found damaged. They are evidence, and are never deleted or counted.

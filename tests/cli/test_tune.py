@@ -16,7 +16,7 @@ from megatron_plugin import FastCkptConfig
 from megatron_plugin.cli import main, tune
 from megatron_plugin.cli.tune.search import DEFAULT, Outcome, OutOfTime, Settings, search
 from megatron_plugin.cli.tune.trials import StorageTrials, storage_trials
-from megatron_plugin.engine import backends
+from megatron_plugin.stores import filesystems
 
 MIB = 1 << 20
 AUTOMATIC = Settings("direct", 8, 4 * MIB, 1)
@@ -145,7 +145,7 @@ def test_a_whole_run_on_this_disk_gives_a_usable_file(storage, tmp_path, monkeyp
 
 
 def test_unknown_filesystems_are_never_written_out_of_order(storage, monkeypatch):
-    monkeypatch.setattr(backends, "filesystem_of", lambda directory: "fuse.s3fs")
+    monkeypatch.setattr(filesystems, "filesystem_of", lambda directory: "fuse.s3fs")
     with storage_trials(str(storage), 1, time.monotonic() + 60) as trials:
         assert trials.backends() == ["buffered"]
 

@@ -13,8 +13,8 @@ import torch.distributed.checkpoint as dcp
 
 from megatron_plugin import FastWriter
 from megatron_plugin.cli import main
-from megatron_plugin.engine.index import read_index
-from megatron_plugin.engine.trackers import STATE_TRACKER, TEXT_TRACKER
+from megatron_plugin.format.trackers import STATE_TRACKER, TEXT_TRACKER
+from megatron_plugin.stores.input_file import read_index
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
 WRITERS = {"ours": FastWriter, "stock": dcp.FileSystemWriter}

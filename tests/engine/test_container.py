@@ -6,10 +6,10 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from megatron_plugin.engine import container, tensors
 from megatron_plugin.engine.blocks import Copier, Sealer
-from megatron_plugin.engine.layout import PAGE, lay_out
 from megatron_plugin.engine.staging import Pool
+from megatron_plugin.format import container, tensors
+from megatron_plugin.format.layout import PAGE, lay_out
 from tests.support.tensors import DTYPES, bits, random_bits
 
 

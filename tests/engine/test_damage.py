@@ -12,10 +12,11 @@ import torch
 import torch.distributed.checkpoint as dcp
 
 from megatron_plugin import DamagedCheckpointError, FastCkptConfig, FastWriter
-from megatron_plugin.engine.checkup import examine
-from megatron_plugin.engine.index import Extent, read_index
-from megatron_plugin.engine.pipeline import Pipeline
 from megatron_plugin.engine.read_job import ReadJob, Request
+from megatron_plugin.engine.resources import IoResources
+from megatron_plugin.format.index import Extent
+from megatron_plugin.runs.checkup import examine
+from megatron_plugin.stores.input_file import read_index
 from tests.support import faults
 from tests.support.ranks import on_ranks
 
@@ -54,9 +55,9 @@ def assert_memory_bounded(before_kib):
 
 def fuzz_containers(_, directory):
     rng, outcomes = random.Random(2026), {"error": 0, "right": 0}
-    pipeline, before = Pipeline(FastCkptConfig(block_size="64KiB", writers=2)), limit_memory()
+    resources, before = IoResources(FastCkptConfig(block_size="64KiB", writers=2)), limit_memory()
     for tensor in (torch.randn(6, 5), torch.randn(150, 200), torch.randn(6, 5).t()):
-        dcp.save({"t": tensor}, storage_writer=FastWriter(directory / "ours", pipeline.config))
+        dcp.save({"t": tensor}, storage_writer=FastWriter(directory / "ours", resources.config))
         (extent,) = (
             chunk.extent for chunk in read_index(str(directory / "ours")).tensors["t"].chunks.values()
         )
@@ -73,7 +74,7 @@ def fuzz_containers(_, directory):
                     ),
                 ]
                 try:
-                    ReadJob(pipeline, str(directory)).run(requests)
+                    ReadJob(resources, str(directory)).run(requests)
                 except DamagedCheckpointError as error:
                     assert str(error).startswith(f"t in {directory}/data is damaged: ")
                     outcomes["error"] += 1

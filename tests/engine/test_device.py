@@ -7,10 +7,10 @@ import torch
 import torch.distributed.checkpoint as dcp
 
 from megatron_plugin import FastCkptConfig, FastReader, FastWriter
-from megatron_plugin.engine.container import tensor_frame
 from megatron_plugin.engine.device import Device
-from megatron_plugin.engine.pipeline import Pipeline, shared_pipeline
+from megatron_plugin.engine.resources import IoResources, shared_resources
 from megatron_plugin.engine.write_job import WriteJob
+from megatron_plugin.format.container import tensor_frame
 from tests.support.tensors import assert_same_bits, awkward_tensors, blank_like
 
 
@@ -54,7 +54,7 @@ class LateDevice(Device):
 @pytest.mark.parametrize("limit", ["64KiB", "64MiB"])
 def test_a_block_is_written_only_after_its_copies_have_landed(tmp_path, pins, limit):
     config, state = FastCkptConfig(block_size="64KiB", staging_limit=limit), awkward_tensors()
-    device = shared_pipeline(config).device = LateDevice(pins=pins)
+    device = shared_resources(config).device = LateDevice(pins=pins)
     dcp.save(state, storage_writer=FastWriter(tmp_path, config))
     targets = blank_like(state)
     dcp.load(targets, checkpoint_id=tmp_path)
@@ -65,11 +65,11 @@ def test_a_block_is_written_only_after_its_copies_have_landed(tmp_path, pins, li
 
 @pytest.mark.parametrize("limit", ["128KiB", "64MiB"])
 def test_a_snapshot_is_staged_only_when_every_copy_has_landed(tmp_path, limit):
-    pipeline = Pipeline(FastCkptConfig(block_size="64KiB", staging_limit=limit))
-    device = pipeline.device = LateDevice()
-    tensor, target = torch.ones(200_000), pipeline.target(str(tmp_path))
-    layout = pipeline.lay_out([tensor_frame(tensor.dtype, (200_000,))], target)
-    job = WriteJob(pipeline, target, layout, [tensor], [str(tmp_path / "data")], snapshot=True)
+    resources = IoResources(FastCkptConfig(block_size="64KiB", staging_limit=limit))
+    device = resources.device = LateDevice()
+    tensor, target = torch.ones(200_000), resources.target(str(tmp_path))
+    layout = resources.lay_out([tensor_frame(tensor.dtype, (200_000,))], target)
+    job = WriteJob(resources, target, layout, [tensor], [str(tmp_path / "data")], snapshot=True)
     job.advance(60, until_done=False)
     assert job.staged and device.in_flight == 0
     tensor.zero_()
@@ -78,18 +78,18 @@ def test_a_snapshot_is_staged_only_when_every_copy_has_landed(tmp_path, limit):
 
 
 def test_released_memory_is_unpinned():
-    pipeline = Pipeline(FastCkptConfig())
-    device = pipeline.device = LateDevice()
-    pipeline.reserve(8 << 20, pinned=True)
+    resources = IoResources(FastCkptConfig())
+    device = resources.device = LateDevice()
+    resources.reserve(8 << 20, pinned=True)
     assert device.pinned
-    pipeline.release()
+    resources.release()
     assert not device.pinned
 
 
 def test_a_load_copies_to_the_device_on_the_calling_thread(tmp_path, monkeypatch):
     config, state, threads = FastCkptConfig(block_size="64KiB"), awkward_tensors(), set()
     dcp.save(state, storage_writer=FastWriter(tmp_path, config))
-    shared_pipeline(config).device = LateDevice()
+    shared_resources(config).device = LateDevice()
     copy = torch._foreach_copy_
     monkeypatch.setattr(
         torch, "_foreach_copy_", lambda *pair: (threads.add(threading.current_thread()), copy(*pair))

@@ -10,8 +10,8 @@ import torch
 import torch.distributed.checkpoint as dcp
 
 from megatron_plugin import FastCkptConfig, FastReader, FastWriter
-from megatron_plugin.engine import backends, libc
-from megatron_plugin.engine.layout import PAGE
+from megatron_plugin.format.layout import PAGE
+from megatron_plugin.stores import filesystems, libc
 from tests.support import faults
 from tests.support.tensors import assert_same_bits, blank_like
 
@@ -54,17 +54,17 @@ def test_each_backend_writes_as_its_name_says(tmp_path, backend):
     ],
 )
 def test_the_automatic_backend_follows_the_filesystem(tmp_path, monkeypatch, filesystem, expected):
-    monkeypatch.setattr(backends, "filesystem_of", lambda _: filesystem)
-    assert backends.choose(str(tmp_path), "auto").backend == expected
+    monkeypatch.setattr(filesystems, "filesystem_of", lambda _: filesystem)
+    assert filesystems.choose(str(tmp_path), "auto").backend == expected
 
 
 def test_the_filesystem_is_read_from_the_longest_mount_point():
-    assert backends.filesystem_of("/proc/self") == "proc"
+    assert filesystems.filesystem_of("/proc/self") == "proc"
 
 
 @pytest.mark.parametrize("backend", ["direct", "buffered"])
 @pytest.mark.parametrize("most", [100, PAGE + 100])
-def test_s4_short_and_interrupted_writes(tmp_path, backend, most):
+def test_short_and_interrupted_writes(tmp_path, backend, most):
     calls = itertools.count()
 
     def stingy(real, fd, content, offset):
@@ -79,7 +79,7 @@ def test_s4_short_and_interrupted_writes(tmp_path, backend, most):
     assert len(hits) > 100
 
 
-def test_s4_a_shard_over_4_gib(tmp_path):
+def test_a_shard_over_4_gib(tmp_path):
     row = torch.arange(1 << 20, dtype=torch.int32)
     dcp.save(
         {"huge": row.expand(1025, -1), "after": row},
@@ -96,7 +96,7 @@ def test_s4_a_shard_over_4_gib(tmp_path):
             os.unlink(tmp_path / "c" / name)
 
 
-def test_s6_no_o_direct(tmp_path, caplog):
+def test_no_o_direct(tmp_path, caplog):
     def refuse(real, path, flags, *rest):
         if flags & os.O_DIRECT:
             raise OSError(errno.EINVAL, "Invalid argument")
@@ -108,7 +108,7 @@ def test_s6_no_o_direct(tmp_path, caplog):
     assert "refuses O_DIRECT" in notice and "buffered" in notice
 
 
-def test_s6_o_direct_passes_the_probe_and_fails_later(tmp_path, caplog):
+def test_o_direct_passes_the_probe_and_fails_later(tmp_path, caplog):
     def refuse(real, fd, *rest):
         if is_direct(fd):
             raise OSError(errno.EINVAL, "Invalid argument")
@@ -120,7 +120,7 @@ def test_s6_o_direct_passes_the_probe_and_fails_later(tmp_path, caplog):
     assert "page cache" in notice
 
 
-def test_s6_no_writes_out_of_order(tmp_path, caplog):
+def test_no_writes_out_of_order(tmp_path, caplog):
     def append_only(real, fd, content, offset):
         if offset != os.fstat(fd).st_size:
             raise OSError(errno.EOPNOTSUPP, "Operation not supported")
@@ -132,21 +132,21 @@ def test_s6_no_writes_out_of_order(tmp_path, caplog):
     assert "unordered writes" in notice
 
 
-def test_s6_no_fallocate(tmp_path, caplog, monkeypatch):
+def test_no_fallocate(tmp_path, caplog, monkeypatch):
     monkeypatch.setattr(libc, "fallocate", lambda *_: errno.EOPNOTSUPP)
     save_and_check(tmp_path, backend="direct")
     (notice,) = notices(caplog)
     assert "fallocate" in notice
 
 
-def test_s6_no_directory_fsync(tmp_path, caplog):
+def test_no_directory_fsync(tmp_path, caplog):
     with faults.failing("fsync", errno.EINVAL, where=os.path.isdir):
         save_and_check(tmp_path)
     (notice,) = notices(caplog)
     assert "directory fsync" in notice
 
 
-def test_s6_no_rename(tmp_path, caplog):
+def test_no_rename(tmp_path, caplog):
     with faults.failing("replace", errno.ENOSYS, where=lambda path: True):
         save_and_check(tmp_path)
     (notice,) = notices(caplog)

@@ -11,7 +11,7 @@ import torch.distributed.checkpoint as dcp
 
 from megatron_plugin import FastCkptConfig, FastWriter
 from megatron_plugin.engine import budget
-from megatron_plugin.engine.backends import Storage
+from megatron_plugin.stores.filesystems import Storage
 from tests.support import faults
 
 
@@ -46,7 +46,7 @@ V1_QUOTA = {"cpu,cpuacct/job/cpu.cfs_quota_us": "800000", "cpu,cpuacct/job/cpu.c
         ({"cpus": 1, "ranks": 8}, (1, 8)),
     ],
 )
-def test_s9_the_budget_follows_quota_affinity_and_ranks(machine, setting, share):
+def test_the_budget_follows_quota_affinity_and_ranks(machine, setting, share):
     machine(**setting)
     assert budget.cpu_share() == share
     for storage in Storage:
@@ -106,7 +106,7 @@ def test_writers_run_under_the_cap(tmp_path, five_threads):
     assert torch.get_num_threads() == threads_in_a_new_thread() == 5
 
 
-def test_s9_the_callers_threads_are_unchanged_after_an_error(tmp_path, five_threads):
+def test_the_callers_threads_are_unchanged_after_an_error(tmp_path, five_threads):
     with faults.failing("pwrite", errno.EIO), pytest.raises(dcp.CheckpointException):
         dcp.save(
             {"a": torch.ones(5)}, storage_writer=FastWriter(tmp_path, FastCkptConfig(intra_op_parallelism=1))

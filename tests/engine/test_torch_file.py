@@ -8,15 +8,15 @@ import pytest
 import torch
 
 from megatron_plugin import FastCkptConfig
-from megatron_plugin.engine.checkup import examine_file
-from megatron_plugin.engine.pipeline import Pipeline
+from megatron_plugin.engine.resources import IoResources
 from megatron_plugin.engine.torch_file import save_file
+from megatron_plugin.runs.checkup import examine_file
 from tests.support import faults
 from tests.support.tensors import assert_same_bits, awkward_tensors
 
 
 def save(value, path):
-    save_file(value, str(path), Pipeline(FastCkptConfig(block_size="64KiB")))
+    save_file(value, str(path), IoResources(FastCkptConfig(block_size="64KiB")))
 
 
 @pytest.mark.parametrize("mmap", [False, True])

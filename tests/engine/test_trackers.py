@@ -8,8 +8,8 @@ import torch
 import torch.distributed.checkpoint as dcp
 
 from megatron_plugin import DamagedCheckpointError, FastWriter
-from megatron_plugin.engine.trackers import STATE_TRACKER, TEXT_TRACKER, Position
 from megatron_plugin.errors import LoadError
+from megatron_plugin.format.trackers import STATE_TRACKER, TEXT_TRACKER, Position
 from megatron_plugin.training import resume
 from tests.support import faults
 
@@ -30,13 +30,13 @@ def choose(run, fallback=True):
 @pytest.mark.parametrize(
     "text", [b"6", b" 6 \n", b"6\r\n", b"0000006", b"\xef\xbb\xbf6\r\n", b"\n\t6", "6\r\n".encode("utf-16")]
 )
-def test_r6_an_edited_text_tracker_is_read_as_meant(run, text):
+def test_an_edited_text_tracker_is_read_as_meant(run, text):
     (run / STATE_TRACKER).unlink()
     (run / TEXT_TRACKER).write_bytes(text)
     assert choose(run) == resume.Choice(Position(6), [])
 
 
-def test_r6_a_disagreement_is_reported_with_the_winner(run):
+def test_a_disagreement_is_reported_with_the_winner(run):
     (run / TEXT_TRACKER).write_text("6")
     choice = choose(run)
     assert choice.position == Position(9)
@@ -44,7 +44,7 @@ def test_r6_a_disagreement_is_reported_with_the_winner(run):
 
 
 @pytest.mark.parametrize("emptied", [[TEXT_TRACKER], [STATE_TRACKER], [TEXT_TRACKER, STATE_TRACKER]])
-def test_r3_an_empty_tracker(run, emptied):
+def test_an_empty_tracker(run, emptied):
     for name in emptied:
         (run / name).write_bytes(b"")
     choice = choose(run)
@@ -52,7 +52,7 @@ def test_r3_an_empty_tracker(run, emptied):
 
 
 @pytest.mark.parametrize("damage", ["missing", "no metadata", "short file"])
-def test_r3_the_named_directory_is_not_whole(run, damage):
+def test_the_named_directory_is_not_whole(run, damage):
     newest = run / "iter_0000009"
     if damage == "missing":
         shutil.rmtree(newest)
@@ -66,7 +66,7 @@ def test_r3_the_named_directory_is_not_whole(run, damage):
         choose(run, fallback=False)
 
 
-def test_r3_no_whole_checkpoint_is_an_error_and_never_step_zero(run):
+def test_no_whole_checkpoint_is_an_error_and_never_step_zero(run):
     for metadata in run.glob("*/.metadata"):
         metadata.unlink()
     with pytest.raises(DamagedCheckpointError, match="no whole checkpoint"):

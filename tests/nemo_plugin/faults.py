@@ -43,7 +43,7 @@ def flip_weight(checkpoint: Path, key: str = "") -> None:
         largest = max(tensors, key=lambda member: member.file_size)
         path, offset = checkpoint, largest.header_offset + largest.file_size // 2
     else:
-        from megatron_plugin.engine.index import read_index  # not at the top: stock ranks import this module
+        from megatron_plugin.stores.input_file import read_index
 
         entries = [entry for name, entry in read_index(str(checkpoint)).tensors.items() if key in name]
         place = max((c.extent for entry in entries for c in entry.chunks.values()), key=lambda p: p.length)

@@ -7,7 +7,8 @@ from pathlib import Path
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from megatron_plugin.engine.trackers import Position, read_tracker
+from megatron_plugin.format.trackers import Position
+from megatron_plugin.runs.trackers import read_tracker
 from tests.nemo_plugin.faults import flip_weight
 from tests.nemo_plugin.runs import Run, Runner, assert_logged, host_rows, ranks_with_our_files
 

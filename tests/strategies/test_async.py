@@ -59,7 +59,7 @@ def mutate_after_the_call(rank, directory):
     assert load({"o": per_rank("o", None)}, directory) == {"o": [rank], "common": {"lr": [0.1]}}
 
 
-def test_a1_the_values_at_the_call_are_saved_and_poll_never_waits(tmp_path):
+def test_the_values_at_the_call_are_saved_and_poll_never_waits(tmp_path):
     on_ranks(mutate_after_the_call, 2, tmp_path)
 
 
@@ -77,7 +77,7 @@ def hang(rank, directory, asynchronous):
 
 
 @pytest.mark.parametrize("asynchronous", [True, False])
-def test_a2_a_write_hangs(tmp_path, asynchronous):
+def test_a_write_hangs(tmp_path, asynchronous):
     on_ranks(hang, 2, tmp_path, asynchronous)
 
 
@@ -93,7 +93,7 @@ def die(rank, directory):
     assert not is_committed(directory)
 
 
-def test_a2_a_rank_dies(tmp_path):
+def test_a_rank_dies(tmp_path):
     on_ranks(die, 3, tmp_path, dying=[1])
 
 
@@ -129,7 +129,7 @@ def back_to_back(rank, directory):
     return [int(path.split("/")[-2]) for path in commits if path.endswith("/.metadata")]
 
 
-def test_a3_saves_back_to_back_commit_in_order(tmp_path):
+def test_saves_back_to_back_commit_in_order(tmp_path):
     assert on_ranks(back_to_back, 3, tmp_path)[0] == list(range(12))
 
 
@@ -160,7 +160,7 @@ def close_with_a_save_in_flight(rank, directory):
         cancelled.wait()
 
 
-def test_a4_close_finishes_a_save_and_abort_cancels_it(tmp_path):
+def test_close_finishes_a_save_and_abort_cancels_it(tmp_path):
     on_ranks(close_with_a_save_in_flight, 2, tmp_path)
 
 
@@ -178,11 +178,11 @@ def fail_unnoticed(rank, directory):
         assert not is_committed(directory / "failed")
 
 
-def test_a5_the_next_call_raises_after_a_failure(tmp_path):
+def test_the_next_call_raises_after_a_failure(tmp_path):
     on_ranks(fail_unnoticed, 2, tmp_path)
 
 
-def test_a5_a_save_that_is_never_awaited_is_named_at_exit(tmp_path):
+def test_a_save_that_is_never_awaited_is_named_at_exit(tmp_path):
     script = """if True:
         import sys, torch.distributed as dist, megatron_plugin
         from tests.support.sharded import model, whole
@@ -209,7 +209,7 @@ def fork_during_the_write(rank, directory):
     assert_same_bits(load_like(model(1, 4800), directory), model(1, 4800))
 
 
-def test_a6_data_loader_workers_fork_during_a_save(tmp_path):
+def test_data_loader_workers_fork_during_a_save(tmp_path):
     on_ranks(fork_during_the_write, 2, tmp_path)
 
 
@@ -220,7 +220,7 @@ def one_slow_rank(rank, directory):
         return async_save_and_time(split(model(1)), directory / "1", step=1, strategy=strategy).wait()
 
 
-def test_a7_the_record_names_the_slow_rank(tmp_path):
+def test_the_record_names_the_slow_rank(tmp_path):
     for record in on_ranks(one_slow_rank, 3, tmp_path):
         assert (record.slowest_rank, record.slowest_host) == (
             1,
@@ -231,7 +231,7 @@ def test_a7_the_record_names_the_slow_rank(tmp_path):
 def memory_and_waiting(_, directory):
     state, strategy = model(1, rows=4800), small_blocks()
     strategy.prepare(whole(state))
-    prepared = strategy._pipeline.pool.first(len(strategy._pipeline.pool))
+    prepared = strategy._resources.pool.first(len(strategy._resources.pool))
     with held_writes() as gate:
         first = async_save_and_time(whole(state), directory / "1", step=1, strategy=strategy)
         threading.Timer(1.0, gate.set).start()
@@ -239,15 +239,15 @@ def memory_and_waiting(_, directory):
     assert first.wait().durable_s >= 1.0 and second.wait().blocked_s >= second.wait().wait_s > 0.3
     assert_same_bits(load_like(state, directory / "1"), state)
     assert (
-        len(strategy._pipeline.pool) == len(prepared)
-        and strategy._pipeline.pool.first(len(prepared)) == prepared
+        len(strategy._resources.pool) == len(prepared)
+        and strategy._resources.pool.first(len(prepared)) == prepared
     )
     strategy.release()
-    assert len(strategy._pipeline.pool) == 0
+    assert len(strategy._resources.pool) == 0
 
     thrifty = small_blocks(keep_staging=False)
     async_save_and_time(whole(state), directory / "3", step=3, strategy=thrifty).wait()
-    assert len(thrifty._pipeline.pool) == 0
+    assert len(thrifty._resources.pool) == 0
 
 
 def test_snapshot_memory_is_prepared_reused_waited_for_and_released(tmp_path):

@@ -1,4 +1,4 @@
-"""R1: whenever a two-rank save is cut off, the newest committed checkpoint loads whole with stock."""
+"""Whenever a two-rank save is cut off, the newest committed checkpoint loads whole with stock."""
 
 import itertools
 import random
@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 from megatron_plugin import async_save_and_time, save_and_time
-from megatron_plugin.engine.trackers import STATE_TRACKER, TEXT_TRACKER, Position
+from megatron_plugin.format.trackers import STATE_TRACKER, TEXT_TRACKER, Position
 from megatron_plugin.timing.timed_save import TimedSave
 from megatron_plugin.training import resume
 from megatron_plugin.training.publishing import Publishing

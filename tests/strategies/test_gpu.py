@@ -6,7 +6,7 @@ import torch.distributed as dist
 from megatron.core import dist_checkpointing
 
 from megatron_plugin import FastLoadStrategy, async_save_and_time, save_and_time
-from megatron_plugin.engine.pipeline import Pipeline
+from megatron_plugin.engine.resources import IoResources
 from megatron_plugin.engine.torch_file import save_file
 from tests.support import faults
 from tests.support.sharded import UNVALIDATED, small_blocks, whole
@@ -48,13 +48,13 @@ def test_an_async_save_sees_other_streams_work_and_no_later_change(tmp_path):
     with torch.cuda.stream(side):
         weight.fill_(2)
     pending.wait()
-    assert strategy._pipeline.pool.first(1)[0].view(torch.uint8, (1,), 0).is_pinned()
+    assert strategy._resources.pool.first(1)[0].view(torch.uint8, (1,), 0).is_pinned()
     assert dist_checkpointing.load(whole({"w": torch.zeros(1 << 24)}), str(tmp_path))["w"].eq(1).all()
 
 
 def test_a_single_file_keeps_its_devices(tmp_path):
     state = on_gpu(awkward_tensors())
-    save_file(state, str(tmp_path / "a.ckpt"), Pipeline(small_blocks().config))
+    save_file(state, str(tmp_path / "a.ckpt"), IoResources(small_blocks().config))
     loaded = torch.load(tmp_path / "a.ckpt", weights_only=True)
     assert all(tensor.is_cuda for tensor in loaded.values())
     assert_same_bits(loaded, state)

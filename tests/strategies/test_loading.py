@@ -11,9 +11,9 @@ from megatron.core.dist_checkpointing import ShardedTensor
 from megatron.core.dist_checkpointing.strategies.fully_parallel import FullyParallelLoadStrategyWrapper
 
 from megatron_plugin import DamagedCheckpointError, FastCkptConfig, FastLoadStrategy, save_and_time
-from megatron_plugin.engine.checkup import COMMON_FILE, COMMON_KEY, examine
-from megatron_plugin.engine.index import read_index
 from megatron_plugin.errors import LoadError
+from megatron_plugin.runs.checkup import COMMON_FILE, COMMON_KEY, examine
+from megatron_plugin.stores.input_file import read_index
 from megatron_plugin.strategies import compat
 from megatron_plugin.strategies.load import load_whole
 from tests.strategies import stock_checkpoint
@@ -77,7 +77,7 @@ def test_a_checkpoint_of_each_stock_version(version):
 @pytest.mark.parametrize("save", [our_save, stock_save])
 @pytest.mark.parametrize("key", ["small", "big"])
 @pytest.mark.parametrize("damage", ["flip", "truncate", "remove"])
-def test_r2_damage_names_file_and_tensor(tmp_path, save, key, damage):
+def test_damage_names_file_and_tensor(tmp_path, save, key, damage):
     state = {key: model(1)[key]}
     save(whole(state), tmp_path)
     name, offset, length, _ = extent_of(tmp_path, key)
@@ -95,7 +95,7 @@ def test_r2_damage_names_file_and_tensor(tmp_path, save, key, damage):
     assert f"{'common state' if lost_too else key} in {tmp_path / name}" in str(caught.value)
 
 
-def test_r2_damage_to_the_common_state(tmp_path):
+def test_damage_to_the_common_state(tmp_path):
     our_save({**whole(model(1)), "text": "unmistakable"}, tmp_path)
     extent = read_index(str(tmp_path)).objects.get(COMMON_KEY)
     path = tmp_path / (extent.file if extent else COMMON_FILE)
@@ -157,7 +157,7 @@ def reshard(rank, directory):
         assert ours["big"].equal(model(1, rows=960)["big"].chunk(dist.get_world_size(), axis)[rank])
 
 
-def test_r5_loading_at_other_sizes(tmp_path):
+def test_loading_at_other_sizes(tmp_path):
     on_ranks(save_split, 3, tmp_path)
     for size in (2, 4):
         on_ranks(reshard, size, tmp_path)

@@ -41,7 +41,7 @@ def change_structure(rank, directory):
     assert [a is b for a, b in itertools.pairwise(plans)] == [True, False, False, False, False]
 
 
-def test_s2_a_change_on_one_rank_replans_everywhere(tmp_path):
+def test_a_change_on_one_rank_replans_everywhere(tmp_path):
     on_ranks(change_structure, 2, tmp_path)
 
 
@@ -87,7 +87,7 @@ def fail_in_turn(rank, directory):
         assert len(faults.data_files(target)) == 2
 
 
-def test_s5_an_error_on_one_rank_raises_on_all_and_the_next_save_works(tmp_path):
+def test_an_error_on_one_rank_raises_on_all_and_the_next_save_works(tmp_path):
     on_ranks(fail_in_turn, 2, tmp_path)
     log = (tmp_path / "fast_ckpt_log.jsonl").read_text()
     assert log.count('"event": "failure"') == 16
@@ -104,7 +104,7 @@ def idle_ranks(rank, directory):
         assert 2 not in writing_ranks(directory / name)
 
 
-def test_s10_a_rank_has_nothing_to_write(tmp_path):
+def test_a_rank_has_nothing_to_write(tmp_path):
     on_ranks(idle_ranks, 3, tmp_path)
 
 

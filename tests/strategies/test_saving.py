@@ -28,8 +28,8 @@ from megatron_plugin import (
     async_save_and_time,
     save_and_time,
 )
-from megatron_plugin.engine import tensors
 from megatron_plugin.errors import DamagedCheckpointError, SaveError
+from megatron_plugin.format import tensors
 from megatron_plugin.strategies import compat, shards
 from megatron_plugin.strategies.load import load_whole
 from megatron_plugin.timing.reporter import reporter
@@ -65,7 +65,7 @@ def test_megatrons_own_entry_point_uses_our_writer(tmp_path):
     assert dist_checkpointing.load_common_state_dict(str(tmp_path)) == {"step": 5}
 
 
-def test_s1_rebound_parameters_are_saved_with_a_kept_plan(tmp_path):
+def test_rebound_parameters_are_saved_with_a_kept_plan(tmp_path):
     weight, strategy = torch.nn.Parameter(torch.zeros(300, 300)), small_blocks()
     sharded = whole({"weight": weight})
     save_and_time(sharded, tmp_path / "1", step=1, strategy=strategy)
@@ -86,7 +86,7 @@ def test_a_kept_plan_holds_no_tensor(tmp_path, save):
     assert strategy._plan and not any(tensor() is not None for tensor in alive)
 
 
-def test_s3_awkward_tensors_load_as_from_a_stock_save(tmp_path):
+def test_awkward_tensors_load_as_from_a_stock_save(tmp_path):
     state = awkward_tensors()
     save_and_time(whole(state), tmp_path / "ours", step=1, strategy=small_blocks(), **UNVALIDATED)
     stock_save(whole(state), tmp_path / "stock", **UNVALIDATED)
@@ -98,7 +98,7 @@ def test_s3_awkward_tensors_load_as_from_a_stock_save(tmp_path):
     assert (tmp_path / "ours/metadata.json").read_text() == (tmp_path / "stock/metadata.json").read_text()
 
 
-def test_s3_wrapper_subclasses_are_dequantized(tmp_path):
+def test_wrapper_subclasses_are_dequantized(tmp_path):
     state = {str(n): Quantized(random_bits((n, 100), torch.int8, n)) for n in (1, 2, 500, 600)}
     save_and_time(whole(state), tmp_path, step=1, strategy=small_blocks())
     assert_same_bits(load_like(state, tmp_path), {key: tensor.dequantize() for key, tensor in state.items()})
@@ -260,7 +260,7 @@ def test_a_bad_state_is_a_clear_error_and_commits_nothing(tmp_path, state, cause
     assert not list(tmp_path.glob("c/*"))
 
 
-def test_r4_a_half_written_directory_is_in_the_way(tmp_path):
+def test_a_half_written_directory_is_in_the_way(tmp_path):
     for name in (
         "__0_0.distcp",
         "__7_1_0123456789abcdef.distcp",
@@ -276,7 +276,7 @@ def test_r4_a_half_written_directory_is_in_the_way(tmp_path):
     assert load(whole(model(2)), tmp_path)["step"] == 1
 
 
-def test_t1_a_delay_inside_the_write_reaches_every_sink(tmp_path, capsys):
+def test_a_delay_inside_the_write_reaches_every_sink(tmp_path, capsys):
     seen = []
     remove = megatron_plugin.add_sink(seen.append)
     with faults.before_writes(lambda: time.sleep(0.2)):
@@ -324,7 +324,7 @@ def peak_growth_mib(_, directory, asynchronous, limit):
 @pytest.mark.parametrize(
     ("asynchronous", "limit", "most"), [(False, "16m", 28), (True, "16m", 28), (False, None, 140)]
 )
-def test_s7_memory_stays_under_the_cap_with_a_state_of_528_mib(tmp_path, asynchronous, limit, most):
+def test_memory_stays_under_the_cap_with_a_state_of_528_mib(tmp_path, asynchronous, limit, most):
     assert on_ranks(peak_growth_mib, 1, tmp_path / "c", asynchronous, limit)[0] < most
 
 
@@ -344,6 +344,6 @@ def use_after_many_saves(_, directory):
     return uses
 
 
-def test_s8_memory_threads_and_descriptors_level_off(tmp_path):
+def test_memory_threads_and_descriptors_level_off(tmp_path):
     ((early, late),) = on_ranks(use_after_many_saves, 1, tmp_path)
     assert late[0] - early[0] < 16 << 10 and late[1:] == early[1:]

@@ -35,7 +35,7 @@ def start(directory):
 
 
 def settle():
-    assert reporter._wandb_lane.wait(30)
+    assert reporter._wandb_thread.wait(30)
 
 
 def in_child(directory, *arguments):

@@ -43,7 +43,7 @@ def main(directory: str, state: str) -> None:
     if state == "exit":
         atexit.register(report_save, directory, 6)  # runs after our own handler
     report_save(directory, 1)
-    assert reporter._wandb_lane.wait(30)
+    assert reporter._wandb_thread.wait(30)
     if state == "exit":
         return report_without_calling_wandb(directory)
 
@@ -58,7 +58,7 @@ def main(directory: str, state: str) -> None:
         if state == "stalled":
             os.kill(service, signal.SIGCONT)
     if state == "stalled":
-        assert reporter._wandb_lane.wait(30)
+        assert reporter._wandb_thread.wait(30)
         run.finish()
     else:  # how W&B itself ends without its service is not ours to test
         sys.stdout.flush()

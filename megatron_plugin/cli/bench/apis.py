@@ -10,8 +10,8 @@ import torch
 import torch.distributed.checkpoint as dcp
 
 from ...config import FastCkptConfig
-from ...engine.dcp_reader import FastReader
-from ...engine.dcp_writer import FastWriter
+from ...strategies.dcp_reader import FastReader
+from ...strategies.dcp_writer import FastWriter
 from .contender import State
 
 Action = Callable[[], Any]

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
-from ...engine import backends, files
+from ...stores import files, filesystems
 from .contender import State, rank_file
 
 _BLOCK, _THREADS = 4 << 20, 8
@@ -29,7 +29,7 @@ def _in_threads(task: Callable[[int], None]) -> None:
 
 def raw_write(directory: str, nbytes: int) -> Callable[[], None]:
     """As many bytes from warm memory, with no copy and no CRC, then fsync."""
-    direct, blocks = backends.choose(directory, "auto").backend == "direct", _warm_blocks()
+    direct, blocks = filesystems.choose(directory, "auto").backend == "direct", _warm_blocks()
     count = -(-nbytes // _BLOCK)
 
     def into_one_file() -> None:
@@ -58,7 +58,7 @@ def _data_files(directory: str) -> Iterator[str]:
 
 def raw_read(directory: str) -> Callable[[], None]:
     # Probed beside the checkpoint, which the other ranks are listing.
-    flags = os.O_DIRECT if backends.choose(os.path.dirname(directory), "auto").backend == "direct" else 0
+    flags = os.O_DIRECT if filesystems.choose(os.path.dirname(directory), "auto").backend == "direct" else 0
     blocks = _warm_blocks()
 
     def read(thread: int) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from ...engine.pipeline import Pipeline
+from ...engine.resources import IoResources
 from ...engine.torch_file import save_file
 from . import limits, peers
 from .apis import Action, Megatron, PlainDcp
@@ -74,11 +74,11 @@ def load(state: State, api: PlainDcp, scratch: str) -> Iterator[Contender]:
 
 def single_file(state: State, api: PlainDcp, scratch: str) -> Iterator[Contender]:
     if rivals := list(peers.lightning(state)):
-        pipeline = Pipeline(api.config)
+        resources = IoResources(api.config)
         yield Contender(
             "file",
             "ours",
-            lambda directory: lambda: save_file(state, rank_file(directory, ".ckpt"), pipeline),
+            lambda directory: lambda: save_file(state, rank_file(directory, ".ckpt"), resources),
             lambda directory: torch.load(rank_file(directory, ".ckpt"), weights_only=True),
         )
         yield from rivals

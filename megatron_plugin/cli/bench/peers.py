@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import torch.distributed.checkpoint as dcp
 
-from ...engine import files
+from ...stores import files
 from .apis import Action, Megatron, PlainDcp, has_current_device, is_installed
 from .contender import Contender, State, rank_file
 

@@ -15,7 +15,7 @@ from rich.console import Console
 from rich.progress import Progress
 
 from ...config import FastCkptConfig
-from ...engine.backends import filesystem_of
+from ...stores.filesystems import filesystem_of
 from . import apis, lineup, runner, summary, workloads
 
 

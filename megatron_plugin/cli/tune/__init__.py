@@ -14,8 +14,8 @@ from pathlib import Path
 
 from ... import values
 from ...config import FILE_VARIABLE
-from ...engine import files
 from ...errors import FastCkptError
+from ...stores import files
 from ...timing.record import format_bytes
 from ..options import typed
 from ..terminal import progress_bar, say, show_table

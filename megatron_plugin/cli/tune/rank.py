@@ -12,11 +12,11 @@ from multiprocessing.connection import Connection
 import torch
 
 from ...config import FastCkptConfig
-from ...engine import files
-from ...engine.container import tensor_frame
-from ...engine.pipeline import Pipeline
+from ...engine.resources import IoResources
 from ...engine.write_job import WriteJob
 from ...errors import describe
+from ...format.container import tensor_frame
+from ...stores import files
 
 SHARD_BYTES = 4 << 20
 _DISTINCT_SHARDS = 16
@@ -56,17 +56,17 @@ def _prepare(
     config: FastCkptConfig, nbytes: int, directory: str, rank: int
 ) -> tuple[Callable[[], float], list[str]]:
     """Does what a job's later saves find done: the plan, the threads and the blocks' pages."""
-    pipeline = Pipeline(config)
-    target = pipeline.target(directory)
+    resources = IoResources(config)
+    target = resources.target(directory)
     sources = [_shard(number % _DISTINCT_SHARDS) for number in range(nbytes // SHARD_BYTES)]
-    layout = pipeline.lay_out([tensor_frame(torch.uint8, (SHARD_BYTES,))] * len(sources), target)
-    for slot in pipeline.ring(pipeline.workers(target.storage), len(layout.blocks), pinned=False):
+    layout = resources.lay_out([tensor_frame(torch.uint8, (SHARD_BYTES,))] * len(sources), target)
+    for slot in resources.ring(resources.workers(target.storage), len(layout.blocks), pinned=False):
         slot.touch()
     paths = [os.path.join(directory, f"{rank}_{file}") for file in range(len(layout.file_sizes))]
 
     def write() -> float:
         started = time.perf_counter()
-        WriteJob(pipeline, target, layout, sources, paths).run()
+        WriteJob(resources, target, layout, sources, paths).run()
         return time.perf_counter() - started
 
     return write, paths

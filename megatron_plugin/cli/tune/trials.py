@@ -10,8 +10,9 @@ from collections.abc import Iterator
 from multiprocessing.connection import Connection
 
 from ...config import FastCkptConfig
-from ...engine import backends, budget
+from ...engine import budget
 from ...errors import FastCkptError
+from ...stores import filesystems
 from ...timing.record import format_bytes
 from .rank import SHARD_BYTES, serve
 from .search import DEFAULT, OutOfTime, Settings
@@ -25,12 +26,12 @@ class StorageTrials:
     def __init__(self, directory: str, ranks: list[Connection], deadline: float) -> None:
         self.nbytes = _MIN_BYTES  # per rank
         self._directory, self._ranks, self._deadline = directory, ranks, deadline
-        self._automatic = backends.choose(directory, "auto")
+        self._automatic = filesystems.choose(directory, "auto")
 
     def backends(self) -> list[str]:
-        if self._automatic.storage is backends.Storage.UNKNOWN:
+        if self._automatic.storage is filesystems.Storage.UNKNOWN:
             return ["buffered"]  # such storage may accept a write out of order and lose it
-        return sorted({"buffered", backends.choose(self._directory, "direct").backend})
+        return sorted({"buffered", filesystems.choose(self._directory, "direct").backend})
 
     def seconds_left(self) -> float:
         return self._deadline - time.monotonic()

@@ -5,13 +5,15 @@ import ctypes
 import errno
 import mmap
 import os
+import stat
 from collections.abc import Iterator
 
 from ..errors import DamagedCheckpointError, LoadError, describe
+from ..format.archive import Archive
+from ..format.index import Index, check_name, parse_index
+from ..format.layout import PAGE, round_up
+from ..format.metadata import METADATA, check_trailer
 from . import libc
-from .archive import Archive
-from .index import file_size
-from .layout import PAGE, round_up
 
 _EDGE_BYTES = 8192
 _SAMPLES = 64
@@ -103,3 +105,33 @@ class InputFile:
             yield
         except OSError as error:
             raise LoadError(f"cannot read {self.path}: {describe(error)}") from error
+
+
+def read_metadata_bytes(directory: str) -> bytes:
+    path = os.path.join(directory, METADATA)
+    file_size(directory, METADATA)
+    try:
+        with open(path, "rb") as file:
+            content = file.read()
+    except OSError as error:
+        raise LoadError(f"cannot read {path}: {describe(error)}") from error
+    check_trailer(content, path)
+    return content
+
+
+def file_size(directory: str, name: str) -> int:
+    check_name(name)
+    path = os.path.join(directory, name)
+    try:
+        status = os.stat(path)
+    except (FileNotFoundError, NotADirectoryError):
+        raise DamagedCheckpointError(f"{path} is missing") from None
+    except OSError as error:
+        raise LoadError(f"cannot read {path}: {describe(error)}") from error
+    if not stat.S_ISREG(status.st_mode):
+        raise DamagedCheckpointError(f"{path} is not a regular file")
+    return status.st_size
+
+
+def read_index(directory: str, *, untrusted: bool = False) -> Index:
+    return parse_index(read_metadata_bytes(directory), os.path.join(directory, METADATA), untrusted=untrusted)

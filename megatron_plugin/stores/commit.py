@@ -8,9 +8,9 @@ import os
 import shutil
 from collections.abc import Callable, Mapping
 
+from ..format.metadata import DATA_SUFFIX, METADATA
 from ..notices import warn_once
 from . import files
-from .metadata import DATA_SUFFIX, METADATA
 
 _SWITCH = f".switch{files.TEMPORARY_SUFFIX}"
 

@@ -5,9 +5,9 @@ import mmap
 import os
 from typing import NamedTuple
 
+from ..format.layout import PAGE
 from ..notices import logger, warn_once
 from . import files
-from .layout import PAGE
 
 
 class Storage(enum.Enum):

@@ -2,15 +2,14 @@
 
 import os
 import pickle
-import stat
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 
-from ..errors import DamagedCheckpointError, LoadError, describe
+from ..errors import DamagedCheckpointError, describe
 from . import unpickle
-from .metadata import METADATA, check_trailer
+from .metadata import check_trailer
 
 _DCP = "torch.distributed.checkpoint"
 _ALLOWED = {
@@ -53,21 +52,9 @@ class Index:
     transformed: bool
 
 
-def read_metadata_bytes(directory: str) -> bytes:
-    path = os.path.join(directory, METADATA)
-    file_size(directory, METADATA)
-    try:
-        with open(path, "rb") as file:
-            content = file.read()
-    except OSError as error:
-        raise LoadError(f"cannot read {path}: {describe(error)}") from error
-    check_trailer(content, path)
-    return content
-
-
-def read_index(directory: str, *, untrusted: bool = False) -> Index:
+def parse_index(content: bytes, path: str, *, untrusted: bool = False) -> Index:
     """No class is imported. One that is not on the allow-list is ignored, or refused if `untrusted`."""
-    content = read_metadata_bytes(directory)
+    check_trailer(content, path)
 
     def stand_in(module: str, name: str) -> object:
         if module == "torch" and isinstance(dtype := vars(torch).get(name), torch.dtype):
@@ -84,9 +71,7 @@ def read_index(directory: str, *, untrusted: bool = False) -> Index:
         with unpickle.gc_paused():
             return _index(unpickle.load(content, stand_in))
     except Exception as error:
-        raise DamagedCheckpointError(
-            f"{os.path.join(directory, METADATA)} is unusable: {describe(error)}"
-        ) from error
+        raise DamagedCheckpointError(f"{path} is unusable: {describe(error)}") from error
 
 
 def check_extent(extent: Extent) -> Extent:
@@ -96,21 +81,7 @@ def check_extent(extent: Extent) -> Extent:
     return extent
 
 
-def file_size(directory: str, name: str) -> int:
-    _check_name(name)
-    path = os.path.join(directory, name)
-    try:
-        status = os.stat(path)
-    except (FileNotFoundError, NotADirectoryError):
-        raise DamagedCheckpointError(f"{path} is missing") from None
-    except OSError as error:
-        raise LoadError(f"cannot read {path}: {describe(error)}") from error
-    if not stat.S_ISREG(status.st_mode):
-        raise DamagedCheckpointError(f"{path} is not a regular file")
-    return status.st_size
-
-
-def _check_name(name: object) -> None:
+def check_name(name: object) -> None:
     if not isinstance(name, str) or "\0" in name or os.path.isabs(name) or ".." in name.split("/"):
         raise DamagedCheckpointError(f"the file name {name!r} leaves the checkpoint's directory")
 
@@ -145,7 +116,7 @@ def _index(metadata: Any) -> Index:
         if extent.offset + extent.length >= ends.get(name, 0):
             ends[name] = extent.offset + extent.length
     for name in ends:
-        _check_name(name)
+        check_name(name)
 
     tensors, objects, valid_shapes = {}, {}, set[tuple[Any, ...]]()
     for key, entry in metadata.state_dict_metadata.items():

@@ -19,14 +19,15 @@ from torch.distributed.checkpoint.metadata import MetadataIndex
 from torch.futures import Future
 
 from ..config import FastCkptConfig
+from ..engine.read_job import ReadJob, Request
+from ..engine.resources import shared_resources
 from ..errors import LoadError
+from ..format import tensors
+from ..format.index import Extent, check_extent
+from ..format.metadata import METADATA
 from ..notices import warn_once
-from . import tensors
-from .backends import is_url
-from .index import Extent, check_extent, read_metadata_bytes
-from .metadata import METADATA
-from .pipeline import shared_pipeline
-from .read_job import ReadJob, Request
+from ..stores.filesystems import is_url
+from ..stores.input_file import read_metadata_bytes
 
 
 class FastReader(FileSystemReader):
@@ -83,7 +84,7 @@ class FastReader(FileSystemReader):
             request = Request(index.fqn, extent, tuple(sizes[index.fqn, index.offset]) if is_tensor else None)  # type: ignore[index]
             _route(request, items, planner)
             requests.append(request)
-        ReadJob(shared_pipeline(self._config), os.fspath(self.path)).run(requests)
+        ReadJob(shared_resources(self._config), os.fspath(self.path)).run(requests)
         done: Future[None] = Future()
         done.set_result(None)
         return done

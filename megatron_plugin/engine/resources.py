@@ -6,20 +6,21 @@ import weakref
 from collections.abc import Sequence
 
 from ..config import FastCkptConfig
-from . import backends, budget
-from .backends import Storage, Target
-from .container import Frame
+from ..format.container import Frame
+from ..format.layout import Layout, lay_out, total_length
+from ..stores import filesystems
+from ..stores.filesystems import Storage, Target
+from . import budget
 from .device import Device
-from .layout import Layout, lay_out, total_length
 from .staging import Pool, Slot, usable_block_size
 from .workers import Workers
 
 _RING_BYTES = 128 << 20
-_pipelines: weakref.WeakSet["Pipeline"] = weakref.WeakSet()
+_all_resources: weakref.WeakSet["IoResources"] = weakref.WeakSet()
 _parents_pools: list[Pool] = []
 
 
-class Pipeline:
+class IoResources:
     def __init__(self, config: FastCkptConfig) -> None:
         self.config = config
         self.device = Device()
@@ -28,7 +29,7 @@ class Pipeline:
         self._targets: dict[int, Target] = {}
         self._workers: dict[Storage, Workers] = {}
         self.pool = Pool(self.block_size)
-        _pipelines.add(self)
+        _all_resources.add(self)
 
     @property
     def staging_limit(self) -> int:
@@ -39,7 +40,7 @@ class Pipeline:
         os.makedirs(directory, exist_ok=True)
         filesystem = os.stat(directory).st_dev
         if filesystem not in self._targets:
-            self._targets[filesystem] = backends.choose(directory, self.config.backend)
+            self._targets[filesystem] = filesystems.choose(directory, self.config.backend)
         return self._targets[filesystem]
 
     def workers(self, storage: Storage) -> Workers:
@@ -84,16 +85,16 @@ class Pipeline:
 
 
 @functools.lru_cache(maxsize=1)
-def shared_pipeline(config: FastCkptConfig) -> Pipeline:
+def shared_resources(config: FastCkptConfig) -> IoResources:
     """For writers and readers that live for one checkpoint, but should not pay for fresh pages each time."""
-    return Pipeline(config)
+    return IoResources(config)
 
 
 def _after_fork() -> None:
     # The child has neither the threads nor the slabs, and must not unmap what takes the slabs' place.
-    for pipeline in _pipelines:
-        _parents_pools.append(pipeline.pool)
-        pipeline.abandon()
+    for resources in _all_resources:
+        _parents_pools.append(resources.pool)
+        resources.abandon()
 
 
 os.register_at_fork(after_in_child=_after_fork)

@@ -11,7 +11,7 @@ from ..notices import warn_once
 _Entry = tuple[Callable[[], object], threading.Event]
 
 
-class Lane:
+class SinkThread:
     """Runs one sink's calls in order, on a thread of its own, so that it can hold up no other sink."""
 
     def __init__(self, name: str) -> None:
@@ -50,7 +50,7 @@ class Lane:
             call, done = entry
             try:
                 call()
-            except BaseException as error:  # a sink's sys.exit() must not end the lane
+            except BaseException as error:  # a sink's sys.exit() must not end the thread
                 warn_once(
                     f"logging to {self.name} failed, training goes on: {describe(error)}", key=self.name
                 )

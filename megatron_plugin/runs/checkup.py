@@ -12,10 +12,10 @@ from typing import NamedTuple
 import yaml
 
 from ..errors import DamagedCheckpointError, LoadError, describe
-from . import files
-from .index import Extent, Index, file_size, read_index
-from .input_file import InputFile
-from .metadata import METADATA
+from ..format.index import Extent, Index
+from ..format.metadata import METADATA
+from ..stores import files
+from ..stores.input_file import InputFile, file_size, read_index
 
 # What Megatron and NeMo put in a checkpoint beside DCP's own files.
 FORMAT_FILE = "metadata.json"

@@ -8,9 +8,9 @@ import secrets
 from collections.abc import Iterator
 
 from ..errors import LoadError, describe
+from ..format.layout import PAGE
 from ..notices import warn_once
 from . import libc
-from .layout import PAGE
 
 UNSUPPORTED = {errno.EINVAL, errno.ENOSYS, errno.EOPNOTSUPP, errno.EPERM, errno.EXDEV}
 TEMPORARY_SUFFIX = ".fast-ckpt-tmp"

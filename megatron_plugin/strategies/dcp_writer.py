@@ -12,15 +12,15 @@ from torch.distributed.checkpoint.storage import WriteResult
 from torch.futures import Future
 
 from ..config import FastCkptConfig
+from ..engine.resources import shared_resources
+from ..engine.write_job import WriteJob
 from ..errors import SaveError, describe
+from ..format import metadata as names
+from ..format import tensors
+from ..format.container import Frame, bare_frame, tensor_frame
 from ..notices import warn_once
-from . import metadata as names
-from . import tensors
-from .backends import is_url
-from .commit import Commit
-from .container import Frame, bare_frame, tensor_frame
-from .pipeline import shared_pipeline
-from .write_job import WriteJob
+from ..stores.commit import Commit
+from ..stores.filesystems import is_url
 
 
 class FastWriter(StorageWriter):
@@ -99,14 +99,14 @@ class FastWriter(StorageWriter):
             raise SaveError(f"committing {self._directory} failed: {describe(error)}") from error
 
     def _write(self, plan: SavePlan, planner: SavePlanner) -> list[WriteResult]:
-        pipeline = shared_pipeline(self._config)
-        target = pipeline.target(self._directory)
+        resources = shared_resources(self._config)
+        target = resources.target(self._directory)
         framed = [_framed(planner.resolve_data(item)) for item in plan.items]
-        layout = pipeline.lay_out([frame for frame, _ in framed], target)
+        layout = resources.lay_out([frame for frame, _ in framed], target)
         tag = names.new_tag()
         files = [names.data_file_name(plan.storage_data, file, tag) for file in range(len(layout.file_sizes))]
         paths = [os.path.join(self._directory, name) for name in files]
-        self.job = WriteJob(pipeline, target, layout, [source for _, source in framed], paths)
+        self.job = WriteJob(resources, target, layout, [source for _, source in framed], paths)
         self.job.run()
         return [
             WriteResult(item.index, frame.length, names.location(files[file], offset, frame.length))

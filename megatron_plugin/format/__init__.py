@@ -1,0 +1,1 @@
+"""What the bytes mean. Does no I/O."""

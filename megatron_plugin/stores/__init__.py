@@ -1,0 +1,1 @@
+"""Bytes at a place. Knows nothing of tensors or ranks."""
