@@ -104,6 +104,7 @@ def training(session: nox.Session) -> None:
     """The flag and the strategies on the newest megatron-core, without NVRx and with it."""
     environment = with_megatron(session, MEGATRON)
     environment.test("tests/training", "tests/strategies", require="training")
+    environment.test("tests/released", "-m", "training", require="training")
     environment.test("-m", "nvrx", require="nvrx", PYTHONPATH=nvrx_beside(environment))
 
 

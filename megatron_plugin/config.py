@@ -69,7 +69,7 @@ class FastCkptConfig:
     fallback: bool = _setting(
         True, values.switch, "Resume from an older checkpoint if the newest is damaged."
     )
-    keep: int | None = _setting(None, _keep, "Delete all but this many checkpoints (Megatron-LM only).")
+    keep: int | None = _setting(None, _keep, "Delete all but this many checkpoints (not under NeMo).")
 
     def __init__(self, **settings: Any) -> None:
         chosen = {**_from_file(), **_from_variables(), **_parse(settings, "")}

@@ -6,6 +6,11 @@ import errno
 class FastCkptError(RuntimeError):
     """Base class of every error of this package."""
 
+    is_on_every_rank = False  # so that nobody tries to tell the others again
+
+    def __str__(self) -> str:
+        return "\n".join(map(printable, super().__str__().split("\n")))  # it may quote a checkpoint
+
 
 class ConfigError(FastCkptError, ValueError):
     """A setting is unknown or has a bad value."""
@@ -22,6 +27,8 @@ class LoadError(FastCkptError):
 class DamagedCheckpointError(FastCkptError):
     """What is on storage is not what was saved, or not all of it."""
 
+    is_final = False  # a resume has given up on it
+
 
 def describe(error: BaseException) -> str:
     """One line for an error, with the errno's name and the path where it has them."""
@@ -30,3 +37,8 @@ def describe(error: BaseException) -> str:
         where = f": {error.filename}" if error.filename else ""
         return f"{name} (errno {error.errno}, {error.strerror}){where}"
     return str(error) if isinstance(error, FastCkptError) else f"{type(error).__name__}: {error}"
+
+
+def printable(text: object) -> str:
+    """With control codes spelled out, so that a terminal shows a name instead of obeying it."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in str(text))

@@ -1,17 +1,38 @@
-"""The package's logger, and warnings that are given once."""
+"""The package's logger, and warnings that a job gives once."""
 
+import hashlib
 import logging
+import os
+import sys
+
+from .errors import printable
 
 logger = logging.getLogger("megatron_plugin")
 _given: set[str] = set()
 
 
 def warn(message: str) -> None:
-    logger.warning("fast-ckpt: %s", message)
+    logger.warning("fast-ckpt: %s", printable(message))
 
 
 def warn_once(message: str, *, key: str | None = None) -> None:
-    """Warn once per process for each `key`, which is the message unless given."""
-    if (key or message) not in _given:
-        _given.add(key or message)
-        warn(message)
+    """Warn once for each `key`, which is the message unless given, however many ranks have the cause."""
+    key = key or message
+    if key not in _given:
+        _given.add(key)
+        if _is_first_in_job(key):
+            warn(message)
+
+
+def _is_first_in_job(key: str) -> bool:
+    dist = sys.modules.get("torch.distributed")
+    if not (dist and dist.is_available() and dist.is_initialized()):
+        # Only settings are read this early, and every rank has the same.
+        return os.environ.get("RANK", "0") == "0"
+    from .torch_private import rendezvous_store
+
+    digest = hashlib.sha256(key.encode(errors="replace")).hexdigest()
+    try:
+        return dist.get_world_size() == 1 or rendezvous_store().add(f"fast_ckpt/warned/{digest}", 1) == 1
+    except RuntimeError:  # the store's host is gone
+        return True

@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 
 from .errors import DamagedCheckpointError, FastCkptError, SaveError, describe
+from .torch_private import rendezvous_store
 
 T = TypeVar("T")
 
@@ -18,37 +19,14 @@ T = TypeVar("T")
 _AGREEMENT_WIDTH = 4
 _FAILURES_SHOWN = 4
 _ROLL_CALL_S = 3.0
+# A rank whose storage hangs gives up after the timeout, and must still find the others waiting.
+_GRACE_S = 5.0
 _roll_calls = itertools.count()
 
 
 def rank() -> int:
-    return dist.get_rank() if dist.is_available() and dist.is_initialized() else 0
-
-
-def world_size() -> int:
-    return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
-
-
-def agree(
-    error: BaseException | None,
-    *values: int,
-    doing: str,
-    timeout: float | None,
-    raises: type[FastCkptError] = SaveError,
-) -> list[int]:
-    """Return the maximum over all ranks of each non-negative value, or raise everywhere if any rank failed.
-
-    Costs one fixed-size all-reduce unless something failed. `doing` starts the error's message.
-    With `timeout=None` the process group's own timeout applies.
-    """
-    row = [int(error is not None), *values]
-    if world_size() > 1:
-        tensor = torch.tensor(row + [0] * (_AGREEMENT_WIDTH - len(row)), dtype=torch.int64, device=_device())
-        _run(lambda: dist.all_reduce(tensor, dist.ReduceOp.MAX, async_op=True), doing, timeout, raises)
-        row = tensor.tolist()[: len(row)]
-    if row[0]:
-        raise _shared_failure(error, doing, raises) from error
-    return row[1:]
+    """This process's rank in the whole job."""
+    return dist.get_rank() if _is_distributed() else 0
 
 
 def attempt(action: Callable[[], T]) -> tuple[T | None, Exception | None]:
@@ -59,77 +37,145 @@ def attempt(action: Callable[[], T]) -> tuple[T | None, Exception | None]:
         return None, error
 
 
-def gather_rows(
-    row: Sequence[float], *, doing: str, timeout: float | None, alone: bool = False
-) -> torch.Tensor:
-    """Every rank's row of numbers, one row per rank, in one fixed-size collective. `alone` asks no other."""
-    if alone or world_size() == 1:
-        return torch.tensor([row], dtype=torch.float64, device="cpu")
-    mine = torch.tensor(row, dtype=torch.float64, device=_device())
-    rows = mine.new_empty(world_size() * len(row))
-    gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor  # renamed by torch
-    _run(lambda: gather(rows, mine, async_op=True), doing, timeout, SaveError)
-    return rows.cpu().view(world_size(), len(row))
+class Ranks:
+    """The ranks that save or load together: a process group, by default the world, or this process `alone`.
+
+    They are fixed when this is made, so that a group that is destroyed later is not taken for a job of one.
+    """
+
+    def __init__(self, group: dist.ProcessGroup | None = None, *, alone: bool = False) -> None:
+        self._group = None if alone or not _is_distributed() else group or dist.group.WORLD
+        self.rank = dist.get_rank(self._group) if self._group else 0
+        self.size = dist.get_world_size(self._group) if self._group else 1
+
+    @property
+    def is_first(self) -> bool:
+        return self.rank == 0
+
+    def check_alive(self, doing: str) -> None:
+        if self.size > 1:
+            self._device(doing, SaveError)
+
+    def agree(
+        self,
+        error: BaseException | None,
+        *values: int,
+        doing: str,
+        timeout: float | None = None,
+        raises: type[FastCkptError] = SaveError,
+    ) -> list[int]:
+        """Return each non-negative value's maximum over the ranks, or raise everywhere if any has failed.
+
+        Costs one fixed-size all-reduce unless something failed. `doing` starts the error's message.
+        Without a `timeout`, the process group's own applies.
+        """
+        row = [int(error is not None), *values]
+        if self.size > 1:
+            padded = row + [0] * (_AGREEMENT_WIDTH - len(row))
+            tensor = torch.tensor(padded, dtype=torch.int64, device=self._device(doing, raises))
+            self._run(dist.all_reduce, tensor, dist.ReduceOp.MAX, doing=doing, timeout=timeout, raises=raises)
+            row = tensor.tolist()[: len(row)]
+        if row[0]:
+            raise self._shared_failure(error, doing, raises) from error
+        return row[1:]
+
+    def on_each(self, action: Callable[[], T], *, doing: str, raises: type[FastCkptError] = SaveError) -> T:
+        """This rank's result, once `action` has succeeded on all."""
+        result: Any
+        result, error = attempt(action)
+        self.agree(error, doing=doing, raises=raises)
+        return result
+
+    def on_first(self, action: Callable[[], T], *, doing: str, raises: type[FastCkptError] = SaveError) -> T:
+        """The first rank's result on every rank, so that all agree, and storage is asked once. Pickles."""
+        result: Any = self.on_each(action if self.is_first else lambda: None, doing=doing, raises=raises)
+        return self.from_first(result)
+
+    def gather_rows(self, row: Sequence[float], *, doing: str) -> torch.Tensor:
+        """Every rank's row of numbers, one row per rank, in one fixed-size collective."""
+        if self.size == 1:
+            return torch.tensor([row], dtype=torch.float64, device="cpu")
+        mine = torch.tensor(row, dtype=torch.float64, device=self._device(doing, SaveError))
+        rows = mine.new_empty(self.size * len(row))
+        gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor  # renamed by torch
+        self._run(gather, rows, mine, doing=doing, timeout=None, raises=SaveError)
+        return rows.cpu().view(self.size, len(row))
+
+    def gather_to_first(self, value: T) -> list[T]:
+        """Every rank's value on the first rank, and nothing elsewhere. Pickles."""
+        if self.size == 1:
+            return [value]
+        gathered: list[Any] | None = [None] * self.size if self.is_first else None
+        dist.gather_object(value, gathered, group=self._group, group_dst=0)
+        return gathered or []
+
+    def from_first(self, value: T) -> T:
+        """The first rank's value on every rank. Pickles."""
+        box = [value]
+        if self.size > 1:
+            dist.broadcast_object_list(box, group=self._group, group_src=0)
+        return box[0]
+
+    def _device(self, doing: str, raises: type[FastCkptError]) -> torch.device:
+        try:
+            backends = dist.get_backend_config(self._group)
+        except (ValueError, TypeError):  # which one depends on torch's version
+            cause = f"its process group was destroyed, and it needs all {self.size} ranks"
+            advice = "Wait for every save before destroy_process_group()"
+            raise _on_every_rank(raises(f"{doing} failed: {cause}. {advice}")) from None
+        if "cpu:" in backends:
+            return torch.device("cpu")
+        return torch.device("cuda", torch.cuda.current_device())
+
+    def _run(
+        self, collective: Any, *arguments: Any, doing: str, timeout: float | None, raises: type[FastCkptError]
+    ) -> None:
+        try:
+            work = collective(*arguments, group=self._group, async_op=True)
+            work.wait() if timeout is None else work.wait(timedelta(seconds=timeout + _GRACE_S))
+        except RuntimeError as error:
+            cause = f"{self._roll_call()} ({str(error).splitlines()[0]})"
+            raise _on_every_rank(raises(f"{doing} failed: {cause}")) from error
+
+    def _roll_call(self) -> str:
+        """Name the ranks that are gone. A broken collective can't, but the rendezvous store still works."""
+        key = f"megatron_fast_ckpt/roll_call/{next(_roll_calls)}"
+        try:
+            store: Any = rendezvous_store()
+            store.append(key, f"{rank()},")
+            time.sleep(_ROLL_CALL_S)
+            present = {int(name) for name in store.get(key).decode().split(",") if name}
+        except RuntimeError:
+            return "no answer from the rendezvous store, which rank 0 or its launcher hosts"
+        missing = [f"rank {n}" for n in dist.get_process_group_ranks(self._group) if n not in present]
+        return (
+            f"no answer from {_some(missing)}" if missing else "a collective broke, but all ranks are alive"
+        )
+
+    def _shared_failure(
+        self, error: BaseException | None, doing: str, raises: type[FastCkptError]
+    ) -> FastCkptError:
+        mine = error and (
+            isinstance(error, DamagedCheckpointError),
+            f"rank {rank()} ({socket.gethostname()}): {describe(error)}",
+        )
+        reports: list[Any] = [mine] * self.size
+        if self.size > 1:
+            dist.all_gather_object(reports, mine, group=self._group)
+        failures = [report for report in reports if report]
+        kind = DamagedCheckpointError if any(damaged for damaged, _ in failures) else raises
+        return _on_every_rank(kind(f"{doing} failed on {_some([text for _, text in failures])}"))
 
 
-def gather_to_first(value: T) -> list[T]:
-    """Every rank's value on rank 0, and nothing elsewhere. Pickles."""
-    if world_size() == 1:
-        return [value]
-    gathered: list[Any] | None = [None] * world_size() if rank() == 0 else None
-    dist.gather_object(value, gathered, dst=0)
-    return gathered or []
+def _on_every_rank(error: FastCkptError) -> FastCkptError:
+    error.is_on_every_rank = True
+    return error
 
 
-def from_first(value: T) -> T:
-    """Rank 0's value on every rank. Pickles."""
-    box = [value]
-    if world_size() > 1:
-        dist.broadcast_object_list(box, src=0)
-    return box[0]
-
-
-def _device() -> torch.device:
-    if "cpu:" in dist.get_backend_config():
-        return torch.device("cpu")
-    return torch.device("cuda", torch.cuda.current_device())
-
-
-def _run(start: Callable[[], Any], doing: str, timeout: float | None, raises: type[FastCkptError]) -> None:
-    try:
-        work = start()
-        work.wait() if timeout is None else work.wait(timedelta(seconds=timeout))
-    except RuntimeError as error:
-        raise raises(f"{doing} failed: {_roll_call()} ({str(error).splitlines()[0]})") from error
-
-
-def _roll_call() -> str:
-    """Name the ranks that are gone. A broken collective can't, but the rendezvous store still works."""
-    key = f"megatron_fast_ckpt/roll_call/{next(_roll_calls)}"
-    try:
-        store: Any = dist.distributed_c10d._get_default_store()
-        store.append(key, f"{rank()},")
-        time.sleep(_ROLL_CALL_S)
-        present = {int(name) for name in store.get(key).decode().split(",") if name}
-    except RuntimeError:
-        return "no answer from the rendezvous store, which rank 0 or its launcher hosts"
-    missing = [f"rank {other}" for other in range(world_size()) if other not in present]
-    return f"no answer from {_some(missing)}" if missing else "a collective broke, though all ranks are alive"
+def _is_distributed() -> bool:
+    return dist.is_available() and dist.is_initialized()
 
 
 def _some(items: Sequence[str]) -> str:
     more = len(items) - _FAILURES_SHOWN
     return "; ".join(items[:_FAILURES_SHOWN]) + (f"; and {more} more" if more > 0 else "")
-
-
-def _shared_failure(error: BaseException | None, doing: str, raises: type[FastCkptError]) -> FastCkptError:
-    mine = error and (
-        isinstance(error, DamagedCheckpointError),
-        f"rank {rank()} ({socket.gethostname()}): {describe(error)}",
-    )
-    reports: list[Any] = [mine] * world_size()
-    if world_size() > 1:
-        dist.all_gather_object(reports, mine)
-    failures = [report for report in reports if report]
-    kind = DamagedCheckpointError if any(damaged for damaged, _ in failures) else raises
-    return kind(f"{doing} failed on {_some([text for _, text in failures])}")

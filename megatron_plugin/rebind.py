@@ -15,7 +15,7 @@ def rebound(function: Any, *, importer: Callable[..., Any] | None = None, **repl
     """
     if not isinstance(function, types.FunctionType) or hasattr(function, "__wrapped__"):
         raise FastCkptError(f"{function} is wrapped by other code, so fast-ckpt cannot attach to it")
-    if missing := [name for name in replacements if name not in function.__globals__]:
+    if missing := [name for name in replacements if name not in function.__globals__ and name != "open"]:
         raise FastCkptError(
             f"this version of {function.__module__} has no {', '.join(missing)}, so fast-ckpt does not fit it"
         )

@@ -6,7 +6,6 @@ Import this module, which lets Bridge build the class, and set
 
 import functools
 import os
-import shutil
 import time
 from typing import Any
 
@@ -14,32 +13,25 @@ from megatron.bridge.training import checkpointing
 from megatron.bridge.utils.instantiate_utils import register_allowed_target_prefix
 
 from megatron_plugin.config import FastCkptConfig
-from megatron_plugin.errors import DamagedCheckpointError
-from megatron_plugin.format.metadata import DATA_SUFFIX
-from megatron_plugin.format.trackers import STATE_TRACKER, Position
-from megatron_plugin.notices import warn_once
-from megatron_plugin.rebind import Overlay, rebound
-from megatron_plugin.runs.checkup import run_config_problems
-from megatron_plugin.runs.trackers import positions, read_tracker
-from megatron_plugin.stores import files
-from megatron_plugin.stores.filesystems import is_url
-from megatron_plugin.strategies import compat
-from megatron_plugin.strategies.load import FastLoadStrategy, load_common_state, load_whole
-from megatron_plugin.strategies.queue import SaveQueue
-from megatron_plugin.strategies.save import FastSaveStrategy
-from megatron_plugin.timing.record import Alert, Event
+from megatron_plugin.errors import LoadError
+from megatron_plugin.paths import absolute
+from megatron_plugin.ranks import Ranks
+from megatron_plugin.rebind import rebound
+from megatron_plugin.runs.catalog import NON_PERSISTENT, Catalog
+from megatron_plugin.runs.choice import NAMED, Choice, Wish
+from megatron_plugin.runs.namings import MegatronNaming
+from megatron_plugin.runs.resume import resume
+from megatron_plugin.runs.tracked_run import RunOptions, TrackedRun, position_in, wish_for
+from megatron_plugin.strategies.checkpointer import Checkpointer
+from megatron_plugin.strategies.publishing import Publishing
+from megatron_plugin.threads import within
 from megatron_plugin.timing.reporter import reporter
 from megatron_plugin.timing.sinks import to_tensorboard
-from megatron_plugin.timing.stopwatch import load_record
 from megatron_plugin.timing.timed_save import TimedSave
 
-from . import stored
-from .intercept import require
-from .resume import on_first_rank
+from .intercept import intercept, require
 
 __all__ = ["FastCheckpointManager"]
-
-_TRAIN_STATE = "train_state.pt"
 
 register_allowed_target_prefix(f"{__name__}.")
 
@@ -53,118 +45,133 @@ class FastCheckpointManager(checkpointing.DefaultCheckpointManager):
     def __init__(self, checkpoint_config: Any) -> None:
         super().__init__(checkpoint_config)
         self._config = FastCkptConfig()
-        self._strategy = FastSaveStrategy(self._config)
-        if self._config.keep:
-            warn_once(
-                "the keep setting is for Megatron-LM only; in Bridge, most_recent_k decides what is kept"
-            )
+        self._checkpointer = Checkpointer(self._config)
+        self._runs = functools.cache(functools.partial(TrackedRun, config=self._config))
+        self._attempt: tuple[Catalog, Choice] | None = None
+        _ = self._run  # settings that can't work there fail now, not at the first save
+        # Bridge calls these by name, several calls down, and for PEFT's base model without its manager.
+        intercept(checkpointing, "_load_global_dist_base_checkpoint", self._load_base)
+        intercept(checkpointing, "_resolve_checkpoint_iteration", self._persistent_position)
+        intercept(checkpointing, "_get_non_persistent_iteration", self._non_persistent_step)
 
     def save(self, ctx: Any, callback_manager: Any) -> None:
-        state, options = ctx.state, self.checkpoint_config
-        _attach_sinks(state)
-        step = state.train_state.step
-        path = checkpointing.get_checkpoint_name(options.save or "", step)
-        timed = TimedSave(step, path, self._config, asynchronous=options.async_save)
-        save = rebound(checkpointing.DefaultCheckpointManager.save, save_checkpoint=self._saving(timed))
-        with timed.blocking():
-            save(self, ctx, callback_manager)
-        if timed.watch.phases.backend == "stock" and self._config.backend != "stock":
-            warn_once("this kind of checkpoint is written by Bridge's own code, and only timed")
-        if not options.async_save:
-            timed.conclude()
+        _attach_sinks(ctx.state)
+        step, directory = ctx.state.train_state.step, self.checkpoint_config.save
+        path = checkpointing.get_checkpoint_name(directory or "", step)
+        with self._checkpointer.clock.timing(step, path, run_directory=directory) as timed:
+            publishing = Publishing(timed, self._run, vars(checkpointing))
+            ours = self._save_checkpoint(timed, publishing)
+            with publishing.sharing_failures():
+                rebound(checkpointing.DefaultCheckpointManager.save, save_checkpoint=ours)(
+                    self, ctx, callback_manager
+                )
 
     def load(self, ctx: Any) -> tuple[int, int]:
         _attach_sinks(ctx.state)
-        try:
-            return self._load_newest_whole(ctx)
-        except DamagedCheckpointError as error:
-            self._report(Alert("Resume failed", str(error)))
-            reporter.flush_before_failing()
-            raise
+        checkpointer, ranks, started = self._checkpointer, Ranks(), time.monotonic()
+        log_directory, stock_load = self.checkpoint_config.save, super().load
 
-    def _load_newest_whole(self, ctx: Any) -> tuple[int, int]:
-        options = self.checkpoint_config
-        run = str(options.load or "")
-        by_tracker = run and not is_url(run) and options.ckpt_step is None
-        # With non-persistent checkpoints, Bridge weighs several trackers against each other.
-        if not by_tracker or options.non_persistent_ckpt_type:
-            return self._load(ctx)
-        if not on_first_rank(lambda: files.exists(os.path.join(run, STATE_TRACKER)), run):
-            return self._load(ctx)  # `load` names one checkpoint, or there is only `pretrained_checkpoint`
-        named = None
-        try:
-            if named := on_first_rank(lambda: read_tracker(run, STATE_TRACKER), run):
-                on_first_rank(lambda: _check(run, named), run)
-            return self._load(ctx)
-        except DamagedCheckpointError as error:
-            troubles = [str(error)]
-        if not self._config.fallback:
-            raise DamagedCheckpointError(f"{troubles[0]}. Fallback is off")
-
-        for position in on_first_rank(lambda: positions(run), run):
-            if position == named or position.release:
-                continue
-            options.ckpt_step = position.iteration
+        def load(choice: Choice | None) -> tuple[int, int]:
+            self._attempt = (catalog, choice) if catalog and choice else None
+            checkpointer.bytes_read, checkpointer.last_loaded = 0, None
             try:
-                on_first_rank(functools.partial(_check, run, position), run)
-                result = self._load(ctx)
-            except DamagedCheckpointError as error:
-                troubles.append(str(error))
-                continue
+                return stock_load(ctx)
             finally:
-                options.ckpt_step = None
-            text = f"Resuming from {position.name} in {run}: {'; '.join(troubles)}. Nothing was deleted."
-            self._report(Alert("Fell back to the newest whole checkpoint", text))
-            return result
-        raise DamagedCheckpointError(f"there is no whole checkpoint in {run}: {'; '.join(troubles)}")
+                self._attempt = None
 
-    def _load(self, ctx: Any) -> tuple[int, int]:
-        started = time.monotonic()
-        strategy = FastLoadStrategy(self._config, collective=True)
-        stock, paths = require(checkpointing, "_load_global_dist_base_checkpoint"), []
-        load_base = rebound(
-            stock,
-            TorchDistLoadShardedStrategy=lambda: strategy,
-            dist_checkpointing=Overlay(
-                compat.dist_checkpointing, load=load_whole, load_common_state_dict=load_common_state
-            ),
-        )
-
-        def load_and_note(*args: Any, **kwargs: Any) -> Any:
-            loaded = load_base(*args, **kwargs)
-            paths.append(str(loaded[1]))
-            return loaded
-
-        # Bridge builds its load strategy by name, four calls down, so this one load patches the module.
-        checkpointing._load_global_dist_base_checkpoint = load_and_note
-        try:
-            result = super().load(ctx)
-        finally:
-            checkpointing._load_global_dist_base_checkpoint = stock
-        if paths:
-            self._report(load_record(result[0], paths[-1], time.monotonic() - started, strategy.nbytes))
+        catalog, wish = self._source(ranks)
+        alert = functools.partial(checkpointer.clock.report, run_directory=log_directory)
+        own = self._run.catalog
+        result = resume(catalog, wish, load, ranks=ranks, own=own, alert=alert) if catalog else load(None)
+        if path := checkpointer.last_loaded:
+            seconds, nbytes = time.monotonic() - started, checkpointer.bytes_read
+            checkpointer.clock.report_load(result[0], path, seconds, nbytes, ranks, log_directory)
         return result
 
-    def _report(self, event: Event) -> None:
-        """Logged with this run's saves: what it loads from may be another's directory."""
-        reporter.report(event, self._config, self.checkpoint_config.save or "")
+    @property
+    def _run(self) -> TrackedRun:
+        return self._runs(self._run_options(self.checkpoint_config.save))
 
-    def _saving(self, timed: TimedSave) -> Any:
+    def _run_options(self, directory: str | None, non_persistent: str | None = None) -> RunOptions:
+        options = self.checkpoint_config
+        return RunOptions(
+            directory,
+            MegatronNaming(),
+            has_non_persistent=options.non_persistent_ckpt_type == "global",
+            non_persistent_directory=options.non_persistent_global_ckpt_dir or non_persistent,
+            retain_interval=options.save_retain_interval,
+            format=options.ckpt_format,
+        )
+
+    def _save_checkpoint(self, timed: TimedSave, publishing: Publishing) -> Any:
         """A copy of Bridge's `save_checkpoint` for this one save."""
-
-        def save_shards(state: Any, directory: str, given: Any, **options: Any) -> Any:
-            timed.path = str(directory)  # a non-persistent checkpoint goes elsewhere
-            return self._strategy._save_whole(state, directory, given, timed.watch.phases, **options)
+        queue = self._checkpointer.queue
 
         def schedule(state: Any, request: Any) -> None:
-            request.add_finalize_fn(timed)
-            _our_queue(state).schedule_async_request(request)
+            # In NVRx's queue, the first poll of our request would wait for the whole write.
+            if (stock := require(state, "_async_calls_queue")) is not queue:
+                queue.take_over(stock)
+                state._async_calls_queue = queue
+            timed.conclude_with(request)
+            queue.schedule_async_request(request)
 
         return rebound(
             checkpointing.save_checkpoint,
-            dist_checkpointing=Overlay(compat.dist_checkpointing, save=save_shards),
+            dist_checkpointing=self._checkpointer.as_dist_checkpointing(),
             schedule_async_save=schedule,
-            shutil=Overlay(shutil, copy=functools.partial(_copy, timed)),
+            get_checkpoint_run_config_filename=publishing.run_config_aside(
+                checkpointing.get_checkpoint_run_config_filename
+            ),
+            **publishing.replacements(),
+        )
+
+    def _source(self, ranks: Ranks) -> tuple[Catalog | None, Wish]:
+        """The run that Bridge is about to load from, and what it asks of it."""
+        options, timeout = self.checkpoint_config, self._config.timeout
+        directory, is_one, non_persistent = ranks.on_first(
+            lambda: within(timeout, str(options.load), self._find_source),
+            doing=f"resuming from {options.load}",
+            raises=LoadError,
+        )
+        resumes = directory == options.load and not options.finetune
+        if is_one:
+            parent, name = os.path.split(absolute(directory))
+            return RunOptions(parent, MegatronNaming()).catalog(timeout), Wish(name, NAMED, resumes)
+        wish = wish_for(options.ckpt_step, resumes=resumes, config=self._config)
+        return self._run_options(directory, non_persistent).catalog(timeout), wish
+
+    def _find_source(self) -> tuple[Any, bool, str | None]:
+        """The directory, whether it is one checkpoint, and where this job's own non-persistent ones are."""
+        options, exists = self.checkpoint_config, checkpointing.checkpoint_exists
+        has_non_persistent = require(checkpointing, "_has_global_non_persistent_checkpoint")
+        is_hf, directory = checkpointing.is_hf_checkpoint_dir, options.load
+        resumable = exists(directory) or is_hf(directory) or has_non_persistent(directory, options)
+        if options.pretrained_checkpoint is not None and not resumable:
+            directory = options.pretrained_checkpoint
+        if is_hf(directory):
+            return None, False, None
+        own = options.save and os.path.join(options.save, NON_PERSISTENT)
+        is_one = checkpointing.is_checkpoint_iteration_directory(directory)
+        return directory, is_one, own if own and exists(own) else None
+
+    def _load_base(self, original: Any, *args: Any, **kwargs: Any) -> Any:
+        return rebound(
+            original,
+            TorchDistLoadShardedStrategy=self._checkpointer.load_strategy,
+            dist_checkpointing=self._checkpointer.as_dist_checkpointing(),
+        )(*args, **kwargs)
+
+    def _persistent_position(self, original: Any, load_dir: Any, ckpt_step_override: Any) -> tuple[int, bool]:
+        if self._attempt and load_dir and self._attempt[0].series_at(load_dir) == "":
+            return position_in("", self._attempt[1])
+        return original(load_dir, ckpt_step_override)
+
+    def _non_persistent_step(self, original: Any, directory: str, kind: Any = None, *more: Any) -> int:
+        if not self._attempt or kind != "global":
+            return original(directory, kind, *more)
+        catalog, choice = self._attempt
+        return (
+            position_in(NON_PERSISTENT, choice)[0] if catalog.series_at(directory) == NON_PERSISTENT else -1
         )
 
 
@@ -173,33 +180,3 @@ def _attach_sinks(state: Any) -> None:
     _ = state.wandb_logger  # Bridge starts its run on first use
     if writer := state.tensorboard_logger:
         reporter.attach("TensorBoard", functools.partial(to_tensorboard, writer=writer))
-
-
-def _check(run: str, position: Position) -> None:
-    """What can be seen without reading the shards, whose CRCs the load checks."""
-    directory = os.path.join(run, position.name)
-    stored.check_directory(directory, required=_TRAIN_STATE)  # Bridge writes it after the shards
-    if problems := run_config_problems(directory):
-        raise DamagedCheckpointError(f"{directory} is damaged: {problems[0]}")
-
-
-def _our_queue(state: Any) -> SaveQueue:
-    """In NVRx's queue, the first poll of our request would wait for the whole write."""
-    queue = require(state, "_async_calls_queue")
-    if not isinstance(queue, SaveQueue):
-        stock, queue = queue, SaveQueue()
-        queue._stock = stock  # it serves the requests that are not ours, and is closed with our queue
-        state._async_calls_queue = queue
-    return queue
-
-
-def _copy(timed: TimedSave, source: str, target: str) -> None:
-    """Bridge copies over the tracker that decides a resume in place, with nothing on storage yet."""
-    if os.path.basename(target) != STATE_TRACKER or is_url(target):
-        shutil.copy(source, target)
-        return
-    started = time.monotonic()
-    files.sync_tree(os.path.dirname(source), skip_suffix=DATA_SUFFIX)
-    with open(source, "rb") as file:
-        files.replace_durably(target, file.read())
-    timed.watch.phases.commit_s += time.monotonic() - started

@@ -4,17 +4,17 @@ from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from megatron_plugin import ranks
 from megatron_plugin.config import FastCkptConfig
 from megatron_plugin.notices import warn_once
+from megatron_plugin.ranks import Ranks
+from megatron_plugin.timing.clock import Clock
 
 from . import lightning_hooks, nemo_hooks
 from .fsdp import Fsdp
 from .loggers import Loggers
 from .resume import Resume
-from .saves import Saves
+from .saver import Saver
 from .single_file import SingleFile
-from .way import Way
 
 
 class FastCheckpointCallback(Callback):
@@ -26,30 +26,32 @@ class FastCheckpointCallback(Callback):
 
     def __init__(self, **settings: Any) -> None:
         self.config = FastCkptConfig(**settings)
-        self._way: Way | None = None
+        self._saver: Saver | None = None
         self._loggers: Loggers | None = None
         if self.config.keep:
-            warn_once("the keep setting is for Megatron-LM only; in NeMo, save_top_k decides what is kept")
+            warn_once(
+                "the keep setting is for Megatron-LM and Bridge; in NeMo, save_top_k decides what is kept"
+            )
         nemo_hooks.watch_exp_manager()
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy belongs to no trainer."""
-        return vars(self) | {"_way": None, "_loggers": None}
+        return vars(self) | {"_saver": None, "_loggers": None}
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         nemo_hooks.hide_from_context(trainer, FastCheckpointCallback)
-        if trainer.world_size != ranks.world_size():
+        if trainer.world_size != Ranks().size:
             warn_once("the trainer's ranks are not those of torch.distributed, so the callback does nothing")
             return
-        if not self._way or self._way.trainer is not trainer:
+        if not self._saver or self._saver.trainer is not trainer:
             self._loggers = Loggers(trainer)
-            self._way = _choose(trainer)(trainer, Saves(trainer, self.config, self._deliver_outside_run))
-        way = self._way
-        way.attach()
-        lightning_hooks.time_saves(trainer, way.timed_save)
-        resume = Resume(way)
-        lightning_hooks.guard_loads(trainer, resume.load, resume.restore, in_strategy=way.sharded)
-        nemo_hooks.time_exports(pl_module, way.saves.timed_export)
+            self._saver = _choose(trainer)(trainer, Clock(self.config, self._deliver_outside_run))
+        saver = self._saver
+        saver.attach()
+        lightning_hooks.time_saves(trainer, saver.timed_save)
+        resume = Resume(saver)
+        lightning_hooks.guard_loads(trainer, resume.load, resume.restore, in_strategy=saver.sharded)
+        nemo_hooks.time_exports(pl_module, saver.timed_export)
 
     def on_train_batch_end(self, *args: Any, **kwargs: Any) -> None:
         if self._loggers:
@@ -60,19 +62,19 @@ class FastCheckpointCallback(Callback):
             self._loggers.deliver_all()
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        if self._way and self._loggers:
-            self._way.finish()
+        if self._saver and self._loggers:
+            self._saver.finish()
             self._loggers.deliver_all()
 
     def _deliver_outside_run(self) -> None:
         """After `fit`, no hook comes to pass a record on."""
-        if self._loggers and self._way and not self._way.running:
+        if self._loggers and self._saver and not self._saver.running:
             self._loggers.deliver_all()
 
 
-def _choose(trainer: Trainer) -> type[Way]:
+def _choose(trainer: Trainer) -> type[Saver]:
     if nemo_hooks.is_megatron_strategy(trainer.strategy):
         from .megatron_io import MegatronIO  # NeMo 3 has no Megatron
 
         return MegatronIO
-    return next((way for way in (Fsdp, SingleFile) if way.fits(trainer.strategy)), Way)
+    return next((saver for saver in (Fsdp, SingleFile) if saver.fits(trainer.strategy)), Saver)

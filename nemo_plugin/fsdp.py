@@ -9,15 +9,15 @@ from typing import Any
 import torch.distributed.checkpoint as dcp
 from lightning.pytorch.strategies import ModelParallelStrategy
 
-from megatron_plugin import ranks
 from megatron_plugin.errors import FastCkptError, LoadError, SaveError
 from megatron_plugin.format import tensors
+from megatron_plugin.format.names import LIGHTNING_STATE
+from megatron_plugin.ranks import Ranks
 from megatron_plugin.strategies.dcp_reader import FastReader
 from megatron_plugin.strategies.dcp_writer import FastWriter
 
-from . import lightning_hooks, stored
+from . import lightning_hooks
 from .intercept import inherits
-from .saves import note_job
 from .single_file import SingleFile, has_stock_io
 
 
@@ -42,22 +42,20 @@ class Fsdp(SingleFile):
             return original
         return lightning_hooks.reading_shards_with(self.trainer.strategy, self._read_shards)
 
-    def check(self, path: Any) -> None:
-        super().check(path)
-        if os.path.isdir(location := self.location(path)):
-            stored.check_directory(location, required=stored.LIGHTNING_STATE)
+    def knows(self, location: str) -> bool:
+        return os.path.exists(location)
 
     def _write_shards(self, shards: dict[str, Any], rest: dict[str, Any], path: Any) -> None:
         directory, started = os.fspath(path), time.monotonic()
         doing, writer = f"saving {directory}", FastWriter(directory, self.config)
         # Committed with the shards: an overwritten checkpoint must not pair new weights with an old step.
-        content, error = ranks.attempt(lambda: tensors.serialize(rest)) if ranks.rank() == 0 else (b"", None)
-        ranks.agree(error, doing=doing, timeout=None)
-        writer.companions[stored.LIGHTNING_STATE] = content or b""
+        ranks = Ranks()
+        content = ranks.on_each(lambda: tensors.serialize(rest) if ranks.is_first else b"", doing=doing)
+        writer.companions[LIGHTNING_STATE] = content
         with _as_our_error(doing, SaveError):
             dcp.save(shards, storage_writer=writer)
-        if self.saves.current and writer.job:
-            note_job(self.saves.current.watch.phases, writer.job, started=started, ended=time.monotonic())
+        if writer.job:
+            self.clock.note_sync_job(writer.job, started)
 
     def _read_shards(self, state: dict[str, Any], path: Any) -> None:
         reader = FastReader(path, self.config)

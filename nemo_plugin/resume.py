@@ -1,122 +1,115 @@
-"""Checks and logs each load, and resumes from the newest whole checkpoint if NeMo's choice is damaged."""
+"""Sends Lightning's loads through the resume loop, and logs them."""
 
 import os
 import time
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
-from megatron_plugin import ranks
-from megatron_plugin.errors import DamagedCheckpointError, LoadError, describe
-from megatron_plugin.stores.filesystems import is_url
-from megatron_plugin.timing.record import Alert, Event
-from megatron_plugin.timing.reporter import reporter
-from megatron_plugin.timing.stopwatch import load_record
+from megatron_plugin.errors import LoadError
+from megatron_plugin.paths import is_url
+from megatron_plugin.ranks import Ranks
+from megatron_plugin.runs.choice import FALLBACK_OFF, NAMED, Choice, Wish
+from megatron_plugin.runs.resume import resume
+from megatron_plugin.threads import within
 from megatron_plugin.timing.timed_save import size_on_storage
 
-from . import nemo_hooks, stored
-from .way import Way
-
-T = TypeVar("T")
+from . import nemo_hooks
+from .preserve import preserve
+from .saver import Saver
 
 
 class Resume:
     """Both public methods are collective, and take the place of Lightning's, which they get as `original`."""
 
-    def __init__(self, way: Way) -> None:
-        self._way, self._trainer = way, way.trainer
+    def __init__(self, saver: Saver) -> None:
+        self._saver, self._trainer = saver, saver.trainer
+        self._chosen: str | None = None  # the location that the loop has checked, while it is being loaded
+        self._started = 0.0
+
+    def restore(self, original: Any, checkpoint_path: Any = None) -> None:
+        if not checkpoint_path:
+            return original(checkpoint_path)
+        saver, trainer, ranks = self._saver, self._trainer, Ranks()
+        location, continues = saver.location(checkpoint_path), trainer.state.fn == "fit"
+        # NeMo presets the path that it has found. One from `fit(ckpt_path=...)` is the user's.
+        found = continues and str(trainer.ckpt_path) == str(checkpoint_path)
+        owner = nemo_hooks.owner_of_found_checkpoint(trainer, location) if found else None
+        no_fallback = None if saver.config.fallback else FALLBACK_OFF
+        no_fallback = no_fallback if ranks.from_first(owner is not None) else NAMED
+        saver.loader(original, checkpoint_path)
+
+        def restore(path: Any) -> bool:
+            original(path)
+            return path is not checkpoint_path
+
+        fell_back = self._through_loop(checkpoint_path, restore, no_fallback, continues=continues)
+        if fell_back and owner:
+            nemo_hooks.keep_as_last(owner, location, trainer.strategy)
 
     def load(self, original: Any, checkpoint_path: Any = None, *args: Any, **kwargs: Any) -> Any:
         if not checkpoint_path:
             return original(checkpoint_path, *args, **kwargs)
-        way, started = self._way, time.monotonic()
-        location, way.bytes_read = way.location(checkpoint_path), 0
-        load = way.loader(original, checkpoint_path)
+        saver, ranks = self._saver, Ranks()
+        location, read = saver.location(checkpoint_path), saver.loader(original, checkpoint_path)
 
-        def look() -> int:
-            if is_url(location):
-                return 0
-            way.check(checkpoint_path)
-            return stored.saved_step(location) or 0
+        def load(path: Any) -> Any:
+            saver.bytes_read = 0
+            result = read(path, *args, **kwargs)
+            seconds = time.monotonic() - self._started
+            step, size = self._on_first(lambda: self._step_and_size(location), location)
+            nbytes = saver.bytes_read or (size if ranks.is_first else 0)
+            saver.clock.report_load(step, location, seconds, nbytes, ranks, saver.run_directory)
+            return result
 
-        step = on_first_rank(look, location)
-        result = load(checkpoint_path, *args, **kwargs)
-        seconds = time.monotonic() - started
-        nbytes = way.bytes_read or (size_on_storage(location) if ranks.rank() == 0 else 0)
-        self._report(load_record(step, location, seconds, nbytes))
-        return result
+        if location == self._chosen:
+            return load(checkpoint_path)
+        return self._through_loop(checkpoint_path, load, NAMED, continues=False)  # such as a base model
 
-    def restore(self, original: Any, checkpoint_path: Any = None) -> None:
-        preset = self._trainer.ckpt_path  # by NeMo, unless the path came through `fit(ckpt_path=...)`
-        try:
+    def _through_loop(
+        self, path: Any, load: Callable[[Any], Any], no_fallback: str | None, *, continues: bool
+    ) -> Any:
+        saver, location = self._saver, self._saver.location(path)
+
+        def load_choice(choice: Choice | None) -> Any:
+            chosen = path if not choice or choice.name == name else saver.resume_path(choice.path or "")
+            outer, self._chosen = self._chosen, saver.location(chosen)
             try:
-                return original(checkpoint_path)
-            except DamagedCheckpointError as error:
-                damage = str(error)
-            self._fall_back(original, checkpoint_path, damage, preset=str(preset) == str(checkpoint_path))
-        except DamagedCheckpointError as error:
-            self._report(Alert("Resume failed", str(error)))
-            reporter.flush_before_failing()
-            raise
+                return load(chosen)
+            finally:
+                self._chosen, self._started = outer, time.monotonic()
 
-    def _fall_back(self, restore: Any, path: Any, damage: str, *, preset: bool) -> None:
-        way, newest = self._way, self._way.location(path)
-        directory = os.path.dirname(newest)
-        found = preset and self._trainer.state.fn == "fit"
-        owner = nemo_hooks.owner_of_found_checkpoint(self._trainer, newest) if found else None
-        if not ranks.from_first(owner is not None):
-            raise DamagedCheckpointError(f"{damage}. It was asked for by name, so no other is tried")
-        if not way.config.fallback:
-            raise DamagedCheckpointError(f"{damage}. Fallback is off")
+        self._started = time.monotonic()
+        target = self._on_first(lambda: self._target(location), location)
+        directory, name = os.path.split(target or "")
+        if not (source := saver.catalog(directory)):
+            return load_choice(None)
+        return resume(
+            source,
+            Wish(name, no_fallback, continues, needs_crcs=lambda other: saver.needs_crcs(path, other)),
+            load_choice,
+            ranks=Ranks(),
+            own=saver.catalog(saver.run_directory),
+            alert=lambda alert: saver.clock.report(alert, saver.run_directory),
+            preserve=preserve,
+        )
 
-        candidates, unplaced = on_first_rank(lambda: self._others(newest), directory)
-        troubles = {newest: damage} | unplaced
-        for candidate in candidates:
-            try:
-                restore(way.resume_path(candidate))
-                break
-            except DamagedCheckpointError as error:
-                troubles[candidate] = str(error)
-        else:
-            raise DamagedCheckpointError(
-                f"there is no whole checkpoint in {directory}: {'; '.join(troubles.values())}"
-            )
-        if owner:
-            nemo_hooks.keep_as_last(owner, newest, self._trainer.strategy)
-        kept = on_first_rank(lambda: _preserve(list(troubles)), directory)
-        text = f"Resuming from {candidate}: {'; '.join(troubles.values())}. Nothing was deleted. {kept}"
-        self._report(Alert("Fell back to the newest whole checkpoint", text))
+    def _target(self, location: str) -> str | None:
+        """The checkpoint to judge, which `save_last="link"` only points to. None if it can't be judged."""
+        if is_url(location) or not self._saver.knows(location):
+            return None
+        real, directory = os.path.realpath(location), os.path.dirname(location)
+        is_sibling = os.path.dirname(real) == os.path.realpath(directory)
+        return os.path.join(directory, os.path.basename(real)) if is_sibling else location
 
-    def _others(self, newest: str) -> tuple[list[str], dict[str, str]]:
-        """Those to try, in order, and the damage of those that no longer tell their step."""
-        candidates, troubles = [], {}
-        for path, step in stored.finished(os.path.dirname(newest)).items():
-            if os.path.realpath(path) == os.path.realpath(newest):
-                continue
-            try:
-                if step is None:  # it may be newer than the one that loads, so it must not go unmentioned
-                    self._way.check(path)
-                candidates.append(path)
-            except DamagedCheckpointError as error:
-                troubles[path] = str(error)
-        return candidates, troubles
+    def _step_and_size(self, location: str) -> tuple[int, int]:
+        directory, name = os.path.split(location)
+        if not (catalog := self._saver.catalog(directory)):
+            return 0, 0
+        size = 0 if self._saver.bytes_read else size_on_storage(location, self._saver.config.timeout)
+        return catalog.naming.step(catalog.run, name) or 0, size
 
-    def _report(self, event: Event) -> None:
-        """Logged with this run's saves: what it loads from may be another's directory."""
-        home = getattr(self._trainer.checkpoint_callback, "dirpath", None)
-        reporter.report(event, self._way.config, str(home or ""))
+    def _on_first(self, action: Callable[[], Any], location: str) -> Any:
+        def bounded() -> Any:
+            return within(self._saver.config.timeout, location, action)
 
-
-def _preserve(damaged: list[str]) -> str:
-    try:
-        aside = [stored.preserve(location) for location in damaged][-1]
-    except OSError as error:
-        return f"Copy the damaged files before NeMo rotates them out; linking them failed: {describe(error)}"
-    return f"The damaged files are also linked in {aside}, where NeMo does not rotate them out."
-
-
-def on_first_rank(action: Callable[[], T], location: str) -> T:
-    """One rank looks, so that all agree, and the filesystem is asked once."""
-    result, error = ranks.attempt(action) if ranks.rank() == 0 else (None, None)
-    ranks.agree(error, doing=f"loading {location}", timeout=None, raises=LoadError)
-    answer: Any = ranks.from_first(result)
-    return answer
+        return Ranks().on_first(bounded, doing=f"loading {location}", raises=LoadError)

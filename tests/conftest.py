@@ -7,7 +7,8 @@ import importlib.metadata
 import importlib.util
 import os
 import re
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterator
 from functools import cache
 from pathlib import Path
 
@@ -82,6 +83,15 @@ class Requirement:
             terminalreporter.write_line(f"--require: {problem}", red=True)
 
 
+@pytest.fixture(autouse=True)
+def fresh_process() -> None:
+    """Forget what earlier tests' filesystems refused, and which warnings were given."""
+    if notices := sys.modules.get("megatron_plugin.notices"):
+        notices._given.clear()
+    if resources := sys.modules.get("megatron_plugin.engine.resources"):
+        resources.shared_resources.cache_clear()
+
+
 def pytest_addoption(parser: pytest.Parser) -> None:
     parser.addoption(
         "--require",
@@ -109,3 +119,12 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
     absent = {item for item in items if any(_is_absent(marker.name) for marker in item.iter_markers())}
     config.hook.pytest_deselected(items=list(absent))
     items[:] = [item for item in items if item not in absent]
+
+
+@pytest.fixture(scope="module")
+def one_rank() -> Iterator[None]:
+    import torch.distributed as dist
+
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    yield
+    dist.destroy_process_group()

@@ -24,11 +24,12 @@ from megatron.core.dist_checkpointing import ShardedTensor
 from megatron.core.dist_checkpointing.strategies.torch import MCoreSavePlanner
 from torch.distributed.checkpoint.storage import WriteResult
 
-from megatron_plugin.format.metadata import METADATA, location, new_tag
+from megatron_plugin.format.metadata import METADATA, new_tag
 from megatron_plugin.format.unpickle import gc_paused
-from megatron_plugin.stores.commit import Commit
+from megatron_plugin.stores.posix import PosixStore
 from megatron_plugin.strategies import plan
 from megatron_plugin.strategies.shards import Shards
+from megatron_plugin.torch_private import storage_info
 
 LENGTH = 1 << 20
 Figures = tuple[float, float]  # seconds, and the MiB by which the process has grown at its peak
@@ -72,9 +73,9 @@ def ours(directory: str, ranks: int, shards: int) -> list[Figures]:
         later()
 
     def later() -> None:
-        commit = Commit(directory, {METADATA: kept[0].content(new_tag())})
+        commit = PosixStore(directory).commit({METADATA: kept[0].content(new_tag())}, (), ())
         commit.stage()
-        commit.publish(lambda name: True)
+        commit.publish()
 
     return measure(first, later)
 
@@ -84,7 +85,7 @@ def stock(directory: str, ranks: int, shards: int) -> list[Figures]:
     for rank in range(ranks):
         local, name = local_plan(rank, ranks, shards), f"__{rank}_0.distcp"
         results = [
-            WriteResult(i.index, LENGTH, location(name, n * LENGTH, LENGTH))
+            WriteResult(i.index, LENGTH, storage_info(name, n * LENGTH, LENGTH))
             for n, i in enumerate(local.items)
         ]
         sent_plans.append(pickle.dumps(local))

@@ -5,8 +5,7 @@ import importlib
 import sys
 from collections.abc import Sequence
 
-from ..errors import FastCkptError, describe
-from .terminal import printable
+from ..errors import FastCkptError, describe, printable
 
 _COMMANDS = {
     "bench": "time our writer and reader beside stock's, on your storage",

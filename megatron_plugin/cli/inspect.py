@@ -2,6 +2,7 @@
 
 import argparse
 import collections
+import contextlib
 import math
 import re
 import statistics
@@ -11,9 +12,9 @@ import torch
 
 from ..errors import describe
 from ..format.index import Index
+from ..runs.file_tensors import file_tensors
 from ..timing.record import format_bytes
 from . import survey
-from .file_tensors import file_tensors
 from .terminal import say, show_json, show_table
 
 _TENSORS_SHOWN, _RANKS_SHOWN = 20, 16
@@ -60,14 +61,16 @@ def _contents(verdict: survey.Verdict) -> dict[str, Any]:
         tensors = [_tensor(key, t.dtype, t.shape, len(t.chunks)) for key, t in index.tensors.items()]
         file_sizes = index.file_ends
     elif verdict.status != survey.UNREADABLE and not verdict.checkup.problems:
-        for file in verdict.found.torch_files:
-            file_sizes[str(file)] = file.stat().st_size
-            prefix = "" if file == verdict.found.path else f"{file.relative_to(verdict.found.data)}:"
+        found = verdict.checkup.found
+        for name in found.torch_files:
+            prefix = "" if name == verdict.name else f"{name}:"
             try:
-                listed = file_tensors(file).items()
+                with contextlib.closing(found.data.open(name)) as file:
+                    file_sizes[name] = file.size
+                    listed = file_tensors(file, file.archive(0, file.size)).items()
                 tensors += [_tensor(prefix + key, t.dtype, t.shape, 1) for key, t in listed]
             except Exception as error:
-                verdict.notes.append(f"the tensors of {file.name} can't be listed: {describe(error)[:200]}")
+                verdict.notes.append(f"the tensors of {name} can't be listed: {describe(error)[:200]}")
     ranks = _rank_bytes(index) if index else {}
     median = statistics.median(ranks.values()) if ranks else 0
     return {

@@ -2,42 +2,42 @@
 
 import argparse
 import contextlib
-import json
-import os
 import re
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ..errors import DamagedCheckpointError, LoadError
-from ..format.metadata import METADATA
-from ..format.trackers import STATE_TRACKER, TEXT_TRACKER, Position
-from ..runs import trackers
-from ..runs.checkup import FORMAT_FILE, Checkup, examine, examine_file, run_config_problems
-from .discover import Found, discover
-from .file_tensors import check_values
-from .terminal import printable, progress_bar, say
+from ..errors import LoadError, printable
+from ..format.trackers import MAX_TRACKER_BYTES, STATE_TRACKER, TEXT_TRACKER
+from ..runs.catalog import Catalog
+from ..runs.checkup import Checkup, Progress, examine
+from ..runs.kinds import Found, Kind, fingerprint
+from ..runs.namings import MegatronNaming
+from .discover import discover, place_of
+from .terminal import progress_bar, say
 
 WHOLE, DAMAGED, UNFINISHED, UNREADABLE = "whole", "damaged", "unfinished", "unreadable"
-_PRE_ZIP_TORCH_MAGIC = b"\x80\x02\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19"
+_CHECKS_OF_A_CHANGING_CHECKPOINT = 5
+_SETTLE_S = 0.05
 
 
 @dataclass
 class Verdict:
-    found: Found
+    path: Path
+    checkup: Checkup
     status: str = WHOLE
-    checkup: Checkup = field(default_factory=Checkup)
     notes: list[str] = field(default_factory=list)
 
     @property
     def name(self) -> str:
-        return os.path.basename(os.path.abspath(self.found.path))
+        return place_of(self.path)[1]
 
     def as_json(self) -> dict[str, Any]:
         problems = [problem._asdict() for problem in self.checkup.problems]
         return {
-            "path": str(self.found.path),
+            "path": str(self.path),
             "status": self.status,
             "problems": problems,
             "notes": self.notes,
@@ -89,99 +89,109 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def survey(path: Path, *, contents: bool) -> Survey:
+    """The run may be saving and deleting meanwhile."""
     checkpoints, run = discover(path)
     result = Survey(run)
-    named = _read_trackers(result, run) if run else []
-    # Only a save that began after the last commit may simply not have ended yet.
-    ahead = [
-        position.name
-        for position in (trackers.positions(str(run)) if run and not result.problems else [])
-        if all(position > other for other in named)
-    ]
+    catalog = Catalog(place_of(run / "any")[0], MegatronNaming()) if run else None
     with progress_bar() as bar:
         task = bar.add_task("")
-        for number, found in enumerate(checkpoints, 1):
-            bar.reset(task, description=f"{number}/{len(checkpoints)} {printable(found.path.name)}")
-            verdict = _judge(
-                found, contents, lambda done, total: bar.update(task, completed=done, total=total)
+
+        def judge(checkpoint: Path) -> Verdict | None:
+            bar.reset(
+                task,
+                description=f"{len(result.verdicts) + 1}/{len(checkpoints)} {printable(checkpoint.name)}",
             )
-            uncommitted = not found.torch_files and not os.path.lexists(found.data / METADATA)
-            if verdict.status == DAMAGED and uncommitted and found.path.name in ahead:
-                verdict.status = UNFINISHED
-            result.verdicts.append(verdict)
-    _judge_trackers(result)
+            return _judge(
+                checkpoint,
+                catalog,
+                contents,
+                lambda done, total: bar.update(task, completed=done, total=total),
+            )
+
+        for checkpoint in checkpoints:
+            if verdict := judge(checkpoint):
+                result.verdicts.append(verdict)
+            elif run:
+                result.notes.append(f"{checkpoint.name} was deleted while it was being checked")
+            else:
+                raise LoadError(f"{checkpoint} was deleted while it was being checked")
+        if run and catalog:
+            _judge_trackers(result, catalog, lambda name: judge(run / name))
+            _note_lines(result, catalog)
     return result
 
 
-def _judge(found: Found, contents: bool, progress: Callable[[int, int], None]) -> Verdict:
-    verdict = Verdict(found)
+def _judge(path: Path, catalog: Catalog | None, contents: bool, progress: Progress) -> Verdict | None:
+    """None if it is gone. A flaw counts only if the checkpoint has not changed under the check."""
+    store, name = place_of(path)
+
+    def state() -> object:
+        return fingerprint(store, name), store.child(name).entries()
+
     try:
-        _refuse_other_formats(found)
-        if not found.torch_files:
-            verdict.checkup = examine(str(found.data), contents=contents, untrusted=True, progress=progress)
-            verdict.checkup.problems += run_config_problems(str(found.data), untrusted=True)
-        for file in found.torch_files:
-            checkup = examine_file(str(file), contents=False)
-            if contents and not checkup.problems:
-                checkup = check_values(file, progress)
-            name = str(file.relative_to(found.data))
-            verdict.checkup.problems += [problem._replace(file=name) for problem in checkup.problems]
-            verdict.checkup.unchecked += checkup.unchecked
-        verdict.status = DAMAGED if verdict.checkup.problems else WHOLE
+        for _ in range(_CHECKS_OF_A_CHANGING_CHECKPOINT):
+            before = state()
+            checkup = examine(store, name, contents=contents, untrusted=True, progress=progress)
+            if not checkup.problems:
+                return _verdict(path, checkup, WHOLE)
+            unfinished = bool(catalog and name.startswith("iter_") and catalog.is_unfinished(name, checkup))
+            time.sleep(_SETTLE_S)  # NeMo deletes file by file
+            if not store.exists(name) and not path.is_symlink():
+                return None
+            if unfinished or state() == before:
+                return _verdict(path, checkup, UNFINISHED if unfinished else DAMAGED)
+        raise LoadError("it keeps changing while it is being checked")
     except LoadError as error:
+        return Verdict(path, Checkup(Found(Kind.MISSING, store)), UNREADABLE, [str(error)])
+
+
+def _verdict(path: Path, checkup: Checkup, status: str) -> Verdict:
+    verdict, found = Verdict(path, checkup, status), checkup.found
+    if not found.kind.is_checkable:
         verdict.status = UNREADABLE
-        verdict.notes.append(str(error))
-    if found.torch_files and found.path.is_dir():
+        verdict.notes.append(f"it is {found.kind.value}, which can't be checked")
+    if found.torch_files and path.is_dir():
         verdict.notes.append("Megatron's legacy format lists no files, so a missing rank would not show")
     if found.marker:
         verdict.status = UNFINISHED
-        verdict.notes.append(f"NeMo's marker {found.marker.name} says that it is not finished")
+        verdict.notes.append(f"NeMo's marker {found.marker} says that it is not finished")
     return verdict
 
 
-def _refuse_other_formats(found: Found) -> None:
-    """What we can't read must not be called damaged."""
-    with contextlib.suppress(OSError, ValueError, LookupError, TypeError, RecursionError):
-        if not found.torch_files and json.loads(_head(found.data / FORMAT_FILE))["sharded_backend"] == "zarr":
-            raise LoadError("it is in Megatron's zarr format, which can't be checked")
-        if found.torch_files and _head(found.torch_files[0]).startswith(_PRE_ZIP_TORCH_MAGIC):
-            raise LoadError("it is in torch's old format without CRCs, which can't be checked")
-
-
-def _head(path: Path) -> bytes:
-    if not path.is_file():  # opening a pipe would hang
-        return b""
-    with path.open("rb") as file:
-        return file.read(4096)
-
-
-def _read_trackers(result: Survey, run: Path) -> list[Position]:
-    named = []
-    for name in (STATE_TRACKER, TEXT_TRACKER):
-        try:
-            if position := trackers.read_tracker(str(run), name):
-                named.append(position)
-                result.trackers[name] = position.name
-        except DamagedCheckpointError as error:
-            result.problems.append(str(error))
-    if TEXT_TRACKER in result.trackers and not _stock_reads(run / TEXT_TRACKER):
+def _judge_trackers(result: Survey, catalog: Catalog, judge: Callable[[str], Verdict | None]) -> None:
+    """They are read last, and what they name by then is checked if it was not found whole before."""
+    for _ in range(_CHECKS_OF_A_CHANGING_CHECKPOINT):
+        tracked, verdicts = catalog.tracked(), {verdict.name: verdict for verdict in result.verdicts}
+        for name in dict.fromkeys(tracked.named.values()):
+            if name not in verdicts or verdicts[name].status == UNFINISHED:
+                verdicts |= {name: verdict} if (verdict := judge(name)) else {}
+        result.verdicts = list(verdicts.values())
+        if all(name in verdicts for name in tracked.named.values()) or catalog.tracked() == tracked:
+            break
+    result.trackers = tracked.named
+    result.problems += tracked.unreadable.values()
+    for tracker, name in tracked.named.items():
+        if (status := verdicts[name].status if name in verdicts else "missing") not in (WHOLE, UNREADABLE):
+            result.problems.append(f"{name}, which {tracker} names, is {status}")
+    if TEXT_TRACKER in tracked.named and not _stock_reads(catalog.run.read(TEXT_TRACKER, MAX_TRACKER_BYTES)):
         result.notes.append(
             f"Megatron without the plugin would exit on {TEXT_TRACKER}: "
             "save it as plain ASCII without a BOM, with `release` in lower case"
         )
-    if len(set(named)) > 1:
+    if len(set(tracked.named.values())) > 1:
         result.notes.append(f"the trackers disagree; a Megatron that reads {STATE_TRACKER} follows it")
-    if not named and not result.problems and trackers.positions(str(run)):
+    if not tracked.named and not tracked.unreadable and catalog.naming.names(catalog.run):
         result.notes.append("there is no tracker, so Megatron would not resume from this directory")
-    return named
 
 
-def _stock_reads(text_tracker: Path) -> bool:
-    return bool(re.fullmatch(rb"\+?[0-9]+|release", _head(text_tracker).strip()))
+def _note_lines(result: Survey, catalog: Catalog) -> None:
+    with contextlib.suppress(LoadError):  # the verdicts stand without it
+        lineage = catalog.recorded()
+        current = set(lineage.line(lineage.head))
+        for verdict in result.verdicts:
+            if verdict.status == WHOLE and verdict.name in lineage.nodes.keys() - current:
+                verdict.notes.append("the run went on from another checkpoint, so no resume falls back to it")
 
 
-def _judge_trackers(result: Survey) -> None:
-    statuses = {verdict.name: verdict.status for verdict in result.verdicts}
-    for tracker, name in result.trackers.items():
-        if (status := statuses.get(name, "missing")) not in (WHOLE, UNREADABLE):
-            result.problems.append(f"{name}, which {tracker} names, is {status}")
+def _stock_reads(text_tracker: bytes) -> bool:
+    return bool(re.fullmatch(rb"\+?[0-9]+|release", text_tracker.strip()))

@@ -11,11 +11,9 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, T
 from rich.table import Table
 from rich.text import Text
 
+from ..errors import printable
+
 _WIDTH_OF_A_PIPE = 1000
-
-
-def printable(text: object) -> str:
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in str(text))
 
 
 def say(text: object = "", style: str = "") -> None:

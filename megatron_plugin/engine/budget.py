@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from ..config import FastCkptConfig
 from ..notices import logger
-from ..stores.filesystems import Storage, Target
+from ..stores.base import Storage, Target
 
 _CGROUP_ROOT = Path("/sys/fs/cgroup")
 _OWN_CGROUPS = Path("/proc/self/cgroup")
@@ -73,7 +73,7 @@ def threads(config: FastCkptConfig, storage: Storage) -> Threads:
 def file_count(config: FastCkptConfig, target: Target, writers: int, nbytes: int) -> int:
     if config.files_per_rank:
         return config.files_per_rank
-    if target.backend == "buffered":  # a file takes one write at a time
+    if target.in_order:  # a file takes one write at a time
         return max(1, min(writers, nbytes // _MIN_BUFFERED_FILE_BYTES))
     # One file may sit on one storage target, so a large rank writes several.
     return max(1, min(_MAX_DIRECT_FILES, math.ceil(nbytes / _MIN_DIRECT_FILE_BYTES)))

@@ -5,6 +5,7 @@ from collections.abc import Callable
 import torch
 
 from ..notices import warn_once
+from ..torch_private import copy_all
 
 _PORTABLE = 1  # cudaHostRegisterPortable: pinned for every device of the process
 
@@ -38,7 +39,7 @@ class Device:
         """Start the copies, and return what waits until they have landed."""
         devices = {source.device for source in sources if not source.is_cpu}
         only_cuda = all(device.type == "cuda" for device in devices)
-        torch._foreach_copy_(targets, sources, non_blocking=only_cuda)
+        copy_all(targets, sources, non_blocking=only_cuda)
         events = [torch.cuda.current_stream(device).record_event() for device in devices if only_cuda]
 
         def wait() -> None:

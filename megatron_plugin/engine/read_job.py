@@ -6,7 +6,6 @@ import contextlib
 import functools
 import itertools
 import math
-import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -22,7 +21,8 @@ from ..format.index import Extent
 from ..format.layout import PAGE
 from ..notices import warn_once
 from ..stores import filesystems
-from ..stores.input_file import InputFile
+from ..stores.base import Input, Store
+from ..torch_private import copy_all
 from .resources import IoResources
 from .staging import Slot
 
@@ -78,17 +78,17 @@ class _Copies:
 
     def run(self) -> Later:
         if self._host[0]:
-            torch._foreach_copy_(*self._host)
-        return [functools.partial(torch._foreach_copy_, *self._device)] if self._device[0] else []
+            copy_all(*self._host)
+        return [functools.partial(copy_all, *self._device)] if self._device[0] else []
 
 
 class ReadJob:
     """`shared` says that other ranks read the same bytes, which the page cache should then serve."""
 
-    def __init__(self, resources: IoResources, directory: str, *, shared: bool = False) -> None:
+    def __init__(self, resources: IoResources, store: Store, *, shared: bool = False) -> None:
         self.nbytes = 0
-        self._resources, self._directory = resources, directory
-        storage = filesystems.storage_of(directory)
+        self._resources, self._store = resources, store
+        storage = store.storage()
         self._direct = filesystems.prefers_direct(resources.config.backend, storage) and not shared
         self._workers = resources.workers(storage)
         self._span = resources.block_size - 2 * PAGE
@@ -110,7 +110,7 @@ class ReadJob:
             for name, group in itertools.groupby(ordered, key=lambda request: request.extent.file):
                 in_file = list(group)
                 with self._naming(in_file[0]):
-                    file = InputFile(self._directory, name)
+                    file = self._store.open(name, uncached=self._direct)
                 try:
                     for task in self._tasks(file, in_file):
                         self._drain(keep=len(ring) - 1)
@@ -138,7 +138,7 @@ class ReadJob:
         except TimeoutError:
             self._hung = True
             self._resources.abandon()
-            raise LoadError(f"no progress within the timeout reading {self._directory}") from None
+            raise LoadError(f"no progress within the timeout reading {self._store.path}") from None
 
     def _stop(self) -> None:
         """No reader may still write to the targets when the caller tries another checkpoint."""
@@ -157,16 +157,14 @@ class ReadJob:
             raise self._damage(request, error) from error
 
     def _damage(self, request: Request, error: Exception) -> DamagedCheckpointError:
-        path = os.path.join(self._directory, request.extent.file)
+        path = self._store.path_of(request.extent.file)
         return DamagedCheckpointError(f"{request.key} in {path} is damaged: {error}")
 
-    def _tasks(self, file: InputFile, requests: list[Request]) -> Iterator[Task]:
+    def _tasks(self, file: Input, requests: list[Request]) -> Iterator[Task]:
         for request in requests:
             if request.extent.offset + request.extent.length > file.size:
                 with self._naming(request):
                     file.check_holds(request.extent.offset, request.extent.length)
-        if self._direct:
-            file.prefer_direct()
         large = [request for request in requests if request.extent.length > self._span]
         # Parsed before the bulk reads fill the storage's queue.
         parsing = [self._workers.submit(self._parse_large, file, request) for request in large]
@@ -195,7 +193,7 @@ class ReadJob:
         if batch:
             yield batch
 
-    def _read_batch(self, file: InputFile, batch: list[Request], slot: Slot) -> Later:
+    def _read_batch(self, file: Input, batch: list[Request], slot: Slot) -> Later:
         start = batch[0].extent.offset
         end = max(request.extent.offset + request.extent.length for request in batch)
         with self._naming(batch[0]):
@@ -215,7 +213,7 @@ class ReadJob:
                     later.append(functools.partial(request.deliver, item))
         return copies.run() + later
 
-    def _read_whole(self, file: InputFile, request: Request) -> None:
+    def _read_whole(self, file: Input, request: Request) -> None:
         with self._naming(request):
             item = self._decode(request, file.read(request.extent.offset, request.extent.length))
         copies = _Copies(self._resources.device.is_host)
@@ -247,10 +245,10 @@ class ReadJob:
 
     def _noting(self, archive: Archive) -> Archive:
         if not archive.has_crcs:
-            warn_once(f"{self._directory} was written without CRCs, so its values can't be checked")
+            warn_once(f"{self._store.path} was written without CRCs, so its values can't be checked")
         return archive
 
-    def _parse_large(self, file: InputFile, request: Request) -> tuple[Archive | None, RawTensor | None]:
+    def _parse_large(self, file: Input, request: Request) -> tuple[Archive | None, RawTensor | None]:
         if request.shape is None:
             return None, None
         with self._naming(request):
@@ -259,7 +257,7 @@ class ReadJob:
                 _check_shape(raw.shape, request.shape)
         return archive, raw if raw and raw.data.nbytes else None
 
-    def _pieces(self, file: InputFile, request: Request, raw: RawTensor, checked: bool) -> Iterator[Task]:
+    def _pieces(self, file: Input, request: Request, raw: RawTensor, checked: bool) -> Iterator[Task]:
         """A large tensor's CRC covers all of it, so all is read even if a part is wanted."""
         deliver, crc = request.deliver, 0
         if deliver:

@@ -3,13 +3,12 @@
 import functools
 import os
 import weakref
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
 from ..config import FastCkptConfig
 from ..format.container import Frame
 from ..format.layout import Layout, lay_out, total_length
-from ..stores import filesystems
-from ..stores.filesystems import Storage, Target
+from ..stores.base import Storage, Store, Target
 from . import budget
 from .device import Device
 from .staging import Pool, Slot, usable_block_size
@@ -26,7 +25,7 @@ class IoResources:
         self.device = Device()
         self.block_size = usable_block_size(config.block_size)
         self._max_slots = max(1, budget.staging_limit(config) // self.block_size)
-        self._targets: dict[int, Target] = {}
+        self._targets: dict[Hashable, Target] = {}
         self._workers: dict[Storage, Workers] = {}
         self.pool = Pool(self.block_size)
         _all_resources.add(self)
@@ -35,12 +34,11 @@ class IoResources:
     def staging_limit(self) -> int:
         return self._max_slots * self.block_size
 
-    def target(self, directory: str) -> Target:
-        """Create `directory` if need be, and say how to write there. Probes once per filesystem."""
-        os.makedirs(directory, exist_ok=True)
-        filesystem = os.stat(directory).st_dev
+    def target(self, store: Store) -> Target:
+        """Create the store's directory if need be, and say how to write there. Probes once per filesystem."""
+        filesystem = store.make()
         if filesystem not in self._targets:
-            self._targets[filesystem] = filesystems.choose(directory, self.config.backend)
+            self._targets[filesystem] = store.target(self.config.backend)
         return self._targets[filesystem]
 
     def workers(self, storage: Storage) -> Workers:

@@ -8,12 +8,15 @@ from typing import Any
 
 import torch
 
+from .. import torch_private
 from ..format import tensors
 from ..format.container import Member, central_directory, member_frame
 from ..format.layout import lay_out
 from ..stores import files
+from ..stores.posix import PosixStore
+from ..threads import within
 from .resources import IoResources
-from .write_job import WriteJob
+from .write_job import WriteJob, write_now
 
 
 class _Pickler(pickle.Pickler):
@@ -26,16 +29,15 @@ class _Pickler(pickle.Pickler):
 
     def persistent_id(self, value: Any) -> object:
         if isinstance(value, torch.storage.TypedStorage):
-            storage, dtype, count = value._untyped_storage, value.dtype, value._size()
-            storage_class = getattr(torch, value._pickle_storage_type())
+            (storage, count, storage_class), dtype = torch_private.untyped(value), value.dtype
         elif isinstance(value, torch.UntypedStorage):
             storage, dtype, count, storage_class = value, torch.uint8, value.nbytes(), torch.UntypedStorage
         else:
             return None
-        if storage._cdata not in self._seen:
-            self._seen[storage._cdata] = (str(len(self.storages)), dtype)
+        if (identity := torch_private.identity(storage)) not in self._seen:
+            self._seen[identity] = (str(len(self.storages)), dtype)
             self.storages.append(storage)
-        key, first_dtype = self._seen[storage._cdata]
+        key, first_dtype = self._seen[identity]
         if dtype != first_dtype and storage.nbytes():
             raise RuntimeError("cannot save tensors that view the same memory as different dtypes")
         return ("storage", storage_class, key, torch.serialization.location_tag(storage), count)
@@ -51,20 +53,26 @@ def save_file(value: object, path: str, resources: IoResources) -> WriteJob:
     for key, storage in enumerate(pickler.storages):
         sources[f"data/{key}"] = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
 
-    directory = os.path.dirname(path) or "."
-    target = resources.target(directory)
+    store = PosixStore(os.path.dirname(path) or ".", resources.config.timeout)
+    path, target = store.path_of(os.path.basename(path)), resources.target(store)
     frames = [member_frame(name, len(source)) for name, source in sources.items()]
     layout = lay_out(frames, 1, resources.block_size)
     temporary = files.temporary_name(path)
-    job = WriteJob(resources, target, layout, list(sources.values()), [temporary])
-    job.run()
+    job = write_now(resources, layout, list(sources.values()), store, target, [os.path.basename(temporary)])
+    members = [
+        Member(name, offset, frame.nbytes, crc)
+        for name, (_, offset), frame, crc in zip(
+            sources, layout.places, frames, job.snapshot.crcs, strict=True
+        )
+    ]
+    within(store.timeout, path, lambda: _publish(temporary, central_directory(members, layout.nbytes), path))
+    return job
+
+
+def _publish(temporary: str, ending: bytes, path: str) -> None:
     try:
-        members = [
-            Member(name, offset, frame.nbytes, crc)
-            for name, (_, offset), frame, crc in zip(sources, layout.places, frames, job.crcs, strict=True)
-        ]
         with files.naming(temporary), open(temporary, "ab") as file:
-            file.write(central_directory(members, layout.nbytes))
+            file.write(ending)
             file.flush()
             os.fsync(file.fileno())
         files.publish(temporary, path)
@@ -72,4 +80,3 @@ def save_file(value: object, path: str, resources: IoResources) -> WriteJob:
         files.remove(temporary)
         raise
     files.sync_ancestors(path)
-    return job

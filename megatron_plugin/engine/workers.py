@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 import torch
 
+from ..threads import fulfil
 from .budget import Threads
 
 T = TypeVar("T")
@@ -45,22 +46,6 @@ class Workers:
         return future
 
 
-def in_thread(task: Callable[[], T]) -> Future[T]:
-    """Run something that may hang on storage, so that the caller can give up on it."""
-    future: Future[T] = Future()
-    threading.Thread(target=_run, args=(future, task, ()), name="fast-ckpt-task", daemon=True).start()
-    return future
-
-
-def _run(future: Future[T], task: Callable[..., T], arguments: tuple[Any, ...]) -> None:
-    if not future.set_running_or_notify_cancel():
-        return
-    try:
-        future.set_result(task(*arguments))
-    except BaseException as error:
-        future.set_exception(error)
-
-
 def _serve(
     tasks: queue.SimpleQueue[Any], progress: list[float], intra_op: int, ready: threading.Event
 ) -> None:
@@ -71,6 +56,6 @@ def _serve(
     finally:
         ready.set()
     while entry := tasks.get():
-        _run(*entry)
+        fulfil(*entry)
         progress[0] = time.monotonic()
         del entry

@@ -16,6 +16,8 @@ from typing import Any, NamedTuple
 import torch
 from zlib_ng.zlib_ng import crc32
 
+from ..torch_private import rebuild_tensor_v2, rebuild_tensor_v3
+
 ALIGNMENT = 64
 DESCRIPTOR_MAGIC = b"PK\x07\x08"
 
@@ -180,10 +182,10 @@ def _tensor_pickle(dtype: torch.dtype, shape: tuple[int, ...]) -> bytes:
     arguments = (storage, 0, shape, contiguous_strides(shape), False, hooks)
     recipe: tuple[Any, ...]
     if dtype in STORAGE_CLASSES:
-        recipe = (torch._utils._rebuild_tensor_v2, arguments)
+        recipe = (rebuild_tensor_v2, arguments)
         storage_class, count = getattr(torch, STORAGE_CLASSES[dtype]), math.prod(shape)
     else:
-        recipe = (torch._utils._rebuild_tensor_v3, (*arguments, dtype))
+        recipe = (rebuild_tensor_v3, (*arguments, dtype))
         storage_class, count = torch.UntypedStorage, math.prod(shape) * dtype.itemsize
 
     class Tensor:

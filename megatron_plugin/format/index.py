@@ -11,6 +11,7 @@ from ..errors import DamagedCheckpointError, describe
 from . import unpickle
 from .metadata import check_trailer
 
+MAX_METADATA_BYTES = 8 << 30
 _DCP = "torch.distributed.checkpoint"
 _ALLOWED = {
     f"{_DCP}.metadata": "Metadata MetadataIndex TensorStorageMetadata BytesStorageMetadata StorageMeta "

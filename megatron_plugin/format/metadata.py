@@ -27,11 +27,6 @@ def data_file_name(rank: int, file: int, tag: int) -> str:
     return f"__{rank}_{file}_{tag:016x}{DATA_SUFFIX}"
 
 
-def location(name: str, offset: int, length: int) -> object:
-    """Where an item lies, as the stock reader expects it. The class is private to torch."""
-    return filesystem._StorageInfo(name, offset, length)
-
-
 class MetadataImage:
     """A pickled `.metadata` whose file names and `save_id` can be retagged without pickling again."""
 

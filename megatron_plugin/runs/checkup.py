@@ -1,9 +1,7 @@
-"""Whether a checkpoint on storage is whole. Runs none of its code, and needs no framework."""
+"""The one answer to "is it whole?". Runs none of a checkpoint's code, and needs no framework."""
 
 import contextlib
 import functools
-import json
-import os
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -11,18 +9,28 @@ from typing import NamedTuple
 
 import yaml
 
-from ..errors import DamagedCheckpointError, LoadError, describe
-from ..format.index import Extent, Index
+from ..errors import DamagedCheckpointError, LoadError
+from ..format.index import MAX_METADATA_BYTES, Extent, Index, parse_index
 from ..format.metadata import METADATA
-from ..stores import files
-from ..stores.input_file import InputFile, file_size, read_index
+from ..format.names import (
+    COMMON_FILE,
+    COMMON_KEY,
+    FORMAT_FILE,
+    LIGHTNING_STATE,
+    RUN_CONFIG,
+    TRAIN_STATE,
+)
+from ..format.trackers import STATE_TRACKER
+from ..stores.base import Input, Store
+from .file_tensors import damaged_values
+from .kinds import Found, Kind, backend_of, find
 
-# What Megatron and NeMo put in a checkpoint beside DCP's own files.
-FORMAT_FILE = "metadata.json"
-COMMON_FILE = "common.pt"
-COMMON_KEY = "common_state/shard_0_1"
-_TORCH_FILES = (COMMON_FILE, "train_state.pt", "meta.pt")
-_RUN_CONFIG = "run_config.yaml"
+Progress = Callable[[int, int], None]  # gets bytes done and bytes in all
+
+_TORCH_FILES = (COMMON_FILE, TRAIN_STATE, LIGHTNING_STATE)
+# Megatron and Bridge write these after the shards' commit.
+_LATE_FILES = (TRAIN_STATE, RUN_CONFIG)
+_MAX_RUN_CONFIG_BYTES = 16 << 20
 _THREADS = 8
 
 
@@ -37,9 +45,25 @@ class Problem(NamedTuple):
 
 @dataclass
 class Checkup:
-    index: Index | None = None  # None if `.metadata` is unusable, and for a single file
+    found: Found
+    index: Index | None = None  # None if `.metadata` is unusable, and for `torch.save` files
     problems: list[Problem] = field(default_factory=list)
     unchecked: int = 0  # items without a CRC
+    late_files_missing: int = 0  # how many of the problems
+
+    @property
+    def looks_unfinished(self) -> bool:
+        """Whether all that is wrong is what a save that was killed would leave."""
+        never_committed = self.found.kind is Kind.SHARDS and METADATA not in self.found.names
+        return never_committed or 0 < self.late_files_missing == len(self.problems)
+
+    def flaw(self, *, weights_only: bool = False) -> str | None:
+        """Why it can't be loaded. A checkpoint in a format that we can't check is left to its framework."""
+        if self.problems and not (weights_only and self.late_files_missing == len(self.problems)):
+            return str(self.problems[0])
+        return (
+            f"NeMo's marker {self.found.marker} says that it is not finished" if self.found.marker else None
+        )
 
 
 class _Item(NamedTuple):
@@ -49,34 +73,63 @@ class _Item(NamedTuple):
 
 
 def examine(
-    directory: str,
+    run: Store,
+    name: str,
     *,
-    contents: bool,
+    contents: bool = False,
     untrusted: bool = False,
-    progress: Callable[[int, int], None] = lambda done, total: None,
+    progress: Progress = lambda done, total: None,
 ) -> Checkup:
-    """Check a DCP directory's structure and small files, and with `contents` every shard's CRC.
+    """Check the structure and the small files of the checkpoint `name`, and with `contents` every CRC.
 
     Damage is returned. An I/O error says nothing about the checkpoint, and raises `LoadError`.
-    `progress` gets bytes done and bytes in all.
     """
-    checkup = Checkup()
-    try:
-        checkup.index = index = read_index(directory, untrusted=untrusted)
-    except DamagedCheckpointError as error:
-        checkup.problems.append(Problem(METADATA, None, str(error)))
-        return checkup
-    checkup.problems += _format_problems(directory, index)
+    checkup = Checkup(found := find(run, name))
+    if found.kind is Kind.MISSING:
+        checkup.problems.append(Problem(name, None, "it is missing"))
+    elif found.kind is Kind.TORCH_FILES:
+        for file in found.torch_files:
+            _examine_file(checkup, file, progress if contents else None)
+    elif found.kind is Kind.SHARDS:
+        try:
+            content = found.data.read(METADATA, MAX_METADATA_BYTES + 1)
+            checkup.index = parse_index(content, found.data.path_of(METADATA), untrusted=untrusted)
+        except DamagedCheckpointError as error:
+            checkup.problems.append(Problem(METADATA, None, str(error)))
+            return checkup
+        checkup.problems += _format_problems(found, checkup.index, is_nemos=name.endswith(".ckpt"))
+        _examine_shards(checkup, checkup.index, contents, progress)
+        checkup.problems += _run_config_problems(found, untrusted)
+        missing = [] if checkup.problems else _missing_late_files(run, found, checkup.index)
+        checkup.problems += [
+            Problem(file, None, f"{found.data.path_of(file)} is missing") for file in missing
+        ]
+        checkup.late_files_missing = len(missing)
+    return checkup
 
+
+def _examine_file(checkup: Checkup, name: str, progress: Progress | None) -> None:
+    try:
+        with contextlib.closing(checkup.found.data.open(name)) as file:
+            archive = file.archive(0, file.size)
+            checkup.unchecked += bool(progress and not archive.has_crcs)
+            if progress and archive.has_crcs:
+                checkup.problems += [
+                    Problem(name, *found) for found in damaged_values(file, archive, progress)
+                ]
+    except DamagedCheckpointError as error:
+        checkup.problems.append(Problem(name, None, str(error)))
+
+
+def _examine_shards(checkup: Checkup, index: Index, contents: bool, progress: Progress) -> None:
+    store = checkup.found.data
     items = [
         _Item(key, chunk.extent, chunk.sizes)
         for key, entry in index.tensors.items()
         for chunk in entry.chunks.values()
     ]
     items += [_Item(key, extent, None) for key, extent in index.objects.items()]
-    for name in _TORCH_FILES:
-        if files.exists(os.path.join(directory, name)):
-            items.append(_Item(None, Extent(name, 0, 0), None))
+    items += [_Item(None, Extent(name, 0, 0), None) for name in _TORCH_FILES if name in checkup.found.names]
     by_file: dict[str, list[_Item]] = {}
     for item in items:
         by_file.setdefault(item.extent.file, []).append(item)
@@ -85,74 +138,43 @@ def examine(
     with ThreadPoolExecutor(_THREADS) as threads:
         for name, in_file in by_file.items():
             try:
-                size = file_size(directory, name)
+                to_read = _within_file(checkup, in_file, store.size(name), contents)
+                file = store.open(name) if to_read else None
             except DamagedCheckpointError as error:
                 checkup.problems += [Problem(name, item.key, str(error)) for item in in_file]
                 continue
-            to_read = []
-            for item in sorted(in_file, key=lambda item: item.extent):
-                if (end := item.extent.offset + item.extent.length) > size:
-                    reason = f"the file is truncated: it has {size} of {end} bytes"
-                    checkup.problems.append(Problem(name, item.key, reason))
-                elif item.key is None:
-                    to_read.append(item._replace(extent=Extent(name, 0, size)))
-                elif contents or item.key == COMMON_KEY:  # Megatron reads that one itself, unchecked
-                    to_read.append(item)
-            if not to_read:
+            if not file:
                 continue
-            with contextlib.closing(InputFile(directory, name)) as file:
+            with contextlib.closing(file):
                 # Retention checks structure while the interpreter exits, when a pool takes no more work.
                 outcomes = (threads.map if contents else map)(functools.partial(_check, file), to_read)
                 try:
                     for item, outcome in zip(to_read, outcomes, strict=True):
-                        _note(checkup, outcome)
+                        if isinstance(outcome, Problem):
+                            checkup.problems.append(outcome)
+                        checkup.unchecked += outcome is False
                         done = min(total, done + item.extent.length)
                         progress(done, total)
                 except BaseException:
                     threads.shutdown(cancel_futures=True)
                     raise
-    return checkup
 
 
-def examine_file(path: str, *, contents: bool = True) -> Checkup:
-    """The same for one `torch.save` file, such as a Lightning `.ckpt`."""
-    checkup, (directory, name) = Checkup(), os.path.split(path)
-    try:
-        with contextlib.closing(InputFile(directory, name)) as file:
-            if contents:
-                _note(checkup, _check(file, _Item(None, Extent(name, 0, file.size), None)))
-            else:
-                file.archive(0, file.size)
-    except DamagedCheckpointError as error:
-        checkup.problems.append(Problem(name, None, str(error)))
-    return checkup
+def _within_file(checkup: Checkup, items: list[_Item], size: int, contents: bool) -> list[_Item]:
+    """Notes the items that lie past the file's end, and returns those to read."""
+    to_read = []
+    for item in sorted(items, key=lambda item: item.extent):
+        if (end := item.extent.offset + item.extent.length) > size:
+            reason = f"the file is truncated: it has {size} of {end} bytes"
+            checkup.problems.append(Problem(item.extent.file, item.key, reason))
+        elif item.key is None:
+            to_read.append(item._replace(extent=Extent(item.extent.file, 0, size)))
+        elif contents or item.key == COMMON_KEY:  # Megatron reads that one itself, unchecked
+            to_read.append(item)
+    return to_read
 
 
-def run_config_problems(directory: str, *, untrusted: bool = False) -> list[Problem]:
-    """Megatron can't resume from a checkpoint whose `run_config.yaml` does not parse."""
-    path = os.path.join(directory, _RUN_CONFIG)
-    if not os.path.isfile(path):
-        return []
-    # Deep nesting would overflow the C parser's stack.
-    loader = yaml.SafeLoader if untrusted else getattr(yaml, "CSafeLoader", yaml.SafeLoader)
-    try:
-        with open(path, "rb") as file:
-            parsed = yaml.compose(file, Loader=loader)
-    except OSError as error:
-        raise LoadError(f"cannot read {path}: {describe(error)}") from error
-    except (yaml.YAMLError, RecursionError):
-        parsed = None
-    return [] if isinstance(parsed, yaml.MappingNode) else [Problem(_RUN_CONFIG, None, "it is damaged")]
-
-
-def _note(checkup: Checkup, outcome: Problem | bool) -> None:
-    if isinstance(outcome, Problem):
-        checkup.problems.append(outcome)
-    elif not outcome:
-        checkup.unchecked += 1
-
-
-def _check(file: InputFile, item: _Item) -> Problem | bool:
+def _check(file: Input, item: _Item) -> Problem | bool:
     """The problem, or whether there was a CRC to check."""
     if item.extent.transformed:
         return False
@@ -167,19 +189,60 @@ def _check(file: InputFile, item: _Item) -> Problem | bool:
     return archive.has_crcs
 
 
-def _format_problems(directory: str, index: Index) -> Iterator[Problem]:
-    path = os.path.join(directory, FORMAT_FILE)
-    has_common = COMMON_KEY in index.objects or files.exists(os.path.join(directory, COMMON_FILE))
-    if not has_common and not files.exists(path):
-        return  # plain DCP
+def _format_problems(found: Found, index: Index, *, is_nemos: bool) -> Iterator[Problem]:
+    has_common = COMMON_KEY in index.objects or COMMON_FILE in found.names
+    if not has_common and FORMAT_FILE not in found.names:  # plain DCP
+        is_lightnings = is_nemos and any(key.startswith("state_dict.") for key in index.tensors)
+        if is_lightnings and LIGHTNING_STATE not in found.names:
+            yield Problem(LIGHTNING_STATE, None, "Lightning's state is missing")
+        return
     if not has_common:
         yield Problem(COMMON_FILE, None, "Megatron's common state is missing")
     try:
-        file_size(directory, FORMAT_FILE)
-        with open(path, "rb") as file:
-            if json.loads(file.read(1 << 20))["sharded_backend"] != "torch_dist":
-                yield Problem(FORMAT_FILE, None, "it does not say torch_dist")
-    except OSError as error:
-        raise LoadError(f"cannot read {path}: {describe(error)}") from error
-    except (DamagedCheckpointError, ValueError, LookupError, TypeError, RecursionError) as error:
-        yield Problem(FORMAT_FILE, None, describe(error))
+        if backend_of(found.data) != "torch_dist":
+            yield Problem(FORMAT_FILE, None, "it does not say torch_dist")
+    except DamagedCheckpointError as error:
+        yield Problem(FORMAT_FILE, None, str(error))
+
+
+def _run_config_problems(found: Found, untrusted: bool) -> Iterator[Problem]:
+    """Megatron can't resume from a checkpoint whose `run_config.yaml` does not parse."""
+    if RUN_CONFIG not in found.names:
+        return
+    # Deep nesting would overflow the C parser's stack.
+    loader = yaml.SafeLoader if untrusted else getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+    try:
+        parsed = yaml.compose(found.data.read(RUN_CONFIG, _MAX_RUN_CONFIG_BYTES), Loader=loader)
+    except (yaml.YAMLError, RecursionError, DamagedCheckpointError):
+        parsed = None
+    if not isinstance(parsed, yaml.MappingNode):
+        yield Problem(RUN_CONFIG, None, "it is damaged")
+
+
+def _missing_late_files(run: Store, found: Found, index: Index) -> list[str]:
+    """Only some releases write them, so they are expected where the run shows that its trainer does."""
+    missing = [name for name in _LATE_FILES if name not in found.names]
+    if not missing or not run.exists(STATE_TRACKER):
+        return []
+    if RUN_CONFIG in found.names and b"megatron.bridge" in found.data.read(RUN_CONFIG, _MAX_RUN_CONFIG_BYTES):
+        return missing
+    if TRAIN_STATE in missing and _holds_arguments(found, index):
+        return []  # an older Megatron saved it, and a newer one resumes from its arguments
+    siblings = (name for name in run.entries() or () if name.startswith("iter_"))
+    return missing * any(_has_late_files(run, name) for name in siblings)
+
+
+def _has_late_files(run: Store, name: str) -> bool:
+    try:
+        return all(run.exists(f"{name}/{file}") for file in _LATE_FILES)
+    except LoadError:  # says nothing about the checkpoint that is being examined
+        return False
+
+
+def _holds_arguments(found: Found, index: Index) -> bool:
+    extent = index.objects.get(COMMON_KEY)
+    if not extent and COMMON_FILE not in found.names:
+        return any(key.startswith("args") for key in index.objects)
+    with contextlib.closing(found.data.open(extent.file if extent else COMMON_FILE)) as file:
+        content = file.read(extent.offset, extent.length) if extent else file.read(0, file.size)
+    return b"Namespace" in bytes(content)

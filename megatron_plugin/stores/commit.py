@@ -4,31 +4,49 @@ Data files are durable before this module runs, and have names of their own. So 
 switch `.metadata` and the few files with fixed names that belong with it.
 """
 
+import contextlib
+import errno
 import os
 import shutil
-from collections.abc import Callable, Mapping
+import time
+from collections.abc import Collection, Mapping
 
+from ..errors import SaveError
 from ..format.metadata import DATA_SUFFIX, METADATA
 from ..notices import warn_once
 from . import files
+from .base import Storage
+from .filesystems import storage_of
+from .lock import DirectoryLock
 
 _SWITCH = f".switch{files.TEMPORARY_SUFFIX}"
+# NFS may serve a listing from its cache for a minute.
+_LONGEST_LAG_S = 65.0
+_LOOK_AGAIN_S = 0.1
 
 
-class Commit:
-    """`contents` maps `.metadata` and its companions to their bytes, or to None where one must not exist."""
-
-    def __init__(self, directory: str, contents: Mapping[str, bytes | None]) -> None:
+class PosixCommit:
+    def __init__(
+        self,
+        directory: str,
+        contents: Mapping[str, bytes | None],
+        data_files: Collection[str],
+        own_files: Collection[str],
+        timeout: float | None,
+    ) -> None:
         self._directory = directory
         self._contents = dict(contents)
+        self._data_files, self._own_files = set(data_files), set(own_files)
+        self._lag_s = min(_LONGEST_LAG_S, timeout / 2) if timeout else _LONGEST_LAG_S
         self._staged: dict[str, str | None] = {}
+        self._scaffolding: list[str] = []
 
     def stage(self) -> None:
-        """Write the files under temporary names. May run while the data is being written."""
         try:
-            while self._contents:
-                name, content = self._contents.popitem()
-                if name != METADATA and not self._is_link(name) and content == _read(self._path(name)):
+            # `.metadata` first: another job's commit from then on removes it, and so stops this one.
+            for name in sorted(self._contents, key=lambda name: name != METADATA):
+                content = self._contents.pop(name)
+                if name != METADATA and self._holds(name, content):
                     if content is not None:
                         files.sync_file(self._path(name))
                 elif content is None:
@@ -40,30 +58,77 @@ class Commit:
             self.discard()
             raise
 
-    def publish(self, is_current: Callable[[str], bool]) -> None:
-        """Commit, then delete the data files that are not `is_current`."""
-        replacing = files.exists(self._path(METADATA))
+    def publish(self) -> None:
+        deadline = time.monotonic() + self._lag_s
+        while True:
+            with contextlib.ExitStack() as held:
+                try:
+                    held.callback(DirectoryLock(self._directory).close)
+                    ready = self._all_files_are_here(deadline)
+                    old = {name: _read(self._path(name)) for name in self._staged if ready}
+                except BaseException:
+                    self._remove_own_files()
+                    raise
+                if ready:
+                    self._replace(old)
+                    return self._remove_stale()
+            time.sleep(_LOOK_AGAIN_S)
+
+    def discard(self) -> None:
+        for path in (*filter(None, self._staged.values()), *self._scaffolding):
+            _remove(path)
+
+    def _path(self, name: str) -> str:
+        return os.path.join(self._directory, name)
+
+    def _holds(self, name: str, content: bytes | None) -> bool:
+        return not os.path.islink(self._path(name)) and content == _read(self._path(name))
+
+    def _all_files_are_here(self, deadline: float) -> bool:
+        present = set(os.listdir(self._directory))
+        staged = {os.path.basename(path) for path in self._staged.values() if path}
+        if not present >= staged | self._own_files:
+            raise SaveError(
+                f"this save's files in {self._directory} were removed before its commit, as happens when "
+                "another job saves to the same directory. Give each job a directory of its own"
+            )
+        missing = self._data_files - present
+        if missing and time.monotonic() > deadline:
+            raise SaveError(
+                f"{min(missing)}, which another rank wrote, has not appeared in {self._directory} after "
+                f"{self._lag_s:g} s. That path must be the same shared storage on every rank"
+            )
+        return not missing
+
+    def _replace(self, old: dict[str, bytes | None]) -> None:
         try:
-            if replacing and len(self._staged) > 1:
-                self._switch_together()
+            if old[METADATA] is not None and len(self._staged) > 1:
+                self._switch_together(old)
             self._rename_into_place()
             files.sync_ancestors(self._directory)
         except BaseException:
-            if not replacing:
-                files.remove(self._path(METADATA))
-            self.discard()
+            with contextlib.suppress(OSError):  # then every file stays, as either checkpoint may need it
+                self._restore(old)
+                self._remove_own_files()
             raise
-        self._remove_stale(is_current)
 
-    def discard(self) -> None:
-        for temporary in filter(None, self._staged.values()):
-            files.remove(temporary)
+    def _restore(self, old: dict[str, bytes | None]) -> None:
+        if _SWITCH in map(os.path.basename, self._scaffolding):
+            self._link(_SWITCH, os.path.basename(self._scaffolding[0]))
+        for name in sorted(old, key=lambda name: name != METADATA):
+            if self._holds(name, content := old[name]):
+                continue
+            if content is None:
+                os.unlink(self._path(name))
+            else:
+                files.replace_durably(self._path(name), content)
+        if old[METADATA] is not None:  # or a power loss could bring back a `.metadata` without its files
+            files.sync_directory(self._directory)
 
-    def _path(self, *names: str) -> str:
-        return os.path.join(self._directory, *names)
-
-    def _is_link(self, name: str) -> bool:
-        return os.path.islink(self._path(name))
+    def _remove_own_files(self) -> None:
+        self.discard()
+        for name in self._data_files:
+            files.remove(self._path(name))
 
     def _rename_into_place(self) -> None:
         for name in sorted(self._staged, key=lambda name: name == METADATA):
@@ -75,52 +140,58 @@ class Commit:
                 os.unlink(self._path(name))
         files.sync_directory(self._directory)
 
-    def _switch_together(self) -> None:
+    def _switch_together(self, old: Mapping[str, bytes | None]) -> None:
         """Replace several files in one step, so that old and new are never seen mixed.
 
         Each name becomes a link through one symlink, which then turns from the old files to the new.
         """
-        old = self._copy_aside({name: self._path(name) for name in self._staged})
-        new = self._copy_aside(self._staged)
+        before = self._copy_aside(old)
         try:
-            self._link(_SWITCH, old)
+            self._link(_SWITCH, before)
         except OSError as error:
-            if error.errno not in files.UNSUPPORTED:
+            # Some FUSE mounts answer whatever they lack with EIO.
+            is_fuse = error.errno == errno.EIO and storage_of(self._directory) is Storage.UNKNOWN
+            if error.errno not in files.UNSUPPORTED and not is_fuse:
                 raise
             warn_once(f"{self._directory} refuses symlinks; replacing its files one by one", key="symlink")
             return
+        self._scaffolding.append(self._path(_SWITCH))
+        after = self._copy_aside({name: _read(path) if path else None for name, path in self._staged.items()})
         for name in self._staged:
             self._link(name, os.path.join(_SWITCH, name))
-        self._link(_SWITCH, new)
+        self._link(_SWITCH, after)
 
-    def _copy_aside(self, sources: Mapping[str, str | None]) -> str:
-        folder = files.temporary_name(self._path("aside"))
+    def _copy_aside(self, contents: Mapping[str, bytes | None]) -> str:
+        self._scaffolding.append(folder := files.temporary_name(self._path("aside")))
         os.mkdir(folder)
-        for name, source in sources.items():
-            if source and (content := _read(source)) is not None:
+        for name, content in contents.items():
+            if content is not None:
                 files.write_new(os.path.join(folder, name), content)
         files.sync_directory(folder)
         files.sync_directory(self._directory)
         return os.path.basename(folder)
 
     def _link(self, name: str, target: str) -> None:
-        temporary = files.temporary_name(self._path(name))
+        self._scaffolding.append(temporary := files.temporary_name(self._path(name)))
         os.symlink(target, temporary)
         os.replace(temporary, self._path(name))
         files.sync_directory(self._directory)
 
-    def _remove_stale(self, is_current: Callable[[str], bool]) -> None:
+    def _remove_stale(self) -> None:
         try:
             names = os.listdir(self._directory)
         except OSError as error:
             warn_once(f"cannot list {self._directory} to remove files of earlier saves: {error}")
             return
-        for name in names:
-            if name.endswith(DATA_SUFFIX) and not is_current(name):
-                files.remove(self._path(name))
-            elif name.endswith(files.TEMPORARY_SUFFIX) or name == f"{METADATA}.tmp":
-                files.remove(self._path(name))
-                shutil.rmtree(self._path(name), ignore_errors=True)
+        for name in set(names) - self._data_files:
+            if name.endswith((DATA_SUFFIX, files.TEMPORARY_SUFFIX)) or name == f"{METADATA}.tmp":
+                _remove(self._path(name))
+
+
+def _remove(path: str) -> None:
+    files.remove(path)
+    if not path.endswith(DATA_SUFFIX):
+        shutil.rmtree(path, ignore_errors=True)
 
 
 def _read(path: str) -> bytes | None:

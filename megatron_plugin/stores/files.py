@@ -7,7 +7,6 @@ import os
 import secrets
 from collections.abc import Iterator
 
-from ..errors import LoadError, describe
 from ..format.layout import PAGE
 from ..notices import warn_once
 from . import libc
@@ -15,6 +14,7 @@ from . import libc
 UNSUPPORTED = {errno.EINVAL, errno.ENOSYS, errno.EOPNOTSUPP, errno.EPERM, errno.EXDEV}
 TEMPORARY_SUFFIX = ".fast-ckpt-tmp"
 _NO_ROOM = {errno.ENOSPC, errno.EDQUOT, errno.EFBIG}
+_NAME_BYTES = 200  # of the 255 that a name may have
 _synced_ancestors: set[str] = set()
 
 
@@ -33,8 +33,6 @@ def exists(path: str) -> bool:
         os.stat(path)
     except (FileNotFoundError, NotADirectoryError):
         return False
-    except OSError as error:
-        raise LoadError(f"cannot read {path}: {describe(error)}") from error
     return True
 
 
@@ -125,9 +123,14 @@ def write_new(path: str, content: bytes) -> None:
         raise
 
 
+def token() -> str:
+    return secrets.token_hex(4)
+
+
 def temporary_name(path: str) -> str:
     directory, name = os.path.split(path)
-    return os.path.join(directory, f".{name.lstrip('.')}.{secrets.token_hex(4)}{TEMPORARY_SUFFIX}")
+    start = os.fsencode(name.lstrip("."))[:_NAME_BYTES].decode(errors="ignore")
+    return os.path.join(directory, f".{start}.{token()}{TEMPORARY_SUFFIX}")
 
 
 def publish(temporary: str, path: str) -> None:
@@ -190,17 +193,6 @@ def sync_ancestors(directory: str) -> None:
         parent = os.path.dirname(parent)
         if os.access(parent, os.W_OK):
             sync_directory(parent)
-
-
-def sync_tree(directory: str, *, skip_suffix: str) -> None:
-    """Make durable what others wrote under `directory`."""
-    for folder, _, names in os.walk(directory):
-        for name in names:
-            if not name.endswith(skip_suffix):
-                with contextlib.suppress(FileNotFoundError):
-                    sync_file(os.path.join(folder, name))
-        sync_directory(folder)
-    sync_ancestors(directory)
 
 
 def remove(path: str) -> None:

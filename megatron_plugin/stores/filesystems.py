@@ -1,38 +1,18 @@
 """Chooses how to write to a directory, from its filesystem and a real write."""
 
-import enum
 import mmap
 import os
-from typing import NamedTuple
 
 from ..format.layout import PAGE
 from ..notices import logger, warn_once
 from . import files
-
-
-class Storage(enum.Enum):
-    LOCAL = enum.auto()
-    NETWORK = enum.auto()
-    MEMORY = enum.auto()
-    UNKNOWN = enum.auto()  # FUSE too: it may accept a write out of order and lose it
-
+from .base import Storage, Target
 
 _FILESYSTEMS = {
     **dict.fromkeys(("ext4", "ext3", "xfs", "btrfs", "f2fs", "overlay"), Storage.LOCAL),
     **dict.fromkeys(("lustre", "gpfs", "nfs", "nfs4", "beegfs", "wekafs", "ceph", "panfs"), Storage.NETWORK),
     **dict.fromkeys(("tmpfs", "ramfs"), Storage.MEMORY),
 }
-
-
-class Target(NamedTuple):
-    backend: str  # direct or buffered
-    storage: Storage
-
-
-def is_url(path: str | os.PathLike[str]) -> bool:
-    """Also for `Path("s3://bucket")`, which has lost a slash."""
-    scheme, separator, _ = os.fspath(path).partition(":/")
-    return bool(separator) and scheme.isalnum()
 
 
 def filesystem_of(directory: str) -> str:

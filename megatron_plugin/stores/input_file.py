@@ -5,14 +5,11 @@ import ctypes
 import errno
 import mmap
 import os
-import stat
 from collections.abc import Iterator
 
 from ..errors import DamagedCheckpointError, LoadError, describe
 from ..format.archive import Archive
-from ..format.index import Index, check_name, parse_index
 from ..format.layout import PAGE, round_up
-from ..format.metadata import METADATA, check_trailer
 from . import libc
 
 _EDGE_BYTES = 8192
@@ -20,18 +17,15 @@ _SAMPLES = 64
 
 
 class InputFile:
-    def __init__(self, directory: str, name: str) -> None:
-        self.size = file_size(directory, name)
-        self.path = os.path.join(directory, name)
+    def __init__(self, path: str, *, uncached: bool) -> None:
+        """With `uncached`, blocks bypass the page cache, unless the file is mostly in it."""
+        self.path = path
+        self._fd = os.open(path, os.O_RDONLY)
+        self.size = os.fstat(self._fd).st_size
         self._direct_fd: int | None = None
-        with self._reading():
-            self._fd = os.open(self.path, os.O_RDONLY)
-
-    def prefer_direct(self) -> None:
-        """Bypass the page cache for blocks, unless the file is mostly in it."""
         with contextlib.suppress(OSError, ValueError):
-            if not self._mostly_cached():
-                self._direct_fd = os.open(self.path, os.O_RDONLY | os.O_DIRECT)
+            if uncached and not self._mostly_cached():
+                self._direct_fd = os.open(path, os.O_RDONLY | os.O_DIRECT)
                 os.posix_fadvise(self._fd, 0, 0, os.POSIX_FADV_RANDOM)
 
     def close(self) -> None:
@@ -52,10 +46,9 @@ class InputFile:
         return content
 
     def read_block(self, memory: memoryview, offset: int, count: int) -> memoryview:
-        """Read into page-aligned `memory`, which needs two pages to spare."""
         skip, done = offset % PAGE, 0
         if self._direct_fd is not None:
-            with self._reading():
+            with reading(self.path):
                 try:
                     done = os.preadv(self._direct_fd, [memory[: round_up(skip + count)]], offset - skip)
                 except OSError as error:
@@ -80,7 +73,7 @@ class InputFile:
         return Archive(read, length)
 
     def _fill(self, memory: memoryview, offset: int, done: int) -> None:
-        with self._reading():
+        with reading(self.path):
             while done < len(memory):
                 count = os.preadv(self._fd, [memory[done:]], offset + done)
                 if not count:
@@ -99,39 +92,10 @@ class InputFile:
                 cached += not failed and page.raw[0] & 1
         return cached > _SAMPLES // 2
 
-    @contextlib.contextmanager
-    def _reading(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            raise LoadError(f"cannot read {self.path}: {describe(error)}") from error
 
-
-def read_metadata_bytes(directory: str) -> bytes:
-    path = os.path.join(directory, METADATA)
-    file_size(directory, METADATA)
+@contextlib.contextmanager
+def reading(path: str) -> Iterator[None]:
     try:
-        with open(path, "rb") as file:
-            content = file.read()
+        yield
     except OSError as error:
         raise LoadError(f"cannot read {path}: {describe(error)}") from error
-    check_trailer(content, path)
-    return content
-
-
-def file_size(directory: str, name: str) -> int:
-    check_name(name)
-    path = os.path.join(directory, name)
-    try:
-        status = os.stat(path)
-    except (FileNotFoundError, NotADirectoryError):
-        raise DamagedCheckpointError(f"{path} is missing") from None
-    except OSError as error:
-        raise LoadError(f"cannot read {path}: {describe(error)}") from error
-    if not stat.S_ISREG(status.st_mode):
-        raise DamagedCheckpointError(f"{path} is not a regular file")
-    return status.st_size
-
-
-def read_index(directory: str, *, untrusted: bool = False) -> Index:
-    return parse_index(read_metadata_bytes(directory), os.path.join(directory, METADATA), untrusted=untrusted)

@@ -55,8 +55,7 @@ except (ImportError, AttributeError) as error:
 
 __all__ = ["CheckpointingException", "FullyParallelSaveStrategyWrapper", "dist_checkpointing", "mapping"]
 
-COMMON_STATE_IS_IN_DCP = VERSION >= (0, 19)
-INTEGRITY_FILE = "integrity.json"
+stock_save, stock_load = dist_checkpointing.serialization.save, dist_checkpointing.serialization.load
 _NVRX_CORE = "nvidia_resiliency_ext.checkpointing.async_ckpt.core"
 
 
@@ -127,6 +126,11 @@ def stock_async_options() -> dict[str, Any]:
 
 def format_file_content() -> bytes:
     return json.dumps(dataclasses.asdict(CheckpointingConfig("torch_dist", 1))).encode()
+
+
+def common_state_is_in_dcp() -> bool:
+    """Rather than in `common.pt`. A source checkout's version number may run ahead of its features."""
+    return hasattr(dist_checkpointing.serialization, "_legacy_common_state_exists")
 
 
 def common_state_object(common: dict[str, Any], rank: int) -> Any:
@@ -201,9 +205,9 @@ def load_with(read_common: Callable[[], Any], inspect_state: Callable[[Any], Non
     replacements: dict[str, Any] = {"validate_integrity_and_strict_load": check}
     if hasattr(dist_checkpointing.serialization, "verify_integrity_manifest"):
         replacements["verify_integrity_manifest"] = _verify_manifest
-    if COMMON_STATE_IS_IN_DCP:
+    if common_state_is_in_dcp():
         replacements["load_common_state_dict"] = lambda *args, **kwargs: read_common()
-    return rebound(dist_checkpointing.serialization.load, **replacements)
+    return rebound(stock_load, **replacements)
 
 
 def _verify_manifest(*args: Any, **kwargs: Any) -> None:

@@ -1,4 +1,4 @@
-"""The pipeline as a `StorageReader` for plain `torch.distributed.checkpoint`."""
+"""Our reader as a `StorageReader` for plain `torch.distributed.checkpoint`."""
 
 import functools
 import io
@@ -23,11 +23,10 @@ from ..engine.read_job import ReadJob, Request
 from ..engine.resources import shared_resources
 from ..errors import LoadError
 from ..format import tensors
-from ..format.index import Extent, check_extent
-from ..format.metadata import METADATA
+from ..format.index import MAX_METADATA_BYTES, Extent, check_extent
+from ..format.metadata import METADATA, check_trailer
 from ..notices import warn_once
-from ..stores.filesystems import is_url
-from ..stores.input_file import read_metadata_bytes
+from ..stores import Store, store_at
 
 
 class FastReader(FileSystemReader):
@@ -38,7 +37,7 @@ class FastReader(FileSystemReader):
     """
 
     def __init__(self, directory: str | os.PathLike[str], config: FastCkptConfig | None = None) -> None:
-        if is_url(directory):
+        if not store_at(directory):
             raise LoadError(
                 f"FastReader reads directories, and {directory} is a URL: use torch's reader for it"
             )
@@ -47,8 +46,8 @@ class FastReader(FileSystemReader):
         self.nbytes = 0  # read by this rank so far
 
     def read_metadata(self, *args: Any, **kwargs: Any) -> Metadata:
-        if kwargs.get("rank") is None and os.path.exists(os.path.join(self.path, METADATA)):
-            read_metadata_bytes(os.fspath(self.path))
+        if kwargs.get("rank") is None and (store := self._store()).exists(METADATA):
+            check_trailer(store.read(METADATA, MAX_METADATA_BYTES), store.path_of(METADATA))
         return super().read_metadata(*args, **kwargs)
 
     def set_up_storage_reader(
@@ -84,10 +83,15 @@ class FastReader(FileSystemReader):
             request = Request(index.fqn, extent, tuple(sizes[index.fqn, index.offset]) if is_tensor else None)  # type: ignore[index]
             _route(request, items, planner)
             requests.append(request)
-        ReadJob(shared_resources(self._config), os.fspath(self.path)).run(requests)
+        ReadJob(shared_resources(self._config), self._store()).run(requests)
         done: Future[None] = Future()
         done.set_result(None)
         return done
+
+    def _store(self) -> Store:
+        if not (store := store_at(self.path, self._config.timeout)):  # `reset` may have changed the path
+            raise LoadError(f"FastReader reads directories, and {self.path} is a URL")
+        return store
 
 
 def _inherits(planner: LoadPlanner, *methods: str) -> bool:

@@ -1,4 +1,4 @@
-"""The pipeline as a `StorageWriter` for plain `torch.distributed.checkpoint`."""
+"""Our writer as a `StorageWriter` for plain `torch.distributed.checkpoint`."""
 
 import dataclasses
 import io
@@ -13,14 +13,15 @@ from torch.futures import Future
 
 from ..config import FastCkptConfig
 from ..engine.resources import shared_resources
-from ..engine.write_job import WriteJob
+from ..engine.write_job import WriteJob, write_now
 from ..errors import SaveError, describe
 from ..format import metadata as names
 from ..format import tensors
 from ..format.container import Frame, bare_frame, tensor_frame
-from ..notices import warn_once
-from ..stores.commit import Commit
-from ..stores.filesystems import is_url
+from ..stores import store_at
+from ..threads import within
+from ..torch_private import storage_info, url_writer
+from .serving import served_store
 
 
 class FastWriter(StorageWriter):
@@ -34,6 +35,7 @@ class FastWriter(StorageWriter):
         self._config = config or FastCkptConfig()
         self.job: WriteJob | None = None  # this rank's last write, for its figures
         self.companions: dict[str, bytes] = {}  # the coordinator commits these files with `.metadata`
+        self._own_files: list[str] = []
         self.reset(directory)
 
     @property
@@ -42,19 +44,15 @@ class FastWriter(StorageWriter):
 
     @classmethod
     def validate_checkpoint_id(cls, checkpoint_id: str | os.PathLike[str]) -> bool:
-        return not is_url(checkpoint_id)
+        return store_at(checkpoint_id) is not None
 
     def reset(self, checkpoint_id: str | os.PathLike[str] | None = None) -> None:
         if checkpoint_id:
             self._directory = os.fspath(checkpoint_id)
+        self._store = served_store(self._directory, self._config)
         self._stock: StorageWriter | None = None
-        if is_url(self._directory):
-            from torch.distributed.checkpoint._fsspec_filesystem import FsspecWriter
-
-            warn_once(f"{self._directory} is a URL; torch's own writer saves it", key="url")
-            self._stock = FsspecWriter(self._directory)
-        elif self._config.backend == "stock":
-            self._stock = FileSystemWriter(self._directory)
+        if not self._store:
+            self._stock = (FileSystemWriter if store_at(self._directory) else url_writer)(self._directory)
 
     def storage_meta(self) -> StorageMeta | None:
         return self._stock.storage_meta() if self._stock else StorageMeta(checkpoint_id=self._directory)
@@ -91,25 +89,29 @@ class FastWriter(StorageWriter):
         locations = [(result.index, result.storage_data) for rank in results for result in rank]
         tag = names.new_tag()
         image = names.MetadataImage(metadata, locations, tag)
-        commit = Commit(self._directory, {**self.companions, names.METADATA: image.content(tag)})
+        assert self._store
+        contents = {**self.companions, names.METADATA: image.content(tag)}
+        commit = self._store.commit(
+            contents, {place.relative_path for _, place in locations}, self._own_files
+        )
         try:
-            commit.stage()
-            commit.publish({place.relative_path for _, place in locations}.__contains__)
+            within(self._config.timeout, self._directory, commit.stage)
+            within(self._config.timeout, self._directory, commit.publish)
         except OSError as error:
             raise SaveError(f"committing {self._directory} failed: {describe(error)}") from error
 
     def _write(self, plan: SavePlan, planner: SavePlanner) -> list[WriteResult]:
-        resources = shared_resources(self._config)
-        target = resources.target(self._directory)
+        resources, store = shared_resources(self._config), self._store
+        assert store
+        target = resources.target(store)
         framed = [_framed(planner.resolve_data(item)) for item in plan.items]
         layout = resources.lay_out([frame for frame, _ in framed], target)
         tag = names.new_tag()
         files = [names.data_file_name(plan.storage_data, file, tag) for file in range(len(layout.file_sizes))]
-        paths = [os.path.join(self._directory, name) for name in files]
-        self.job = WriteJob(resources, target, layout, [source for _, source in framed], paths)
-        self.job.run()
+        self.job = write_now(resources, layout, [source for _, source in framed], store, target, files)
+        self._own_files = files
         return [
-            WriteResult(item.index, frame.length, names.location(files[file], offset, frame.length))
+            WriteResult(item.index, frame.length, storage_info(files[file], offset, frame.length))
             for item, frame, (file, offset) in zip(plan.items, layout.frames, layout.places, strict=True)
         ]
 

@@ -1,33 +1,41 @@
 """`FastLoadStrategy`: a parallel load that checks every shard's CRC."""
 
 import contextlib
+import dataclasses
 import functools
 import math
-import os
 from typing import Any
 
 from torch.distributed.checkpoint import CheckpointException
 
-from .. import ranks
 from ..config import FastCkptConfig
 from ..engine.read_job import ReadJob, Request
 from ..engine.resources import shared_resources
-from ..errors import DamagedCheckpointError, FastCkptError, LoadError
+from ..errors import DamagedCheckpointError, FastCkptError, LoadError, printable
 from ..format import tensors
 from ..format.archive import in_memory
-from ..format.index import Chunk, Extent, Index
+from ..format.index import MAX_METADATA_BYTES, Chunk, Extent, Index, parse_index
+from ..format.metadata import METADATA
+from ..format.names import COMMON_FILE, COMMON_KEY
 from ..format.unpickle import gc_paused
-from ..notices import warn_once
-from ..runs.checkup import COMMON_FILE, COMMON_KEY
-from ..stores import files
-from ..stores.filesystems import is_url
-from ..stores.input_file import InputFile, read_index
+from ..paths import Location
+from ..ranks import Ranks, attempt
+from ..stores import Store, store_at
 from . import compat
 from .compat import mapping
 from .dcp_reader import FastReader
 from .plan import stored_shape
+from .serving import served_store
 from .shards import Shards, split
 from .validation import validate
+
+
+@dataclasses.dataclass
+class _Opened:
+    path: str
+    index: Index
+    common: memoryview | None  # checked, if it is stored with the shards
+    ranks: Ranks | None = None  # that load it together
 
 
 class FastLoadStrategy(compat.StockLoadStrategy):
@@ -42,19 +50,18 @@ class FastLoadStrategy(compat.StockLoadStrategy):
         self.config = config or FastCkptConfig()
         self.nbytes = 0  # read by this rank so far
         self._collective = collective
-        self._opened: dict[str, Index] = {}  # during `load_whole`, which may call `load` twice
+        self._opened: _Opened | None = None  # during `load_checked`, which may call `load` twice
 
     def load(self, sharded_state_dict: dict[str, Any], checkpoint_dir: Any, *args: Any, **kwargs: Any) -> Any:
-        if is_url(checkpoint_dir):
-            warn_once(f"{checkpoint_dir} is a URL; Megatron's own reader loads it, unchecked", key="url load")
-        if is_url(checkpoint_dir) or self.config.backend == "stock":
+        if not (store := served_store(checkpoint_dir, self.config)):
             return super().load(sharded_state_dict, checkpoint_dir, *args, **kwargs)
-        directory = os.fspath(checkpoint_dir)
+        opened = self._opened if self._opened and self._opened.path == store.path else None
+        ranks = opened.ranks if opened else self._ranks(kwargs.get("process_group"))
         with gc_paused():
             shards = split(sharded_state_dict)[0]
-            index, error = ranks.attempt(lambda: self._opened.get(directory) or _open(directory)[0])
-            (unusual,) = self._agree(
-                error, directory, bool(index and index.transformed) or not _all_plain(shards)
+            index, error = attempt(lambda: (opened or _open(store)).index)
+            (unusual,) = _agree(
+                ranks, error, store, bool(index and index.transformed) or not _all_plain(shards)
             )
             assert index
             if unusual:
@@ -62,17 +69,13 @@ class FastLoadStrategy(compat.StockLoadStrategy):
                     self._load_as_stock, sharded_state_dict, checkpoint_dir, *args, **kwargs
                 )
             else:
-                load = functools.partial(self._load_directly, sharded_state_dict, shards, index, directory)
-            loaded, error = ranks.attempt(load)
-        self._agree(error, directory)
+                load = functools.partial(self._load_directly, sharded_state_dict, shards, index, store)
+            loaded, error = attempt(load)
+        _agree(ranks, error, store)
         return loaded
 
-    def _agree(self, error: Exception | None, directory: str, *values: int) -> list[int]:
-        if self._collective:
-            return ranks.agree(error, *values, doing=f"loading {directory}", timeout=None, raises=LoadError)
-        if error:
-            raise error
-        return list(values)
+    def _ranks(self, group: Any) -> Ranks | None:
+        return Ranks(group) if self._collective else None
 
     def _load_as_stock(self, state: dict[str, Any], directory: Any, *args: Any, **kwargs: Any) -> Any:
         """Stock's planner knows fp8 targets and flattened ranges. The bytes still come through our reader."""
@@ -86,7 +89,8 @@ class FastLoadStrategy(compat.StockLoadStrategy):
         finally:
             self.nbytes += reader.nbytes
 
-    def _load_directly(self, state: dict[str, Any], shards: Shards, index: Index, directory: str) -> Any:
+    def _load_directly(self, state: dict[str, Any], shards: Shards, index: Index, store: Store) -> Any:
+        directory = store.path
         requests: dict[Extent, Request] = {}
         for shard in shards.tensors:
             _request_tensor(shard, index, requests, directory)
@@ -97,27 +101,29 @@ class FastLoadStrategy(compat.StockLoadStrategy):
 
         for key in {shard.unique_key for shard in shards.objects}:
             if key not in index.objects:
-                raise compat.CheckpointingException(f"the object {key} is not in the checkpoint {directory}")
+                raise compat.CheckpointingException(
+                    printable(f"the object {key} is not in the checkpoint {directory}")
+                )
             requests[index.objects[key]] = Request(
                 key, index.objects[key], None, deliver=functools.partial(unpickle, key)
             )
 
         shared = not all(mapping.is_main_replica(shard.replica_id) for shard in shards.tensors)
-        job = ReadJob(shared_resources(self.config), directory, shared=shared)
+        job = ReadJob(shared_resources(self.config), store, shared=shared)
         job.run(list(requests.values()))
         self.nbytes += job.nbytes
         return _loaded(state, objects)
 
 
-def load_whole(state: dict[str, Any], directory: Any, given: Any, **options: Any) -> Any:
+def load_checked(state: dict[str, Any], directory: Location, given: Any, **options: Any) -> Any:
     """`dist_checkpointing.load`, but it reads `.metadata` once, and checks the common state before using it.
 
     `given` is a `FastLoadStrategy`, bare or in the fully parallel wrapper.
     """
-    strategy, path = getattr(given, "base_strategy", given), os.fspath(directory)
-    if is_url(path) or strategy.config.backend == "stock":
-        return compat.dist_checkpointing.load(state, directory, given, **options)
-    # Our validation spans the world, so a subgroup's stays with Megatron.
+    strategy: FastLoadStrategy = getattr(given, "base_strategy", given)
+    if not (store := served_store(directory, strategy.config)):
+        return compat.stock_load(state, directory, given, **options)
+    # Our validation falls back on one that spans the world, so a subgroup's stays with Megatron.
     validating = options.get("validate_access_integrity", True) and options.get("process_group") is None
     if validating:
         options["validate_access_integrity"] = False
@@ -125,48 +131,57 @@ def load_whole(state: dict[str, Any], directory: Any, given: Any, **options: Any
     def check(expanded: dict[str, Any]) -> None:
         if validating:
             shards = split(expanded)[0]
-            validate(shards.tensors + shards.objects)
+            validate(shards.tensors + shards.objects, Ranks())
 
     with gc_paused():
-        opened, error = ranks.attempt(lambda: _open(path))
-        strategy._agree(error, path)
+        ranks = strategy._ranks(options.get("process_group"))
+        opened, error = attempt(lambda: _open(store))
+        _agree(ranks, error, store)
         assert opened
-        strategy._opened[path], common = opened
+        strategy._opened = dataclasses.replace(opened, ranks=ranks)
         try:
-            load = compat.load_with(lambda: _common_state(path, common), check)
+            load = compat.load_with(lambda: _common_state(store.path, opened.common), check)
             return load(state, directory, given, **options)
         finally:
-            strategy._opened.clear()
+            strategy._opened = None
 
 
-def load_common_state(directory: Any) -> Any:
+def load_common_state(directory: Location, config: FastCkptConfig) -> Any:
     """`dist_checkpointing.load_common_state_dict`, checked, and without building all of `.metadata`."""
-    path = os.fspath(directory)
-    return _common_state(path, None if is_url(path) else _open(path)[1])
+    store = store_at(directory, config.timeout)
+    return _common_state(str(directory), _open(store).common if store else None)
+
+
+def _agree(ranks: Ranks | None, error: Exception | None, store: Store, *values: int) -> list[int]:
+    if ranks:
+        return ranks.agree(error, *values, doing=f"loading {store.path}", raises=LoadError)
+    if error:
+        raise error
+    return list(values)
 
 
 def _common_state(directory: str, content: memoryview | None) -> Any:
     if content is None:
-        return compat.dist_checkpointing.load_common_state_dict(directory)
+        return compat.dist_checkpointing.serialization.load_common_state_dict(directory)
     return compat.unpickle_objects(COMMON_KEY, content)[0]
 
 
-def _open(directory: str) -> tuple[Index, memoryview | None]:
-    """Also checks the common state, and returns it if it is stored with the shards."""
-    index = read_index(directory)
-    has_file = files.exists(os.path.join(directory, COMMON_FILE))
+def _open(store: Store) -> _Opened:
+    index = parse_index(store.read(METADATA, MAX_METADATA_BYTES + 1), store.path_of(METADATA))
+    has_file = store.exists(COMMON_FILE)
     extent = None if has_file else index.objects.get(COMMON_KEY)
     if not has_file and not (extent and not extent.transformed):
-        return index, None
+        return _Opened(store.path, index, None)
     name = extent.file if extent else COMMON_FILE
     try:
-        with contextlib.closing(InputFile(directory, name)) as file:
+        with contextlib.closing(store.open(name)) as file:
             content = file.read(extent.offset, extent.length) if extent else file.read(0, file.size)
         in_memory(content).check()
     except DamagedCheckpointError as error:
-        path = os.path.join(directory, name)
-        raise DamagedCheckpointError(f"the common state in {path} is damaged: {error}") from error
-    return index, content if extent else None
+        raise DamagedCheckpointError(
+            f"the common state in {store.path_of(name)} is damaged: {error}"
+        ) from error
+    return _Opened(store.path, index, content if extent else None)
 
 
 def _all_plain(shards: Shards) -> bool:
@@ -183,7 +198,7 @@ def _request_tensor(shard: Any, index: Index, requests: dict[Extent, Request], d
     if entry.shape != tuple(shard.global_shape) and not shard.allow_shape_mismatch:
         raise compat.CheckpointingException(
             f"Global shape mismatch for loaded ({entry.shape}) and expected ({shard.global_shape}) tensor "
-            f"for key {shard.key}"
+            f"for key {printable(shard.key)}"
         )
     if shard.data is None:
         shard.init_data("cpu")

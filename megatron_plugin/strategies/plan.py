@@ -1,6 +1,6 @@
 """What this rank writes and where. Made together by all ranks, and kept while no structure changes."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -9,15 +9,17 @@ from torch.distributed.checkpoint import Metadata, SavePlan, WriteItem
 from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, MetadataIndex, TensorProperties
 from torch.distributed.checkpoint.planner import TensorWriteData, WriteItemType
 
-from .. import ranks
 from ..engine.resources import IoResources
 from ..errors import SaveError
 from ..format import container, tensors
 from ..format.layout import Layout
-from ..format.metadata import MetadataImage, data_file_name, location, new_tag
-from ..stores.filesystems import Target
+from ..format.metadata import MetadataImage, data_file_name, new_tag
+from ..ranks import Ranks
+from ..stores.base import Target
+from ..torch_private import storage_info
 from . import compat
 from .compat import mapping
+from .contents import Contents
 from .shards import Shards
 
 Place = tuple[int, int, int]  # file, offset and length
@@ -38,16 +40,30 @@ class Pickled(NamedTuple):
             raise SaveError(f"cannot pickle {shards.objects[self.members[0]].key}: {error}") from error
 
 
+class PlanContext(NamedTuple):
+    """What a plan depends on besides the shards."""
+
+    target: Target
+    rank: int
+    ranks: int
+    parallelization_group: object
+
+
 @dataclass
 class Plan:
     signature: list[tuple[Any, ...]]
-    context: object  # whatever else the plan was made for
+    context: PlanContext
     raw: list[int]  # the tensors that are copied as bytes; their frames come first
     pickled: list[Pickled]
     layout: Layout
-    metadata: MetadataImage | None = None  # on rank 0
+    metadata: MetadataImage | None = None  # on the first rank
+    file_counts: Sequence[int] = ()  # of each rank, on the first rank
 
-    def sources(self, shards: Shards, context: object) -> list[torch.Tensor] | None:
+    def data_files(self, tag: int) -> list[str]:
+        counts = enumerate(self.file_counts)
+        return [data_file_name(rank, file, tag) for rank, count in counts for file in range(count)]
+
+    def sources(self, shards: Shards, context: PlanContext) -> list[torch.Tensor] | None:
         """One tensor per frame, or None if the plan no longer fits."""
         if context != self.context or not shards.match(self.signature):
             return None
@@ -64,29 +80,21 @@ class Plan:
 
 
 def make_plan(
-    shards: Shards,
-    context: object,
-    resources: IoResources,
-    target: Target,
-    *,
-    validate: Callable[[list[Any]], None] | None,
-    wrapper: Any,
-    doing: str,
+    contents: Contents, context: PlanContext, resources: IoResources, ranks: Ranks, doing: str
 ) -> tuple[Plan, list[torch.Tensor]]:
     """Collective. Returns the plan and this save's sources."""
 
     def together(action: Callable[[], Any]) -> Any:
-        result, error = ranks.attempt(action)
-        ranks.agree(error, doing=doing, timeout=None)
-        return result
+        return ranks.on_each(action, doing=doing)
 
+    shards = contents.shards
     signature = together(shards.signature)
     planned = shards.copies()
     listed = [shard for shard in planned.tensors if not _is_empty_range(shard)] + planned.objects
-    if validate:
-        together(lambda: validate(listed))
-    if wrapper:
-        together(lambda: compat.distribute(wrapper, listed))
+    if contents.validates:
+        together(lambda: contents.validate(listed, ranks))
+    if contents.wrapper:
+        together(lambda: compat.distribute(contents.wrapper, listed))
 
     def plan_locally() -> tuple[Plan, list[torch.Tensor] | None, SavePlan]:
         raw, pickled, dcp_plan = _items(planned)
@@ -94,7 +102,7 @@ def make_plan(
         stored: list[Any] = [item.tensor_data for item in dcp_plan.items[: len(raw)]]
         frames = [container.tensor_frame(data.properties.dtype, tuple(data.chunk.sizes)) for data in stored]
         frames += [container.bare_frame(container.slot_for(len(content))) for content in pickles]
-        plan = Plan(signature, context, raw, pickled, resources.lay_out(frames, target))
+        plan = Plan(signature, context, raw, pickled, resources.lay_out(frames, context.target))
         return plan, plan.fill(shards, pickles), dcp_plan
 
     plan, sources, dcp_plan = together(plan_locally)
@@ -103,6 +111,7 @@ def make_plan(
     ]
     gathered = ranks.gather_to_first((dcp_plan, places))
     metadata, plan.metadata = together(lambda: describe_checkpoint(gathered) if gathered else (None, None))
+    plan.file_counts = [len({file for file, _, _ in theirs}) for _, theirs in gathered]
     saved_keys = ranks.from_first(set(metadata.state_dict_metadata) if metadata else set())
     together(lambda: _check_nothing_dropped(listed, saved_keys))
     return plan, sources
@@ -117,7 +126,7 @@ def describe_checkpoint(gathered: list[tuple[SavePlan, list[Place]]]) -> tuple[M
         for item, (file, offset, length) in zip(plan.items, places, strict=True):
             # An empty shard may have a real one's offsets, and so its index. The last entry wins.
             is_empty = item.tensor_data and not all(item.tensor_data.chunk.sizes)
-            (empty if is_empty else locations).append((item.index, location(names[file], offset, length)))
+            (empty if is_empty else locations).append((item.index, storage_info(names[file], offset, length)))
     return metadata, MetadataImage(metadata, empty + locations, tag)
 
 

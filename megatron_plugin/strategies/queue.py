@@ -5,12 +5,21 @@ import contextlib
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from .. import ranks
-from ..errors import SaveError
+from ..errors import FastCkptError, SaveError
 from ..notices import warn_once
+from ..ranks import Ranks, attempt
 from ..timing.timed_save import TimedSave
 from . import compat
 from .running import RunningSave
+
+
+class StartedRequest(compat.Request):
+    """For a save that our threads are writing already, so that a queue only has to finalize it."""
+
+    @classmethod
+    def of(cls, save: RunningSave) -> "StartedRequest":
+        # Stock queues get a no-op, not None: a persistent worker would wait for None's result forever.
+        return cls(async_fn=tuple, async_fn_args=(), finalize_fns=[save])
 
 
 class _Entry(NamedTuple):
@@ -18,6 +27,7 @@ class _Entry(NamedTuple):
     finalizers: list[Callable[[], Any]]
     timed: TimedSave | None
     stock_number: int | None  # in the stock queue, for a request that is not ours
+    ranks: Ranks
 
     @property
     def saves(self) -> list[RunningSave]:
@@ -27,21 +37,25 @@ class _Entry(NamedTuple):
 class SaveQueue:
     """Finalizes requests in order, on every rank. A `TimedSave` among the finalizers counts that time.
 
-    Stock's requests need a process of their own, so they run in a queue that `stock_queue` makes.
+    Stock's requests need a process of their own, so they run in a queue that `make_stock_queue` makes.
     """
 
-    def __init__(self, stock_queue: Callable[[], Any] = compat.stock_queue) -> None:
+    def __init__(self) -> None:
         self._entries: collections.deque[_Entry] = collections.deque()
         self._scheduled = 0
-        self._make_stock_queue = stock_queue
+        self.make_stock_queue: Callable[[], Any] = compat.stock_queue
         self._stock: Any = None
         self._done_in_stock: set[int] = set()
 
+    def take_over(self, stock: Any) -> None:
+        """Use a framework's queue for the requests that are not ours, and close it with this one."""
+        self._stock = stock
+
     def schedule_async_request(self, async_request: Any) -> int:
         stock_number = None
-        # Also for None: that is stock's request on a rank with nothing to write, and its queue is collective.
-        if async_request.async_fn is not tuple:
-            self._stock = self._stock or self._make_stock_queue()
+        # Also without a function, as on a rank with nothing to write: stock's queue is collective.
+        if not isinstance(async_request, StartedRequest):
+            self._stock = self._stock or self.make_stock_queue()
             if self._stock:
                 stock_number = self._stock.schedule_async_request(async_request._replace(finalize_fns=[]))
             elif async_request.async_fn:
@@ -52,13 +66,15 @@ class SaveQueue:
         finalizers = list(async_request.finalize_fns)
         timed = next((finalizer for finalizer in finalizers if isinstance(finalizer, TimedSave)), None)
         others = [finalizer for finalizer in finalizers if finalizer is not timed]
-        self._entries.append(_Entry(self._scheduled, others, timed, stock_number))
+        self._entries.append(
+            _Entry(self._scheduled, others, timed, stock_number, timed.ranks if timed else Ranks())
+        )
         self._scheduled += 1
         return self._scheduled - 1
 
     def maybe_finalize_async_calls(self, blocking: bool = False, no_dist: bool = False) -> list[int]:
         """Collective. Returns the numbers of the requests that it finalized."""
-        if no_dist and self._entries and ranks.world_size() > 1:
+        if no_dist and self._entries and self._entries[0].ranks.size > 1:
             raise SaveError("a checkpoint is committed by all ranks together, so no_dist cannot be honoured")
         finalized = []
         while self._entries:
@@ -74,11 +90,11 @@ class SaveQueue:
             with entry.timed.blocking() if entry.timed else contextlib.nullcontext():
                 if not self._is_written(entry, blocking):
                     return False
-                _, error = ranks.attempt(lambda: [finalize() for finalize in entry.finalizers])
-                if isinstance(error, SaveError) and not all(save.committed for save in entry.saves):
-                    raise error  # every rank has it
+                _, error = attempt(lambda: [finalize() for finalize in entry.finalizers])
+                if isinstance(error, FastCkptError) and error.is_on_every_rank:
+                    raise error
                 # Rank 0 writes trackers and markers in its finalizers, and may fail alone.
-                ranks.agree(error, doing="finalizing a checkpoint", timeout=None)
+                entry.ranks.agree(error, doing="finalizing a checkpoint")
         except BaseException:
             self._entries.popleft()
             raise

@@ -5,19 +5,21 @@ import operator
 import os
 from typing import Any
 
-from .. import ranks
 from ..errors import SaveError
-from ..stores.filesystems import is_url
+from ..paths import Location
+from ..ranks import Ranks
+from ..stores import store_at
 from ..timing.record import SaveRecord
 from ..timing.timed_save import TimedSave
 from . import compat
+from .checkpointer import Checkpointer
 from .queue import SaveQueue
-from .save import Directory, FastSaveStrategy
+from .save import FastSaveStrategy
 
 
 def save_and_time(
     sharded_state_dict: dict[str, Any],
-    directory: Directory,
+    directory: Location,
     *,
     step: int,
     strategy: Any = None,
@@ -29,11 +31,12 @@ def save_and_time(
     the process. A stock strategy is only timed. `options` are those of `dist_checkpointing.save`.
     Async saves of the same strategy are finished first.
     """
-    ours, given = _resolve(strategy, options)
-    ours._queue.maybe_finalize_async_calls(blocking=True)
-    timed = TimedSave(operator.index(step), os.fspath(directory), ours.config)
-    with timed.blocking():
-        _save(sharded_state_dict, ours, given, timed, options)
+    checkpointer, strategy = _resolve(strategy, options)
+    checkpointer.poll(blocking=True)
+    with checkpointer.clock.timing(
+        operator.index(step), os.fspath(directory), ranks=_ranks(options)
+    ) as timed:
+        _save(checkpointer, sharded_state_dict, timed.path, strategy, options)
     return timed.conclude()
 
 
@@ -65,7 +68,7 @@ class PendingSave:
 
 def async_save_and_time(
     sharded_state_dict: dict[str, Any],
-    directory: Directory,
+    directory: Location,
     *,
     step: int,
     strategy: Any = None,
@@ -76,15 +79,16 @@ def async_save_and_time(
     The checkpoint is usable only after the result's `poll` or `wait` has returned its record.
     Earlier saves that are written by now are committed first, and one that has failed raises here.
     """
-    ours, given = _resolve(strategy, options)
-    ours._queue.maybe_finalize_async_calls()
-    timed = TimedSave(operator.index(step), os.fspath(directory), ours.config, asynchronous=True)
-    with timed.blocking():
-        options = {**compat.stock_async_options(), **options, "async_sharded_save": True}
-        request = _save(sharded_state_dict, ours, given, timed, options)
-        request.add_finalize_fn(timed)
-        ours._queue.schedule_async_request(request)
-    return PendingSave(ours._queue, timed)
+    checkpointer, strategy = _resolve(strategy, options)
+    checkpointer.poll()
+    options = {**compat.stock_async_options(), **options, "async_sharded_save": True}
+    with checkpointer.clock.timing(
+        operator.index(step), os.fspath(directory), ranks=_ranks(options)
+    ) as timed:
+        request = _save(checkpointer, sharded_state_dict, timed.path, strategy, options)
+        timed.conclude_with(request)
+        checkpointer.queue.schedule_async_request(request)
+    return PendingSave(checkpointer.queue, timed)
 
 
 @functools.cache
@@ -92,8 +96,8 @@ def _default_strategy() -> FastSaveStrategy:
     return FastSaveStrategy()
 
 
-def _resolve(strategy: Any, options: dict[str, Any]) -> tuple[FastSaveStrategy, Any]:
-    """The strategy of ours that has the settings and the queue, and the strategy to save with."""
+def _resolve(strategy: Any, options: dict[str, Any]) -> tuple[Checkpointer, Any]:
+    """What has the settings and the queue, and the strategy to save with."""
     if unknown := set(options) - compat.save_options():
         raise TypeError(
             f"unexpected {', '.join(sorted(unknown))}; the options are {sorted(compat.save_options())}"
@@ -104,15 +108,19 @@ def _resolve(strategy: Any, options: dict[str, Any]) -> tuple[FastSaveStrategy, 
         raise TypeError(
             f"strategy must be a FastSaveStrategy or a stock torch_dist strategy, not {strategy!r}"
         )
-    return (base if isinstance(base, FastSaveStrategy) else _default_strategy()), given
+    return (base if isinstance(base, FastSaveStrategy) else _default_strategy())._checkpointer, given
+
+
+def _ranks(options: dict[str, Any]) -> Ranks:
+    return Ranks(options.get("process_group"))
 
 
 def _save(
-    state: dict[str, Any], ours: FastSaveStrategy, given: Any, timed: TimedSave, options: dict[str, Any]
+    checkpointer: Checkpointer, state: dict[str, Any], path: str, strategy: Any, options: dict[str, Any]
 ) -> Any:
-    if getattr(given, "base_strategy", given) is ours and ours._writes(timed.path):
-        return ours._save_whole(state, timed.path, given, timed.watch.phases, **options)
-    if not is_url(timed.path):  # stock expects the directory to exist
-        _, error = ranks.attempt(lambda: os.makedirs(timed.path, exist_ok=True))
-        ranks.agree(error, doing=f"saving {timed.path}", timeout=None)
-    return compat.dist_checkpointing.save(state, timed.path, given, **options)
+    is_ours = isinstance(getattr(strategy, "base_strategy", strategy), FastSaveStrategy)
+    if is_ours and checkpointer.config.backend != "stock":
+        return checkpointer.save(state, path, strategy, **options)
+    if store := store_at(path, checkpointer.config.timeout):  # stock expects the directory to exist
+        _ranks(options).on_each(store.make, doing=f"saving {path}")
+    return compat.stock_save(state, path, strategy, **options)

@@ -9,7 +9,7 @@ import itertools
 from collections.abc import Iterable
 from typing import Any
 
-from .. import ranks
+from ..ranks import Ranks
 from . import compat
 from .compat import mapping
 
@@ -19,7 +19,7 @@ Grid = tuple[object, Shape | None, Shape]
 Row = tuple[str, Grid | None, Shape, bool]  # the key, its grid if known, the offset, and whether it is main
 
 
-def validate(shards: list[Any], common: Any = None) -> None:
+def validate(shards: list[Any], ranks: Ranks, common: Any = None) -> None:
     """Collective, but raises on rank 0 alone, as Megatron does."""
     gathered = ranks.gather_to_first(rows_of(shards))
     is_plain = ranks.from_first(plainly_covered(itertools.chain.from_iterable(gathered)))

@@ -12,6 +12,7 @@ from typing import Any
 from .. import ranks
 from ..config import FastCkptConfig
 from ..notices import warn
+from ..paths import absolute, is_url
 from .record import Alert, Event, SaveRecord
 from .sink_thread import SinkThread
 from .sinks import LOG_NAME, to_console, to_log_file
@@ -50,13 +51,11 @@ class Reporter:
         if run_directory is None and not isinstance(event, Alert):
             run_directory = os.path.dirname(event.path.rstrip("/")) or "."
         log_file = config.log_file
-        if not log_file and run_directory and ":/" not in run_directory:
+        if not log_file and run_directory and not is_url(run_directory):
             log_file = os.path.join(run_directory, LOG_NAME)
         self._find_wandb(config)
         is_first = ranks.rank() == 0
-        dispatch = functools.partial(
-            self._dispatch, log_file=log_file and os.path.abspath(log_file), local=is_first
-        )
+        dispatch = functools.partial(self._dispatch, log_file=log_file and absolute(log_file), local=is_first)
         healthy = [thread for thread in self._local.values() if thread.idle]
         dispatch(event)
         if isinstance(event, SaveRecord) and (is_first or self._wandb):

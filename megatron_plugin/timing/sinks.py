@@ -8,6 +8,7 @@ import sys
 import time
 from typing import Any
 
+from ..errors import printable
 from .record import Event, LoadRecord, Record, SaveRecord
 
 LOG_NAME = "fast_ckpt_log.jsonl"
@@ -18,7 +19,7 @@ _ATTEMPT = secrets.token_hex(4)
 
 def to_console(event: Event) -> None:
     stream = sys.stdout if isinstance(event, SaveRecord | LoadRecord) else sys.stderr
-    stream.write(f"fast-ckpt: {event}\n")
+    stream.write(f"fast-ckpt: {printable(event)}\n")
     stream.flush()
 
 

@@ -6,11 +6,15 @@ import struct
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import megatron_plugin
 
-from .. import ranks
+from ..ranks import Ranks
 from .record import LoadRecord, SaveRecord
+
+if TYPE_CHECKING:
+    from ..engine.write_job import WriteJob
 
 _BACKENDS = ("direct", "buffered", "stock")
 # A host name travels as numbers, so that nothing is pickled.
@@ -30,14 +34,20 @@ class Phases:
     bytes: int = 0
     written_at: float | None = None  # time.monotonic() when this rank's data was durable
 
+    def note(self, job: "WriteJob") -> None:
+        """Take the figures of a finished job."""
+        self.backend, self.bytes, self.written_at = job.backend, job.snapshot.layout.nbytes, job.finished_at
+        self.stage_s, self.write_s = job.snapshot.stage_s, job.write_s
+        self.wait_s += job.snapshot.wait_s
+
 
 class Stopwatch:
     """Starts when it is made. Only time inside `blocking()` counts as blocked."""
 
     _blocked_so_far_s = 0.0
 
-    def __init__(self, *, asynchronous: bool = False) -> None:
-        self.asynchronous = asynchronous
+    def __init__(self) -> None:
+        self.asynchronous = False
         self.phases = Phases()
         self.started_at = time.monotonic()
         self._blocked_s = 0.0
@@ -62,8 +72,8 @@ class Stopwatch:
     def mark_durable(self) -> None:
         self._durable_at = self._durable_at or time.monotonic()
 
-    def stop(self, step: int, path: str, *, alone: bool = False) -> SaveRecord:
-        """Collective unless `alone`. The clocks are read before anything else happens."""
+    def stop(self, step: int, path: str, ranks: Ranks) -> SaveRecord:
+        """Collective. The clocks are read before anything else happens."""
         now, blocked_s, phases = time.monotonic(), self.blocked_s, self.phases
         durable_s = (self._durable_at or now) - self.started_at
         Stopwatch._blocked_so_far_s += blocked_s
@@ -82,7 +92,7 @@ class Stopwatch:
         written_s = phases.written_at - self.started_at if phases.written_at else durable_s
         host = _HOST.unpack(socket.gethostname().encode()[: _HOST.size].ljust(_HOST.size, b"\0"))
         row = [written_s, phases.bytes, _BACKENDS.index(phases.backend), *times.values(), *host]
-        rows = ranks.gather_rows(row, doing=f"timing the save of {path}", timeout=None, alone=alone)
+        rows = ranks.gather_rows(row, doing=f"timing the save of {path}")
 
         slowest, nbytes = int(rows[:, 0].argmax()), int(rows[:, 1].sum())
         _, _, backend, *maxima = rows.amax(dim=0).tolist()
@@ -103,9 +113,9 @@ class Stopwatch:
         )
 
 
-def load_record(step: int, path: str, seconds: float, nbytes: int) -> LoadRecord:
+def load_record(step: int, path: str, seconds: float, nbytes: int, ranks: Ranks) -> LoadRecord:
     """Collective, from each rank's own time and bytes."""
-    rows = ranks.gather_rows([seconds, nbytes], doing=f"timing the load of {path}", timeout=None)
+    rows = ranks.gather_rows([seconds, nbytes], doing=f"timing the load of {path}")
     seconds, nbytes = float(rows[:, 0].max()), int(rows[:, 1].sum())
     return LoadRecord(
         step=step, path=path, load_s=seconds, load_bytes=nbytes, load_throughput_gb_s=nbytes / 1e9 / seconds

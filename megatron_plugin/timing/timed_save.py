@@ -2,11 +2,13 @@
 
 import contextlib
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
-from .. import ranks
 from ..config import FastCkptConfig
 from ..errors import describe
+from ..ranks import Ranks
+from ..threads import within
 from .record import FailureRecord, SaveRecord
 from .reporter import reporter
 from .stopwatch import Stopwatch
@@ -21,12 +23,14 @@ class TimedSave:
         path: str,
         config: FastCkptConfig,
         *,
-        asynchronous: bool = False,
+        ranks: Ranks | None = None,
         run_directory: str | None = None,
     ) -> None:
         self.step, self.path, self.config = step, path, config
         self._run_directory = run_directory  # holds the log; by default the parent of `path`
-        self.watch = Stopwatch(asynchronous=asynchronous)
+        self.watch = Stopwatch()
+        self.ranks = ranks or Ranks()
+        self.last_steps: list[Callable[[], object]] = []  # run once it is durable, while training waits
         self.record: SaveRecord | None = None
         self.error: BaseException | None = None
 
@@ -44,14 +48,23 @@ class TimedSave:
                 reporter.flush_before_failing()
             raise
 
-    def conclude(self, *, alone: bool = False) -> SaveRecord:
-        """Collective unless `alone`. Stops the clock, builds the record, and only then logs it."""
+    def conclude_with(self, request: Any) -> None:
+        """For an async save, which ends when a queue finalizes its request."""
+        self.watch.asynchronous = True
+        request.add_finalize_fn(self)
+
+    def conclude(self) -> SaveRecord:
+        """Collective. Stops the clock, builds the record, and only then logs it."""
         if not self.record:
             phases = self.watch.phases
-            if phases.written_at is None and not phases.bytes and ranks.rank() == 0:
+            if self.last_steps or phases.written_at is None:
                 self.watch.mark_durable()
-                phases.bytes = size_on_storage(self.path)  # another writer does not tell
-            self.record = self.watch.stop(self.step, self.path, alone=alone)
+            with self.blocking():
+                while self.last_steps:
+                    self.last_steps.pop(0)()
+            if phases.written_at is None and not phases.bytes and self.ranks.is_first:
+                phases.bytes = size_on_storage(self.path, self.config.timeout)  # another writer does not tell
+            self.record = self.watch.stop(self.step, self.path, self.ranks)
             reporter.report(self.record, self.config, self._run_directory)
         return self.record
 
@@ -60,11 +73,17 @@ class TimedSave:
         self.conclude()
 
 
-def size_on_storage(path: str) -> int:
-    total = 0
-    for file in [os.path.join(folder, name) for folder, _, names in os.walk(path) for name in names] or [
-        path
-    ]:
-        with contextlib.suppress(OSError):
-            total += os.path.getsize(file)
-    return total
+def size_on_storage(path: str, timeout: float) -> int:
+    """What can't be measured counts as nothing: a figure for the log must not stop training."""
+
+    def measure() -> int:
+        total, files = 0, [os.path.join(folder, name) for folder, _, names in os.walk(path) for name in names]
+        for file in files or [path]:
+            with contextlib.suppress(OSError):
+                total += os.path.getsize(file)
+        return total
+
+    try:
+        return within(timeout, path, measure)
+    except OSError:
+        return 0

@@ -14,6 +14,7 @@ from .record import Alert, SaveRecord, format_bytes
 _QUIET_S = 1800.0  # between two alerts of one kind
 _SLOW_FACTOR, _SLOW_MARGIN_S, _MIN_HISTORY = 3.0, 1.0, 3
 _LAGGARD_SAVES, _LAGGARD_SKEW = 3, 1.5
+_LAGGARD_MIN_BYTES = 16 << 20  # below this, a rank's time is noise, and the first rank's extra files
 
 
 class Watch:
@@ -44,7 +45,7 @@ class Watch:
     def _laggard(self, record: SaveRecord) -> Iterator[Alert]:
         recent = [*self._history, record][-_LAGGARD_SAVES:]
         lagged = [r for r in recent if r.slowest_rank == record.slowest_rank and r.rank_skew >= _LAGGARD_SKEW]
-        if len(lagged) == _LAGGARD_SAVES:
+        if len(lagged) == _LAGGARD_SAVES and record.bytes >= _LAGGARD_MIN_BYTES:
             yield Alert(
                 "One rank keeps finishing last",
                 f"Rank {record.slowest_rank} on {record.slowest_host} was last in {_LAGGARD_SAVES} saves "

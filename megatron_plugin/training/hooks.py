@@ -11,11 +11,13 @@ from ..errors import FastCkptError
 from ..notices import logger, warn_once
 from ..strategies import compat
 from . import flags
-from .loading import Loading
-from .saving import Saving
 
 try:
     from megatron.training import arguments, async_utils, checkpointing, one_logger_utils, training
+
+    from .job import Job
+    from .loading import Loading
+    from .saving import Saving
 except ImportError as error:
     raise FastCkptError(
         f"--fast-ckpt needs megatron.training, which does not import: {error}. It comes with megatron-core "
@@ -29,6 +31,7 @@ _NOT_ATTACHED = (
 
 
 class _Active(NamedTuple):
+    job: Job
     saving: Saving
     loading: Loading
 
@@ -53,7 +56,8 @@ class Hooks:
 
     def _activate(self, config: FastCkptConfig | None) -> None:
         if config and not self._active:
-            self._active = _Active(Saving(config), Loading(config))
+            job = Job(config)
+            self._active = _Active(job, Saving(job), Loading(job))
 
     def _complain_at_exit(self) -> None:
         if self._active and not self._attached:
@@ -101,7 +105,7 @@ class Hooks:
         parsed = original(*args, **kwargs)
         flags.remove_from(parsed)
         if self._active:
-            self._active.loading.arguments = parsed
+            self._active.job.arguments = parsed
             if getattr(parsed, "async_save", False):
                 # Megatron drops or refuses --async-save without it. Our queue takes the worker's place.
                 parsed.use_persistent_ckpt_worker = True
@@ -112,7 +116,7 @@ class Hooks:
         result = original(*args, **kwargs)
         if (
             self._active
-            and not self._active.saving.busy
+            and not self._active.job.checkpointer.clock.current
             and not any(map(_is_ours, (*args, *kwargs.values())))
         ):
             if result is None:

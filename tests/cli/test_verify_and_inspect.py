@@ -14,7 +14,8 @@ import torch.distributed.checkpoint as dcp
 from megatron_plugin import FastWriter
 from megatron_plugin.cli import main
 from megatron_plugin.format.trackers import STATE_TRACKER, TEXT_TRACKER
-from megatron_plugin.stores.input_file import read_index
+from tests.support import faults
+from tests.support.checkpoints import read_index
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
 WRITERS = {"ours": FastWriter, "stock": dcp.FileSystemWriter}
@@ -135,7 +136,36 @@ def test_a_save_that_never_ended_is_told_from_damage(run, cli):
     (save(run / "iter_0000030") / ".metadata").unlink()
     (run / "iter_0000040").mkdir()
     (run / "iter_0000010" / ".metadata").unlink()
+    torch.save({}, run / "iter_0000010" / "train_state.pt")  # which Megatron writes after the commit
     assert list(statuses(cli("verify", run, 1)[0]).values()) == ["damaged", "whole", *["unfinished"] * 2]
+
+
+def test_a_killed_save_is_unfinished_also_once_later_ones_are_committed(run, cli):
+    (save(run / "iter_0000015") / ".metadata").unlink()
+    assert list(statuses(cli("verify", run, 1)[0]).values()) == ["whole", "unfinished", "whole"]
+
+
+@pytest.mark.parametrize("meanwhile", ["deleted", "replaced", "outdated"])
+def test_a_run_that_goes_on_under_verify_is_not_damaged(run, capsys, meanwhile):
+    def go_on():
+        if meanwhile == "replaced":
+            return save(run / "iter_0000020")
+        if meanwhile == "outdated":
+            save(run / "iter_0000030")
+            (run / TEXT_TRACKER).write_text("30")
+            torch.save({"step": torch.tensor(30)}, run / STATE_TRACKER)
+        shutil.rmtree(run / ("iter_0000010" if meanwhile == "deleted" else "iter_0000020"))
+
+    def before_the_first_read(real, *arguments, **keywords):
+        if pending:
+            pending.pop()()
+        return real(*arguments, **keywords)
+
+    pending, name = [go_on], "iter_0000010" if meanwhile == "deleted" else "iter_0000020"
+    with faults.intercept("open", before_the_first_read, where=lambda path: f"{name}/__" in path):
+        assert main(["verify", str(run), "--json"]) == 0
+    found = statuses(json.loads(capsys.readouterr().out))
+    assert not pending and set(found.values()) == {"whole"} and len(found) == 2 - (meanwhile == "deleted")
 
 
 def test_a_nemo_directory_is_checked_with_its_markers(tmp_path, cli):

@@ -15,9 +15,9 @@ from megatron_plugin import DamagedCheckpointError, FastCkptConfig, FastWriter
 from megatron_plugin.engine.read_job import ReadJob, Request
 from megatron_plugin.engine.resources import IoResources
 from megatron_plugin.format.index import Extent
-from megatron_plugin.runs.checkup import examine
-from megatron_plugin.stores.input_file import read_index
+from megatron_plugin.stores.posix import PosixStore
 from tests.support import faults
+from tests.support.checkpoints import examine, read_index
 from tests.support.ranks import on_ranks
 
 
@@ -74,7 +74,7 @@ def fuzz_containers(_, directory):
                     ),
                 ]
                 try:
-                    ReadJob(resources, str(directory)).run(requests)
+                    ReadJob(resources, PosixStore(directory)).run(requests)
                 except DamagedCheckpointError as error:
                     assert str(error).startswith(f"t in {directory}/data is damaged: ")
                     outcomes["error"] += 1

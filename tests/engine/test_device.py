@@ -9,8 +9,10 @@ import torch.distributed.checkpoint as dcp
 from megatron_plugin import FastCkptConfig, FastReader, FastWriter
 from megatron_plugin.engine.device import Device
 from megatron_plugin.engine.resources import IoResources, shared_resources
+from megatron_plugin.engine.snapshot import FullSnapshot
 from megatron_plugin.engine.write_job import WriteJob
 from megatron_plugin.format.container import tensor_frame
+from megatron_plugin.stores.posix import PosixStore
 from tests.support.tensors import assert_same_bits, awkward_tensors, blank_like
 
 
@@ -67,11 +69,12 @@ def test_a_block_is_written_only_after_its_copies_have_landed(tmp_path, pins, li
 def test_a_snapshot_is_staged_only_when_every_copy_has_landed(tmp_path, limit):
     resources = IoResources(FastCkptConfig(block_size="64KiB", staging_limit=limit))
     device = resources.device = LateDevice()
-    tensor, target = torch.ones(200_000), resources.target(str(tmp_path))
+    tensor, target = torch.ones(200_000), resources.target(store := PosixStore(tmp_path))
     layout = resources.lay_out([tensor_frame(tensor.dtype, (200_000,))], target)
-    job = WriteJob(resources, target, layout, [tensor], [str(tmp_path / "data")], snapshot=True)
-    job.advance(60, until_done=False)
-    assert job.staged and device.in_flight == 0
+    snapshot = FullSnapshot(resources, layout, [tensor])
+    job = WriteJob(resources, snapshot, store, target, ["data"])
+    snapshot.advance(60)
+    assert snapshot.tensors_are_free and device.in_flight == 0
     tensor.zero_()
     job.run()
     assert torch.load(tmp_path / "data").eq(1).all()

@@ -11,7 +11,7 @@ import torch.distributed.checkpoint as dcp
 
 from megatron_plugin import FastCkptConfig, FastWriter
 from megatron_plugin.engine import budget
-from megatron_plugin.stores.filesystems import Storage
+from megatron_plugin.stores.base import Storage
 from tests.support import faults
 
 

@@ -10,8 +10,8 @@ import torch
 from megatron_plugin import FastCkptConfig
 from megatron_plugin.engine.resources import IoResources
 from megatron_plugin.engine.torch_file import save_file
-from megatron_plugin.runs.checkup import examine_file
 from tests.support import faults
+from tests.support.checkpoints import examine
 from tests.support.tensors import assert_same_bits, awkward_tensors
 
 
@@ -51,6 +51,6 @@ def test_a_failure_keeps_the_old_file_and_leaves_nothing_else(tmp_path, call):
 
 def test_a_flipped_bit_is_found(tmp_path):
     save(torch.ones(100_000), tmp_path / "a.ckpt")
-    assert not examine_file(str(tmp_path / "a.ckpt")).problems
+    assert not examine(tmp_path / "a.ckpt", contents=True).problems
     faults.flip_bit(tmp_path / "a.ckpt", 200_000)
-    assert "CRC-32" in str(examine_file(str(tmp_path / "a.ckpt")).problems[0])
+    assert "CRC-32" in str(examine(tmp_path / "a.ckpt", contents=True).problems[0])

@@ -1,11 +1,13 @@
 """What the ranks of test_bridge.py run: the example's real `pretrain`."""
 
+import contextlib
 import runpy
 import sys
 from typing import Any
 
 from examples.bridge import on_cpu
 from tests.nemo_plugin import faults
+from tests.support.attempts import watch_attempts
 
 on_cpu.install()
 
@@ -13,8 +15,16 @@ MANAGER = "nemo_plugin.bridge.FastCheckpointManager"
 
 
 def train(
-    directory: str, plugin: bool, seen: dict[str, Any], *, register: bool = True, **checkpoint: Any
+    directory: str,
+    plugin: bool,
+    seen: dict[str, Any],
+    *,
+    register: bool = True,
+    until: int | None = None,
+    **checkpoint: Any,
 ) -> None:
+    from megatron.bridge.training import checkpointing
+
     from examples.bridge import pretrain as example
 
     def forward_step(state: Any, data_iterator: Any, model: Any, return_schedule_plan: bool = False) -> Any:
@@ -22,11 +32,15 @@ def train(
             faults.release.set()
         return example.forward_step(state, data_iterator, model, return_schedule_plan)
 
+    watch_attempts(checkpointing, "_load_base_checkpoint", seen.setdefault("alive", []).append)
     if plugin:
         checkpoint["custom_manager_class"] = MANAGER
     if plugin and register:
         import nemo_plugin.bridge  # noqa: F401
-    example.pretrain(example.configuration(directory, **checkpoint), forward_step)
+    configuration = example.configuration(directory, **checkpoint)
+    configuration.train.exit_interval = until
+    with contextlib.suppress(SystemExit) if until else contextlib.nullcontext():
+        example.pretrain(configuration, forward_step)
 
 
 def script(directory: str, plugin: bool, seen: dict[str, Any]) -> None:

@@ -2,6 +2,8 @@
 
 import errno
 import os
+import pickle
+import sys
 import threading
 import time
 import zipfile
@@ -18,13 +20,19 @@ def install(
     disk_full_at: str | None = None,
     on_rank: int = 0,
     hold: str | None = None,
+    unwritable: str | None = None,
+    own_directories: bool = False,
 ) -> None:
-    """`disk_full_at` and `hold` are parts of a path. Only the writer threads' writes are affected."""
+    """The texts are parts of a path. Only `unwritable` affects more than the writer threads."""
     pwrite = os.pwrite
 
     def faulty(fd: int, content: bytes, offset: int) -> int:
         path = os.readlink(f"/proc/self/fd/{fd}")
-        if threading.current_thread() is not threading.main_thread() and rank == on_rank:
+        if (
+            threading.current_thread() is not threading.main_thread()
+            and rank == on_rank
+            and ".probe." not in path
+        ):
             time.sleep(delay_s)
             if disk_full_at and disk_full_at in path:
                 raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
@@ -32,7 +40,16 @@ def install(
                 assert release.wait(60), "training waited for an async save"
         return pwrite(fd, content, offset)
 
+    def refuse(event: str, args: tuple) -> None:
+        if event == "open" and unwritable in str(args[0]) and args[2] & os.O_WRONLY:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
     os.pwrite = faulty
+    if unwritable:
+        sys.addaudithook(refuse)
+    if own_directories:
+        os.mkdir(f"disk{rank}")
+        os.chdir(f"disk{rank}")
 
 
 def flip_weight(checkpoint: Path, key: str = "") -> None:
@@ -43,11 +60,10 @@ def flip_weight(checkpoint: Path, key: str = "") -> None:
         largest = max(tensors, key=lambda member: member.file_size)
         path, offset = checkpoint, largest.header_offset + largest.file_size // 2
     else:
-        from megatron_plugin.stores.input_file import read_index
-
-        entries = [entry for name, entry in read_index(str(checkpoint)).tensors.items() if key in name]
-        place = max((c.extent for entry in entries for c in entry.chunks.values()), key=lambda p: p.length)
-        path, offset = checkpoint / place.file, place.offset + place.length // 2
+        items = pickle.loads((checkpoint / ".metadata").read_bytes()).storage_data.items()
+        places = [place for index, place in items if key in index.fqn and index.offset is not None]
+        place = max(places, key=lambda place: place.length)
+        path, offset = checkpoint / place.relative_path, place.offset + place.length // 2
     with open(path, "r+b") as file:
         byte = os.pread(file.fileno(), 1, offset)
         os.pwrite(file.fileno(), bytes([byte[0] ^ 1]), offset)

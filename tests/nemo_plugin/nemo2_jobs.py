@@ -18,6 +18,7 @@ from nemo.lightning.pytorch.strategies.utils import RestoreConfig
 from examples.nemo2 import on_cpu
 from examples.nemo2 import train as example
 from tests.nemo_plugin import faults
+from tests.support.attempts import watch_attempts
 
 on_cpu.install()
 
@@ -84,6 +85,7 @@ def train(
     if not saves:  # stock's first save takes longer than the rest of a run
         arguments["log"].ckpt._every_n_epochs = 0
     arguments["resume"].resume_from_path = resume_from_path
+    watch_attempts(nl.MegatronStrategy, "load_checkpoint", seen.setdefault("alive", []).append)
     if own_io:
         arguments["trainer"].strategy.checkpoint_io = OwnIO()
     if peft_on:

@@ -13,6 +13,7 @@ from typing import Any
 
 import hydra
 import torch
+import torch.distributed.checkpoint as dcp
 import torch.utils.tensorboard
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 from lightning.pytorch.strategies import SingleDeviceStrategy
@@ -21,6 +22,7 @@ from nemo.utils.trainer_utils import resolve_trainer_cfg
 from omegaconf import OmegaConf
 
 from examples.nemo3 import train as example
+from tests.support.attempts import watch_attempts
 
 HERE = os.path.dirname(example.__file__)
 
@@ -46,6 +48,7 @@ def train(
     ckpt_path: str | None = None,
     own: str | None = None,
     save_after_fit: bool = False,
+    save_to: str | None = None,
 ) -> None:
     settings = [f"exp_manager.exp_dir={directory}", f"trainer.max_steps={steps}", *overrides]
     with hydra.initialize_config_dir(HERE, version_base=None):
@@ -55,9 +58,12 @@ def train(
     if own == "OwnStrategy":
         trainer.strategy.__class__ = OwnStrategy  # NeMo's YAML takes no class of ours
     model.on_train_start = lambda: seen.update(first_step=trainer.global_step)
+    watch_attempts(dcp, "load", seen.setdefault("alive", []).append)
     trainer.fit(model, ckpt_path=ckpt_path)
     weights = model.state_dict().items()
     seen["weights"] = {name: getattr(value, "full_tensor", value.clone)() for name, value in weights}
+    if save_to:
+        trainer.save_checkpoint(save_to)
     if save_after_fit:
         model.net[2].bias.data = model.net[0].bias.data[3:5]
         trainer.save_checkpoint(f"{trainer.checkpoint_callback.dirpath}/after-fit.ckpt")

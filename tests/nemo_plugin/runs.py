@@ -41,7 +41,10 @@ class Run:
 
     @property
     def names(self) -> set[str]:
-        return {path.name for path in self.checkpoints.iterdir()} - {"fast_ckpt_log.jsonl"}
+        return {path.name for path in self.checkpoints.iterdir()} - {
+            "fast_ckpt_log.jsonl",
+            "fast_ckpt_lineage.json",
+        }
 
     @property
     def errors(self) -> list[str]:

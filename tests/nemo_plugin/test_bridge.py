@@ -5,10 +5,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import pytest
+import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from megatron_plugin.format.trackers import Position
-from megatron_plugin.runs.trackers import read_tracker
 from tests.nemo_plugin.faults import flip_weight
 from tests.nemo_plugin.runs import Run, Runner, assert_logged, host_rows, ranks_with_our_files
 
@@ -65,7 +64,7 @@ def test_resume_falls_back_past_a_torn_tracker_and_a_flipped_weight(
     (load,) = run.rows("load_s")
     assert load["step"] == 3 and load["load_s"] > 0 and load["load_bytes"] > 0
     assert not (tmp_path / "old tracker").read_bytes(), "the tracker was rewritten in place"
-    assert read_tracker(str(checkpoints), "latest_train_state.pt") == Position(7)
+    assert torch.load(checkpoints / "latest_train_state.pt")["step"] == 7
 
 
 @pytest.mark.parametrize("case", ["named", "off", "all damaged"])
@@ -90,6 +89,83 @@ def test_a_failed_save_stops_every_rank_and_moves_no_tracker(bridge: Runner, tmp
     assert all(e.startswith("SaveError") and "rank 1" in e and "ENOSPC" in e for e in run.errors)
     assert (run.checkpoints / "latest_checkpointed_iteration.txt").read_text() == "3"
     assert [row["step"] for row in run.rows("failed")] == [6]
+
+
+def steps_in(checkpoints: Path) -> list[int]:
+    return sorted(int(path.name[5:]) for path in checkpoints.glob("iter_*"))
+
+
+@pytest.mark.parametrize("how", ["ckpt_step", "directory"])
+def test_a_fallback_never_returns_to_what_a_rollback_left(
+    bridge: Runner, runs: dict[str, Run], tmp_path: Path, how: str
+) -> None:
+    checkpoints = runs["sync"].copy_to(tmp_path).checkpoints
+    back = {"ckpt_step": 3} if how == "ckpt_step" else {"load": str(checkpoints / "iter_0000003")}
+    bridge(tmp_path, ranks=2, until=4, **back).succeeded()
+    flip_weight(checkpoints / "iter_0000004", "linear_fc1.weight")
+    run = bridge(tmp_path, ranks=2).succeeded()
+    assert host_rows(run, "lm loss") == host_rows(runs["sync"], "lm loss")[3:]
+    assert set(run.seen[0]["alive"]) == {0}, "the failed load's tensors live on"
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"variables": {"FAST_CKPT_KEEP": "2"}},
+        {"variables": {"FAST_CKPT_KEEP": "2"}, "async_save": True},
+        {"most_recent_k": 2},
+    ],
+    ids=["keep", "keep async", "most_recent_k"],
+)
+def test_retention_keeps_two_of_the_runs_own_line(
+    bridge: Runner, runs: dict[str, Run], tmp_path: Path, options: dict
+) -> None:
+    checkpoints = runs["sync"].copy_to(tmp_path).checkpoints
+    (checkpoints / "iter_0000002").mkdir()  # a save that was killed
+    bridge(tmp_path, ranks=2, ckpt_step=3, save_interval=1, until=5, **options).succeeded()
+    assert steps_in(checkpoints) == [4, 5, 6, 7]
+
+
+def test_a_non_persistent_checkpoint_falls_back_to_a_persistent_one(
+    bridge: Runner, runs: dict[str, Run], tmp_path: Path
+) -> None:
+    options = {"ranks": 2, "non_persistent_ckpt_type": "global", "non_persistent_save_interval": 4}
+    checkpoints = bridge(tmp_path, until=4, **options).succeeded().checkpoints
+    elsewhere = {"save": str(tmp_path / "next")}
+    assert bridge(tmp_path, until=5, **options, **elsewhere).succeeded().rows("load_s")[0]["step"] == 4
+    flip_weight(checkpoints / "non_persistent/iter_0000004", "linear_fc1.weight")
+    run = bridge(tmp_path, **options).succeeded()
+    assert host_rows(run, "lm loss") == host_rows(runs["sync"], "lm loss")[3:]
+
+
+@pytest.mark.parametrize("naming", ["pretrained_checkpoint", "finetune"])
+def test_fine_tuning_never_starts_from_other_weights(
+    bridge: Runner, runs: dict[str, Run], tmp_path: Path, naming: str
+) -> None:
+    base = runs["sync"].copy_to(tmp_path / "base").checkpoints
+    flip_weight(base / "iter_0000007", "linear_fc1.weight")
+    options = {"load": str(base), "finetune": True} if naming == "finetune" else {naming: str(base)}
+    run = bridge(tmp_path / "tuned", ranks=2, **options)
+    assert all(error.startswith("DamagedCheckpointError") and "by name" in error for error in run.errors)
+
+
+@pytest.mark.parametrize("tracker", ["latest_train_state", "latest_checkpointed"])
+@pytest.mark.parametrize("asynchronous", [False, True], ids=["sync", "async"])
+def test_a_tracker_that_cannot_be_written_raises_on_every_rank(
+    bridge: Runner, tmp_path: Path, tracker: str, asynchronous: bool
+) -> None:
+    run = bridge(tmp_path, ranks=2, async_save=asynchronous, faults={"unwritable": tracker})
+    assert all(e.startswith("SaveError") and "rank 0" in e and "ENOSPC" in e for e in run.errors)
+
+
+def test_a_save_lands_where_the_kernel_goes_or_is_refused(bridge: Runner, tmp_path: Path) -> None:
+    (tmp_path / "scratch/logs").mkdir(parents=True)
+    (tmp_path / "logs").symlink_to(tmp_path / "scratch/logs")
+    bridge(tmp_path, ranks=2, until=3, save=f"{tmp_path}/logs/../ckpt").succeeded()
+    assert (tmp_path / "scratch/ckpt/iter_0000003/.metadata").exists() and not (tmp_path / "ckpt").exists()
+
+    apart = {"faults": {"own_directories": True}, "variables": {"FAST_CKPT_TIMEOUT": "4"}}
+    assert all("same shared storage" in e for e in bridge(tmp_path, ranks=2, save="own", **apart).errors)
 
 
 def test_bridge_refuses_the_class_without_the_import(bridge: Runner, tmp_path: Path) -> None:

@@ -169,6 +169,35 @@ def test_resume_from_stocks_files_falls_back(nemo: Runner, stock: dict[int, Run]
     assert ranks_with_our_files(run.last / "weights") == {0, 1}
 
 
+def test_a_fallback_never_returns_to_what_a_rollback_left(
+    nemo: Runner, runs: dict[str, Run], tmp_path: Path
+) -> None:
+    copy, quiet = runs["sync"].copy_to(tmp_path), {"wandb": False, **SYNC}
+    copy.last.rename(abandoned := copy.checkpoints / "kept")
+    start = min(path for path in copy.checkpoints.glob("*step=1*"))
+    nemo(tmp_path, steps=3, resume_from_path=str(start), **quiet).succeeded()
+    flip_weight(copy.last / "weights", "linear_fc1.weight")
+    run = nemo(tmp_path, steps=3, **quiet).succeeded()
+    assert abandoned.exists() and run.seen[0]["first_step"] == 2
+    assert set(run.seen[0]["alive"]) == {0}, "the failed load's tensors live on"
+
+
+def test_a_run_that_saves_last_as_a_link_keeps_its_line(nemo: Runner, tmp_path: Path) -> None:
+    options = {"link": True, "wandb": False, **SYNC}
+    nemo(tmp_path, steps=2, **options).succeeded()
+    flip_weight(nemo(tmp_path, steps=4, **options).succeeded().last / "weights", "linear_fc1.weight")
+    assert nemo(tmp_path, steps=4, **options).succeeded().seen[0]["first_step"] == 2
+
+
+def test_fine_tuning_never_starts_from_other_weights(
+    nemo: Runner, runs: dict[str, Run], tmp_path: Path
+) -> None:
+    base = runs["sync"].copy_to(tmp_path / "base").last
+    flip_weight(base / "weights", "linear_fc1.weight")
+    (error,) = nemo(tmp_path / "tuned", peft_on=str(base), wandb=False).errors
+    assert error.startswith("DamagedCheckpointError") and "linear_fc1.weight" in error
+
+
 @pytest.mark.parametrize("case", ["off", "named"])
 def test_damage_without_a_fallback_is_an_error(
     nemo: Runner, runs: dict[str, Run], tmp_path: Path, case: str

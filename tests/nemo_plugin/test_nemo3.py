@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shutil
 import tarfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -92,7 +93,7 @@ def test_stock_resumes_to_identical_weights(nemo: Runner, fast: Run, stock: Run,
 def test_top_k_last_and_saves_after_fit(nemo: Runner, stock: Run, tmp_path: Path) -> None:
     run = nemo(tmp_path, steps=7, save_after_fit=True, overrides=["+fast_ckpt.keep=1"]).succeeded()
     assert run.names == stock.names | {"after-fit.ckpt"}
-    assert "keep setting is for Megatron-LM only" in run.outputs[0]
+    assert "keep setting is for Megatron-LM and Bridge" in run.outputs[0]
     assert_logged(run, [2, 2, 4, 4, 6, 6, 7, 7, 7])
     assert run.log("save")[-1]["backend"] in OURS
     assert b"nemo_plugin" not in run.seen[0]["pickled_connector"] + run.last.read_bytes()
@@ -183,6 +184,33 @@ def test_damage_without_a_fallback_is_an_error(nemo: Runner, fast: Run, tmp_path
     assert [alert["title"] for alert in run.log("alert")] == ["Resume failed"]
 
 
+def test_a_fallback_never_returns_to_what_a_rollback_left(nemo: Runner, fast: Run, tmp_path: Path) -> None:
+    copy = fast.copy_to(tmp_path)
+    copy.last.unlink()
+    shutil.copy(next(copy.checkpoints.glob("*step=4.ckpt")), abandoned := copy.checkpoints / "kept.ckpt")
+    start = str(next(copy.checkpoints.glob("*step=2.ckpt")))
+    nemo(tmp_path, steps=3, ckpt_path=start, overrides=[NO_WANDB]).succeeded()
+    flip_weight(copy.last)
+    run = nemo(tmp_path, steps=3, overrides=[NO_WANDB]).succeeded()
+    assert abandoned.exists() and run.seen[0]["first_step"] == 2
+
+
+@pytest.mark.parametrize("options", [{}, FSDP], ids=["ckpt", "fsdp2"])
+def test_dot_dot_after_a_symlink_leads_where_the_kernel_goes(
+    nemo: Runner, tmp_path: Path, options: dict
+) -> None:
+    (tmp_path / "scratch/logs").mkdir(parents=True)
+    (tmp_path / "logs").symlink_to(tmp_path / "scratch/logs")
+    nemo(tmp_path, steps=1, overrides=[NO_WANDB], save_to=f"{tmp_path}/logs/../a.ckpt", **options).succeeded()
+    assert (tmp_path / "scratch/a.ckpt").exists() and not (tmp_path / "a.ckpt").exists()
+
+
+def test_fsdp2_refuses_a_path_that_is_another_disk_on_each_rank(nemo: Runner, tmp_path: Path) -> None:
+    apart = {"faults": {"own_directories": True}, "variables": {"FAST_CKPT_TIMEOUT": "4"}}
+    run = nemo(tmp_path, steps=1, overrides=[NO_WANDB], save_to="own.ckpt", **apart, **FSDP)
+    assert all("same shared storage" in error for error in run.errors)
+
+
 def test_fsdp2_saves_through_our_writer(fsdp: Run) -> None:
     assert_logged(fsdp, [2, 2, 4, 4, 5])
     assert all(save["backend"] in OURS and save["ranks"] == 2 for save in fsdp.log("save"))
@@ -215,6 +243,7 @@ def test_fsdp2_falls_back_past_two_kinds_of_damage(
     run = nemo(tmp_path, steps=7, **FSDP, **TRUSTING)
     assert_same_weights(run, stock_fsdp)
     (alert,) = run.wandb.alerts
+    assert set(run.seen[0]["alive"]) == {0}, "the failed load's tensors live on"
     assert alert.title == FELL_BACK and "exp_avg_sq" in alert.text and "meta.pt" in alert.text
     assert [(row["step"], row["load_bytes"] > 0) for row in run.rows("load_s")] == [(2, True)]
 

@@ -23,7 +23,6 @@ from megatron_plugin import async_save_and_time, save_and_time
 from megatron_plugin.errors import SaveError
 from megatron_plugin.strategies import compat
 from megatron_plugin.strategies.queue import SaveQueue
-from megatron_plugin.strategies.running import in_flight
 from tests.support import faults
 from tests.support.ranks import on_ranks
 from tests.support.sharded import load, load_like, model, per_rank, small_blocks, split, whole, without_gpu
@@ -155,7 +154,7 @@ def close_with_a_save_in_flight(rank, directory):
         cancelled = async_save_and_time(split(model(1)), directory / "cancelled", step=2, strategy=strategy)
         strategy.close(abort=True)
     dist.barrier()
-    assert strategy._plan is None and os.listdir(directory / "cancelled") == []
+    assert strategy._checkpointer.plan is None and os.listdir(directory / "cancelled") == []
     with pytest.raises(SaveError, match="cancelled"):
         cancelled.wait()
 
@@ -170,7 +169,7 @@ def fail_unnoticed(rank, directory):
         with faults.failing("fsync", errno.EIO) if rank else contextlib.nullcontext(), held_writes() as gate:
             entry(split(model(1)), directory / "failed")
             gate.set()
-            while rank and not in_flight[0].local_error:
+            while rank and not strategy._checkpointer.in_flight[0].local_error:
                 time.sleep(0.01)
         dist.barrier()
         with pytest.raises(SaveError, match=r"saving .*failed failed on rank 1 .*EIO"):
@@ -231,7 +230,7 @@ def test_the_record_names_the_slow_rank(tmp_path):
 def memory_and_waiting(_, directory):
     state, strategy = model(1, rows=4800), small_blocks()
     strategy.prepare(whole(state))
-    prepared = strategy._resources.pool.first(len(strategy._resources.pool))
+    prepared = strategy._checkpointer.resources.pool.first(len(strategy._checkpointer.resources.pool))
     with held_writes() as gate:
         first = async_save_and_time(whole(state), directory / "1", step=1, strategy=strategy)
         threading.Timer(1.0, gate.set).start()
@@ -239,15 +238,15 @@ def memory_and_waiting(_, directory):
     assert first.wait().durable_s >= 1.0 and second.wait().blocked_s >= second.wait().wait_s > 0.3
     assert_same_bits(load_like(state, directory / "1"), state)
     assert (
-        len(strategy._resources.pool) == len(prepared)
-        and strategy._resources.pool.first(len(prepared)) == prepared
+        len(strategy._checkpointer.resources.pool) == len(prepared)
+        and strategy._checkpointer.resources.pool.first(len(prepared)) == prepared
     )
     strategy.release()
-    assert len(strategy._resources.pool) == 0
+    assert len(strategy._checkpointer.resources.pool) == 0
 
     thrifty = small_blocks(keep_staging=False)
     async_save_and_time(whole(state), directory / "3", step=3, strategy=thrifty).wait()
-    assert len(thrifty._resources.pool) == 0
+    assert len(thrifty._checkpointer.resources.pool) == 0
 
 
 def test_snapshot_memory_is_prepared_reused_waited_for_and_released(tmp_path):

@@ -6,65 +6,44 @@ import shutil
 import time
 
 import pytest
-import torch
 import torch.distributed as dist
 
-from megatron_plugin import async_save_and_time, save_and_time
-from megatron_plugin.format.trackers import STATE_TRACKER, TEXT_TRACKER, Position
-from megatron_plugin.timing.timed_save import TimedSave
-from megatron_plugin.training import resume
-from megatron_plugin.training.publishing import Publishing
-from megatron_plugin.training.retention import Retention
+from megatron_plugin.format.trackers import STATE_TRACKER, TEXT_TRACKER
+from megatron_plugin.runs.catalog import Catalog
+from megatron_plugin.runs.choice import FALLBACK_OFF, Wish, choose
+from megatron_plugin.runs.namings import MegatronNaming
+from megatron_plugin.stores.posix import PosixStore
 from tests.support.crash import Disk, read_journal, recording
 from tests.support.ranks import Ranks, on_ranks
-from tests.support.sharded import load, model, small_blocks, split, whole
+from tests.support.sharded import load, model, whole
 from tests.support.tensors import assert_same_bits
+from tests.support.trainer import Trainer
 
 pytestmark = pytest.mark.usefixtures("one_rank")
-
-
-def save(run, iteration, version, strategy):
-    """The shards, then the files that Megatron's training loop writes, through the same replacements."""
-    directory = str(run / Position(iteration).name)
-    state = {**split(model(version, rows=480)), "version": version}
-    if version % 2:
-        async_save_and_time(state, directory, step=iteration, strategy=strategy).wait()
-    else:
-        save_and_time(state, directory, step=iteration, strategy=strategy)
-    if dist.get_rank() == 0:
-        publishing = Publishing(
-            TimedSave(iteration, directory, strategy.config), Retention(None), str(run), None
-        )
-        publishing.directory, names = directory, publishing.replacements({"open_file": open})
-        names["torch"].save({"step": torch.tensor(iteration)}, f"{directory}/train_state.pt")
-        names["shutil"].copy(f"{directory}/train_state.pt", str(run / STATE_TRACKER))
-        with names["open_file"](str(run / TEXT_TRACKER), "w") as tracker:
-            tracker.write(str(iteration))
-    dist.barrier()
 
 
 def resumed_version(run):
     """What stock would load: fallback is off, so the trackers themselves must name a whole checkpoint."""
     choices = [
-        resume.choose(str(run), trackers=trackers, rejected={}, fallback=False)
+        choose(Catalog(PosixStore(run), MegatronNaming(trackers)), Wish(no_fallback=FALLBACK_OFF), {})
         for trackers in ((TEXT_TRACKER,), (STATE_TRACKER, TEXT_TRACKER))
     ]
     versions = []
-    for position in {choice.position for choice in choices}:
-        if not position:
+    for path in {choice.path for choice in choices}:
+        if not path:
             versions.append(0)
             continue
-        loaded = load(whole(model(99, rows=480)), run / position.name, validate_access_integrity=False)
+        loaded = load(whole(model(99, rows=480)), path, validate_access_integrity=False)
         versions.append(loaded.pop("version"))
         assert_same_bits(loaded, model(versions[-1], rows=480))
     return min(versions)
 
 
 def record_three_saves(rank, root, journal):
-    strategy = small_blocks(log_file="/dev/null", backend="buffered")
+    trainer = Trainer(root / "run", backend="buffered")
     with recording(str(root), journal) as mark:
         for version, iteration in ((1, 10), (2, 20), (3, 20)):  # the last replaces a checkpoint
-            save(root / "run", iteration, version, strategy)
+            trainer.save(iteration, version, asynchronous=version % 2)
             if rank == 0:
                 mark(version)
             dist.barrier()
@@ -99,9 +78,11 @@ def test_a_stop_after_every_file_operation(tmp_path):
 
 
 def save_forever(rank, run, first):
-    strategy = small_blocks(log_file="/dev/null")
+    trainer = Trainer(run)
     for version in itertools.count(first):
-        save(run, 1 + version // 2, version, strategy)  # every other one replaces a checkpoint
+        trainer.save(
+            1 + version // 2, version, asynchronous=version % 2
+        )  # every other one replaces a checkpoint
         if rank == 0:
             (run.parent / f"committed-{version}").touch()
 

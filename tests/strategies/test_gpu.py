@@ -48,7 +48,7 @@ def test_an_async_save_sees_other_streams_work_and_no_later_change(tmp_path):
     with torch.cuda.stream(side):
         weight.fill_(2)
     pending.wait()
-    assert strategy._resources.pool.first(1)[0].view(torch.uint8, (1,), 0).is_pinned()
+    assert strategy._checkpointer.resources.pool.first(1)[0].view(torch.uint8, (1,), 0).is_pinned()
     assert dist_checkpointing.load(whole({"w": torch.zeros(1 << 24)}), str(tmp_path))["w"].eq(1).all()
 
 

@@ -12,12 +12,12 @@ from megatron.core.dist_checkpointing.strategies.fully_parallel import FullyPara
 
 from megatron_plugin import DamagedCheckpointError, FastCkptConfig, FastLoadStrategy, save_and_time
 from megatron_plugin.errors import LoadError
-from megatron_plugin.runs.checkup import COMMON_FILE, COMMON_KEY, examine
-from megatron_plugin.stores.input_file import read_index
+from megatron_plugin.format.names import COMMON_FILE, COMMON_KEY
 from megatron_plugin.strategies import compat
-from megatron_plugin.strategies.load import load_whole
+from megatron_plugin.strategies.load import load_checked
 from tests.strategies import stock_checkpoint
 from tests.support import faults
+from tests.support.checkpoints import examine, read_index
 from tests.support.ranks import on_ranks
 from tests.support.sharded import (
     UNVALIDATED,
@@ -55,7 +55,7 @@ def test_it_loads_ours_and_stocks(tmp_path, save):
     save({**whole(state), "nested": [{3: per_rank("o", [1, 2])}], "step": 4}, tmp_path, **UNVALIDATED)
     assert_same_bits(load_like(state, tmp_path, strategy), state)
     assert strategy.nbytes > state["whole"].nbytes
-    for loader in (load, load_whole):
+    for loader in (load, load_checked):
         assert loader({"nested": [{3: per_rank("o", None)}]}, tmp_path, fast()) == {
             "nested": [{3: [1, 2]}],
             "step": 4,
@@ -100,7 +100,7 @@ def test_damage_to_the_common_state(tmp_path):
     extent = read_index(str(tmp_path)).objects.get(COMMON_KEY)
     path = tmp_path / (extent.file if extent else COMMON_FILE)
     faults.flip_bit(path, path.read_bytes().index(b"unmistakable"))
-    for loader in (load, load_whole):
+    for loader in (load, load_checked):
         with pytest.raises(DamagedCheckpointError, match="common state"):
             loader(whole(model(1)), tmp_path, fast())
 
@@ -140,7 +140,7 @@ def test_mismatches_and_strictness(tmp_path):
         load_like(model(1, rows=8), tmp_path, fast())
     with pytest.raises(KeyError, match="new"):
         load_like({"new": torch.ones(1)}, tmp_path, fast())
-    for loader in (load, load_whole):
+    for loader in (load, load_checked):
         state = whole({"big": torch.zeros(240, 120), "new": torch.ones(1)})
         loaded, missing, unexpected = loader(state, tmp_path, fast(), strict="return_all")
         assert (missing, unexpected) == ({"small", "bias"}, {"new"}) and loaded["big"].equal(model(1)["big"])

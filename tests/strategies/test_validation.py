@@ -11,7 +11,7 @@ from megatron.core.dist_checkpointing import ShardedObject, ShardedTensor
 
 from megatron_plugin import FastLoadStrategy, save_and_time
 from megatron_plugin.strategies import compat
-from megatron_plugin.strategies.load import load_whole
+from megatron_plugin.strategies.load import load_checked
 from megatron_plugin.strategies.validation import plainly_covered, rows_of
 from tests.support.sharded import model, whole
 
@@ -62,6 +62,6 @@ def test_a_load_is_validated_unless_that_is_turned_off(tmp_path):
         return {"big": ShardedTensor.from_rank_offsets("big", torch.zeros(120, 120), (0, 0, 2))}
 
     with pytest.raises(compat.CheckpointingException, match="Invalid access pattern"):
-        load_whole(half(), tmp_path, FastLoadStrategy())
-    loaded = load_whole(half(), tmp_path, FastLoadStrategy(), validate_access_integrity=False)
+        load_checked(half(), tmp_path, FastLoadStrategy())
+    loaded = load_checked(half(), tmp_path, FastLoadStrategy(), validate_access_integrity=False)
     assert loaded["big"].equal(model(1)["big"][:120])

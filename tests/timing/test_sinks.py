@@ -44,7 +44,7 @@ def test_every_sink_shows_a_delay_inside_the_save(tmp_path, capsys):
 
 
 def test_an_async_save_is_blocked_only_inside_its_calls(tmp_path):
-    timed = TimedSave(1, str(tmp_path / "1"), FastCkptConfig(), asynchronous=True)
+    timed = TimedSave(1, str(tmp_path / "1"), FastCkptConfig())
     for _ in range(2):
         with timed.blocking(), timed.blocking():
             time.sleep(0.02)

@@ -9,6 +9,7 @@ from megatron_plugin.timing.sinks import LOG_NAME
 from tests.support.records import report_save, save_record
 
 SLOW, LAGGARD = "Slow checkpoint save", "One rank keeps finishing last"
+LARGE = {"bytes": 20 << 20}
 
 
 def alerts(directory, saves):
@@ -37,12 +38,16 @@ def test_a_save_much_slower_than_the_median_alerts_once(tmp_path, field, seconds
     [([1, 1, 1, 1], 2.0, [(2, LAGGARD)]), ([1, 1, 0, 1], 2.0, []), ([1, 1, 1, 1], 1.1, [])],
 )
 def test_a_rank_that_is_far_behind_again_and_again_alerts_once(tmp_path, last, skew, expected):
-    assert alerts(tmp_path, [{"slowest_rank": rank, "rank_skew": skew} for rank in last]) == expected
+    assert alerts(tmp_path, [{"slowest_rank": rank, "rank_skew": skew, **LARGE} for rank in last]) == expected
+
+
+def test_saves_of_a_few_kilobytes_blame_no_rank(tmp_path):
+    assert alerts(tmp_path, [{"rank_skew": 3.0, "bytes": 4000}] * 9) == []
 
 
 def test_an_alert_comes_again_after_the_quiet_time(tmp_path, monkeypatch):
     monkeypatch.setattr(watch, "_QUIET_S", 0)
-    assert alerts(tmp_path, [{"rank_skew": 2.0}] * 4) == [(2, LAGGARD), (3, LAGGARD)]
+    assert alerts(tmp_path, [{"rank_skew": 2.0, **LARGE}] * 4) == [(2, LAGGARD), (3, LAGGARD)]
 
 
 def test_low_space_reaches_the_console_and_the_log_once(tmp_path, capsys):

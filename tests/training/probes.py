@@ -14,6 +14,8 @@ from functools import wraps
 from pathlib import Path
 from typing import Any
 
+from tests.support.attempts import watch_attempts
+
 Note = Callable[..., None]
 
 
@@ -27,8 +29,11 @@ def install(
     fail_write_on_rank: int | None = None,
     fail_tracker_at_save: int | None = None,
     trace_files: bool = False,
+    watch_loads: bool = False,
+    refuse_directory_renames: bool = False,
+    own_directories: bool = False,
 ) -> None:
-    from megatron.training import one_logger_utils, training
+    from megatron.training import checkpointing, one_logger_utils, training
 
     # One file for all ranks, so that the order of its lines is the order of events.
     descriptor = os.open(notes, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
@@ -51,6 +56,13 @@ def install(
         _fail_tracker_at_save(fail_tracker_at_save)
     if trace_files:
         _trace_files(note)
+    if watch_loads:
+        watch_attempts(checkpointing, "_load_base_checkpoint", lambda alive: note("attempt", alive=alive))
+    if refuse_directory_renames:
+        _before(os, "rename", lambda source, _: os.path.isdir(source) and _unsupported())
+    if own_directories:
+        os.mkdir(own := notes.parent / f"disk{rank}")
+        os.chdir(own)
 
 
 def identity(status: os.stat_result) -> list[int]:
@@ -75,6 +87,10 @@ def _sigterm() -> None:
 
 def _no_space(*_: object) -> None:
     raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+
+def _unsupported() -> None:
+    raise OSError(errno.ENOSYS, os.strerror(errno.ENOSYS))
 
 
 def _nvrx_seems_installed() -> bool:

@@ -29,7 +29,10 @@ def test_all_of_megatrons_other_files_are_there(fast_run: Run, stock_run: Run) -
         paths = (path for path in run.checkpoints.rglob("*") if path.suffix != ".distcp")
         return {path.relative_to(run.checkpoints) for path in paths}
 
-    assert other_files(fast_run) == other_files(stock_run) | {Path("fast_ckpt_log.jsonl")}
+    assert other_files(fast_run) == other_files(stock_run) | {
+        Path("fast_ckpt_log.jsonl"),
+        Path("fast_ckpt_lineage.json"),
+    }
     assert fast_run.tracked_step == 7
 
 

@@ -98,7 +98,9 @@ class Megatron(PlainDcp):
     def loaders(self) -> dict[str, Callable[[State, str], Action]]:
         def as_the_flag(state: State, directory: str) -> Action:
             sharded = self.sharded(state)
-            return lambda: self._load.load_whole(sharded, directory, self._load.FastLoadStrategy(self.config))
+            return lambda: self._load.load_checked(
+                sharded, directory, self._load.FastLoadStrategy(self.config)
+            )
 
         def strategy_alone(state: State, directory: str) -> Action:
             sharded, strategy = self.sharded(state), self._load.FastLoadStrategy(self.config)

@@ -13,10 +13,11 @@ import torch
 
 from ...config import FastCkptConfig
 from ...engine.resources import IoResources
-from ...engine.write_job import WriteJob
+from ...engine.write_job import write_now
 from ...errors import describe
 from ...format.container import tensor_frame
 from ...stores import files
+from ...stores.posix import PosixStore
 
 SHARD_BYTES = 4 << 20
 _DISTINCT_SHARDS = 16
@@ -56,17 +57,17 @@ def _prepare(
     config: FastCkptConfig, nbytes: int, directory: str, rank: int
 ) -> tuple[Callable[[], float], list[str]]:
     """Does what a job's later saves find done: the plan, the threads and the blocks' pages."""
-    resources = IoResources(config)
-    target = resources.target(directory)
+    resources, store = IoResources(config), PosixStore(directory)
+    target = resources.target(store)
     sources = [_shard(number % _DISTINCT_SHARDS) for number in range(nbytes // SHARD_BYTES)]
     layout = resources.lay_out([tensor_frame(torch.uint8, (SHARD_BYTES,))] * len(sources), target)
     for slot in resources.ring(resources.workers(target.storage), len(layout.blocks), pinned=False):
         slot.touch()
-    paths = [os.path.join(directory, f"{rank}_{file}") for file in range(len(layout.file_sizes))]
+    names = [f"{rank}_{file}" for file in range(len(layout.file_sizes))]
 
     def write() -> float:
         started = time.perf_counter()
-        WriteJob(resources, target, layout, sources, paths).run()
+        write_now(resources, layout, sources, store, target, names)
         return time.perf_counter() - started
 
-    return write, paths
+    return write, list(map(store.path_of, names))

@@ -13,6 +13,7 @@ from ...config import FastCkptConfig
 from ...engine import budget
 from ...errors import FastCkptError
 from ...stores import filesystems
+from ...stores.base import Storage
 from ...timing.record import format_bytes
 from .rank import SHARD_BYTES, serve
 from .search import DEFAULT, OutOfTime, Settings
@@ -29,7 +30,7 @@ class StorageTrials:
         self._automatic = filesystems.choose(directory, "auto")
 
     def backends(self) -> list[str]:
-        if self._automatic.storage is filesystems.Storage.UNKNOWN:
+        if self._automatic.storage is Storage.UNKNOWN:
             return ["buffered"]  # such storage may accept a write out of order and lose it
         return sorted({"buffered", filesystems.choose(self._directory, "direct").backend})
 

@@ -3,7 +3,6 @@
 import collections
 import contextlib
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -11,10 +10,9 @@ from zlib_ng.zlib_ng import crc32
 
 from ..errors import DamagedCheckpointError
 from ..format import unpickle
-from ..format.archive import compare_crc
+from ..format.archive import Archive, compare_crc
 from ..format.container import STORAGE_CLASSES
-from ..runs.checkup import Checkup, Problem
-from ..stores.input_file import InputFile
+from ..stores.base import Input
 
 _MAX_PICKLE_BYTES = 256 << 20
 _MAX_NAME_LENGTH = 1000
@@ -40,13 +38,12 @@ class _Anything:
     __call__ = __setstate__ = __setitem__ = append = extend = add = _ignore
 
 
-def file_tensors(path: Path) -> dict[str, FileTensor]:
+def file_tensors(file: Input, archive: Archive) -> dict[str, FileTensor]:
     """Those inside dicts, lists and tuples, by dotted name. A malformed pickle may raise anything."""
-    with contextlib.closing(InputFile(str(path.parent), path.name)) as file:
-        recipe = file.archive(0, file.size).records["data.pkl"]
-        if recipe.nbytes > _MAX_PICKLE_BYTES:
-            raise ValueError(f"its pickle has {recipe.nbytes} bytes")
-        content = bytes(file.read(recipe.offset, recipe.nbytes))
+    recipe = archive.records["data.pkl"]
+    if recipe.nbytes > _MAX_PICKLE_BYTES:
+        raise ValueError(f"its pickle has {recipe.nbytes} bytes")
+    content = bytes(file.read(recipe.offset, recipe.nbytes))
     unpickle.check_bounds(content)
     tensors, seen = {}, set()
     pending: list[tuple[str, Any]] = [("", unpickle.load(content, _stand_in))]
@@ -62,34 +59,30 @@ def file_tensors(path: Path) -> dict[str, FileTensor]:
     return tensors
 
 
-def check_values(path: Path, progress: Callable[[int, int], None]) -> Checkup:
-    """Compare each member with its CRC, and name the tensors in those that differ."""
+def damaged_values(
+    file: Input, archive: Archive, progress: Callable[[int, int], None]
+) -> list[tuple[str, str]]:
+    """Compare each member with its CRC. Names the tensors in those that differ, each with the reason."""
     damaged = {}
-    with contextlib.closing(InputFile(str(path.parent), path.name)) as file:
-        archive = file.archive(0, file.size)
-        if not archive.has_crcs:
-            return Checkup(unchecked=1)
-        for member, (offset, nbytes, expected) in archive.records.items():
-            try:
-                crc, end = 0, offset + nbytes
-                for start in range(offset, end, _READ_BYTES):
-                    progress(start, file.size)
-                    crc = crc32(file.read(start, min(_READ_BYTES, end - start)), crc)
-                compare_crc(crc, expected)
-            except DamagedCheckpointError as error:
-                damaged[member] = str(error)
+    for member, (offset, nbytes, expected) in archive.records.items():
+        try:
+            crc, end = 0, offset + nbytes
+            for start in range(offset, end, _READ_BYTES):
+                progress(start, file.size)
+                crc = crc32(file.read(start, min(_READ_BYTES, end - start)), crc)
+            compare_crc(crc, expected)
+        except DamagedCheckpointError as error:
+            damaged[member] = str(error)
     names = collections.defaultdict(list)
     if damaged and "data.pkl" not in damaged:
         with contextlib.suppress(Exception):  # the member's own name will do
-            for name, tensor in file_tensors(path).items():
+            for name, tensor in file_tensors(file, archive).items():
                 names[tensor.member].append(name)
-    return Checkup(
-        problems=[
-            Problem(path.name, name or member, reason)
-            for member, reason in damaged.items()
-            for name in sorted(names[member]) or [member]
-        ]
-    )
+    return [
+        (name or member, reason)
+        for member, reason in damaged.items()
+        for name in sorted(names[member]) or [member]
+    ]
 
 
 def _tensor(storage: Any, shape: Any, dtype: object = None) -> FileTensor:

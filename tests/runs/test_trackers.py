@@ -10,7 +10,10 @@ import torch.distributed.checkpoint as dcp
 from megatron_plugin import DamagedCheckpointError, FastWriter
 from megatron_plugin.errors import LoadError
 from megatron_plugin.format.trackers import STATE_TRACKER, TEXT_TRACKER, Position
-from megatron_plugin.training import resume
+from megatron_plugin.runs import choice as choosing
+from megatron_plugin.runs.catalog import Catalog
+from megatron_plugin.runs.namings import MegatronNaming
+from megatron_plugin.stores.posix import PosixStore
 from tests.support import faults
 
 
@@ -24,7 +27,8 @@ def run(tmp_path):
 
 
 def choose(run, fallback=True):
-    return resume.choose(str(run), trackers=(STATE_TRACKER, TEXT_TRACKER), rejected={}, fallback=fallback)
+    wish = choosing.Wish(no_fallback=None if fallback else choosing.FALLBACK_OFF)
+    return choosing.choose(Catalog(PosixStore(run), MegatronNaming()), wish, {})
 
 
 @pytest.mark.parametrize(
@@ -33,13 +37,13 @@ def choose(run, fallback=True):
 def test_an_edited_text_tracker_is_read_as_meant(run, text):
     (run / STATE_TRACKER).unlink()
     (run / TEXT_TRACKER).write_bytes(text)
-    assert choose(run) == resume.Choice(Position(6), [])
+    assert choose(run) == choosing.Choice("iter_0000006", str(run / "iter_0000006"))
 
 
 def test_a_disagreement_is_reported_with_the_winner(run):
     (run / TEXT_TRACKER).write_text("6")
     choice = choose(run)
-    assert choice.position == Position(9)
+    assert choice.name == "iter_0000009"
     assert "iter_0000006" in choice.notes[0] and f"{STATE_TRACKER} wins" in choice.notes[0]
 
 
@@ -48,7 +52,7 @@ def test_an_empty_tracker(run, emptied):
     for name in emptied:
         (run / name).write_bytes(b"")
     choice = choose(run)
-    assert choice.position == Position(9) and "it is empty" in choice.notes[0]
+    assert choice.name == "iter_0000009" and "it is empty" in choice.notes[0]
 
 
 @pytest.mark.parametrize("damage", ["missing", "no metadata", "short file"])
@@ -61,7 +65,7 @@ def test_the_named_directory_is_not_whole(run, damage):
     else:
         (newest / faults.data_files(newest)[0]).write_bytes(b"PK")
     choice = choose(run)
-    assert choice.position == Position(6) and choice.fell_back and "iter_0000009" in choice.notes[0]
+    assert choice.name == "iter_0000006" and choice.fell_back and "iter_0000009" in choice.notes[0]
     with pytest.raises(DamagedCheckpointError, match="Fallback is off"):
         choose(run, fallback=False)
 
@@ -80,5 +84,5 @@ def test_a_passing_io_error_is_not_damage(run):
 
 def test_a_directory_that_cannot_be_listed_is_not_missing(run):
     newest = {"where": lambda path: path.endswith("iter_0000009")}
-    with faults.failing("listdir", errno.ESTALE, **newest), pytest.raises(LoadError, match="ESTALE"):
+    with faults.failing("scandir", errno.ESTALE, **newest), pytest.raises(LoadError, match="ESTALE"):
         choose(run)

@@ -1,0 +1,263 @@
+"""One rank's image of its state, as sealed blocks that several stores can read."""
+
+import collections
+import itertools
+import threading
+import time
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, Protocol
+
+import torch
+
+from ..format.layout import Block, Layout
+from ..torch_private import copy_all
+from .blocks import Copier, Sealer
+from .resources import IoResources
+from .staging import Slot
+from .workers import Workers
+
+
+class SharedBlock:
+    """A block in its slot, which is refilled when the last of its readers has called `release`."""
+
+    def __init__(self, block: Block, slot: Slot, readers: int, seal: Callable[[Block, Slot], None]) -> None:
+        self.block = block
+        self._slot, self._readers = slot, readers
+        self._seal: Callable[[Block, Slot], None] | None = seal
+        self._sealing, self._counting = threading.Lock(), threading.Lock()
+
+    def content(self) -> memoryview:
+        """The finished bytes. The first reader to ask does the work, so each must ask in order."""
+        with self._sealing:
+            if self._seal:
+                self._seal(self.block, self._slot)
+                self._seal = None
+        return self._slot.memory[: self.block.length]
+
+    def release(self) -> None:
+        with self._counting:
+            self._readers -= 1
+            if not self._readers:
+                self._slot.lock.release()
+
+
+class Reader(Protocol):
+    def take(self, shared: SharedBlock) -> None:
+        """Gets every block in order, and must release each, also after a failure."""
+
+    def fail(self, error: BaseException) -> None: ...
+
+
+class _Copy(NamedTuple):
+    block: Block
+    slot: Slot
+    wait_until_landed: Callable[[], None]
+
+
+class Snapshot:
+    """Streams `sources`, one tensor per frame of `layout`, through `slots`. The calling thread copies.
+
+    Add the readers, then call `advance` until `complete`. The sources may change once `tensors_are_free`.
+    """
+
+    # Device copies that run ahead of the one that is being waited for.
+    _copies_ahead = 4
+    _beside_training = False
+
+    def __init__(
+        self, resources: IoResources, layout: Layout, sources: Sequence[torch.Tensor], slots: list[Slot]
+    ) -> None:
+        self.layout = layout
+        self.wait_s = self.stage_s = 0.0
+        self.moved_at = time.monotonic()
+        self._resources, self._slots = resources, slots
+        self._pool = resources.pool  # keeps the slots pinned
+        self._copier: Copier | None = Copier(layout, sources)
+        self._sealer = Sealer(layout, beside_training=self._beside_training)
+        self._readers: list[Reader] = []
+        self._readers_lock = threading.Lock()
+        self._next = 0
+        self._copying: collections.deque[_Copy] = collections.deque()
+        resources.device.synchronize()
+
+    @property
+    def complete(self) -> bool:
+        """Whether the readers have been given every block."""
+        return self._next == len(self.layout.blocks) and not self._copying
+
+    @property
+    def tensors_are_free(self) -> bool:
+        return self.complete
+
+    @property
+    def crcs(self) -> list[int]:
+        """Each payload's CRC-32, once a reader has read all blocks."""
+        return self._sealer.crcs
+
+    def add_reader(self, reader: Reader) -> None:
+        self._readers.append(reader)
+
+    def drop_reader(self, reader: Reader) -> None:
+        """The others go on. Without any, the snapshot stops."""
+        with self._readers_lock:
+            self._readers = [other for other in self._readers if other is not reader]
+        if not self._readers:
+            self._sealer.cancel()
+
+    def advance(self, seconds: float) -> None:
+        """Fill blocks for about `seconds` at most. A failure goes to the readers."""
+        try:
+            with torch.no_grad():
+                self._fill_until(time.monotonic() + seconds)
+        except BaseException as error:
+            self._fail(error)
+            if not isinstance(error, Exception):
+                raise
+
+    def close_if_unread(self) -> None:
+        """Give back the slots and the sources. For the calling thread, as it waits for the device."""
+        if self._readers:
+            return
+        while self._copying:
+            copy = self._copying.popleft()
+            try:
+                copy.wait_until_landed()
+            except RuntimeError:  # a dead device copies nothing more
+                pass
+            finally:
+                copy.slot.lock.release()
+        self._copier, self._slots = None, []
+
+    def _fill_until(self, deadline: float) -> None:
+        blocks = self.layout.blocks
+        while self._next < len(blocks) and self._readers:
+            # A block always gets the same slot, which keeps its views.
+            block, slot = blocks[self._next], self._slots[self._next % len(self._slots)]
+            if not slot.lock.acquire(blocking=False) and not self._wait_for(slot, deadline):
+                return
+            self._next += 1
+            self._fill(block, slot)
+            self.moved_at = time.monotonic()
+            if self.moved_at > deadline and self._next < len(blocks):
+                return
+        if self._readers:
+            self._hand_over(keep=0)
+            self._slots = []
+            if self.tensors_are_free:
+                self._copier = None
+
+    def _wait_for(self, slot: Slot, deadline: float) -> bool:
+        self._hand_over(keep=0)  # the slot may be one of these
+        return slot.lock.acquire(timeout=max(0.0, deadline - time.monotonic()))
+
+    def _fill(self, block: Block, slot: Slot) -> None:
+        assert self._copier
+        started = time.monotonic()
+        try:
+            landed = self._resources.device.copy(*self._copier.pairs(block, slot))
+        except BaseException:
+            self._resources.release()  # some copies may still land in this slot
+            slot.lock.release()
+            raise
+        self._copying.append(_Copy(block, slot, landed))
+        self.stage_s += time.monotonic() - started
+        self._hand_over(keep=self._copies_ahead)
+
+    def _hand_over(self, keep: int) -> None:
+        """Give the oldest blocks to the readers, each only after its copies have landed."""
+        started = time.monotonic()
+        landing = list(itertools.islice(self._copying, max(0, len(self._copying) - keep)))
+        for copy in landing:
+            copy.wait_until_landed()
+        if landing:
+            self.stage_s += time.monotonic() - started
+        for copy in landing:
+            self._copying.popleft()
+            self._share(copy.block, copy.slot)
+
+    def _share(self, block: Block, slot: Slot) -> None:
+        readers = self._readers
+        if not readers:
+            slot.lock.release()
+        shared = SharedBlock(block, slot, len(readers), self._seal)
+        for reader in readers:
+            reader.take(shared)
+
+    def _seal(self, block: Block, slot: Slot) -> None:
+        """Runs on a reader's thread."""
+        self._sealer.seal(block, slot.memory)
+
+    def _fail(self, error: BaseException) -> None:
+        for reader in self._readers:
+            reader.fail(error)
+
+
+class HostSnapshot(Snapshot):
+    """For plain CPU tensors, which the readers' threads copy, several at once."""
+
+    def __init__(
+        self,
+        resources: IoResources,
+        layout: Layout,
+        sources: Sequence[torch.Tensor],
+        slots: list[Slot],
+        threads: int,
+    ) -> None:
+        super().__init__(resources, layout, sources, slots)
+        self._threads, self._uncopied = threads, len(layout.blocks)
+        self._counting = threading.Lock()
+
+    @property
+    def tensors_are_free(self) -> bool:
+        return not self._uncopied
+
+    def _fill(self, block: Block, slot: Slot) -> None:
+        self._share(block, slot)
+
+    def _seal(self, block: Block, slot: Slot) -> None:
+        started = time.monotonic()
+        try:
+            assert self._copier
+            copy_all(*self._copier.pairs(block, slot))
+        except BaseException as error:
+            self._fail(error)
+            raise
+        with self._counting:
+            self.stage_s += (time.monotonic() - started) / self._threads
+            self._uncopied -= 1
+            if not self._uncopied:
+                self._copier = None
+        super()._seal(block, slot)
+
+
+class FullSnapshot(Snapshot):
+    """Has a slot for every block, as far as `staging_limit` allows, so that training can go on."""
+
+    _beside_training = True
+
+    def __init__(self, resources: IoResources, layout: Layout, sources: Sequence[torch.Tensor]) -> None:
+        slots = resources.slots(len(layout.blocks), pinned=not all(map(resources.device.is_host, sources)))
+        super().__init__(resources, layout, sources, slots)
+        if len(slots) == len(layout.blocks):
+            # Readers would compete with the copy for CPUs and memory, and so lengthen the stall.
+            self._copies_ahead = len(slots)
+
+    def _wait_for(self, slot: Slot, deadline: float) -> bool:
+        if len(self._slots) < len(self.layout.blocks):
+            self._hand_over(keep=0)
+        started = time.monotonic()
+        acquired = slot.lock.acquire(timeout=max(0.0, deadline - started))
+        if self._next < len(self._slots):  # an earlier save has it
+            self.wait_s += time.monotonic() - started
+        return acquired
+
+
+def streaming_snapshot(
+    resources: IoResources, layout: Layout, sources: Sequence[torch.Tensor], workers: Workers
+) -> Snapshot:
+    """For a caller that waits for the write, and so needs only the few slots that keep `workers` busy."""
+    on_device = not all(map(resources.device.is_host, sources))
+    slots = resources.ring(workers, len(layout.blocks), pinned=on_device)
+    if on_device or not set(map(type, sources)) <= {torch.Tensor, torch.nn.Parameter}:
+        return Snapshot(resources, layout, sources, slots)
+    return HostSnapshot(resources, layout, sources, slots, workers.threads.writers)

@@ -1,0 +1,145 @@
+"""Deletes the old checkpoints of a job's own line, once a newer one is committed."""
+
+import atexit
+import concurrent.futures
+import functools
+import threading
+from concurrent.futures import Future
+
+from ..errors import LoadError, describe
+from ..format.metadata import METADATA
+from ..format.names import COMMON_FILE, FORMAT_FILE
+from ..notices import warn, warn_once
+from ..threads import in_thread
+from .catalog import Catalog, View, series_of
+from .checkup import Checkup
+from .kinds import holds_shards
+
+
+class Retention:
+    """Runs `prune` in the background, one at a time."""
+
+    def __init__(self, timeout: float) -> None:
+        self._timeout = timeout
+        self._one_at_a_time = threading.Lock()
+        self._running: list[Future[None]] = []
+
+    def start(self, catalog: Catalog, keep: int, *, series: str = "", spare_every: int | None = None) -> None:
+        catalog = catalog.without_timeout()
+
+        def run() -> None:
+            with self._one_at_a_time:
+                try:
+                    prune(catalog, keep, series=series, spare_every=spare_every)
+                except Exception as error:
+                    warn(f"could not delete old checkpoints in {catalog.run.path}: {describe(error)}")
+
+        if not self._running:
+            atexit.register(self.wait)
+        self._running = [*(task for task in self._running if not task.done()), in_thread(run)]
+
+    def wait(self) -> None:
+        if concurrent.futures.wait(self._running, self._timeout).not_done:
+            warn("deleting old checkpoints has not ended within the timeout; a later save goes on with it")
+
+
+def prune(catalog: Catalog, keep: int, *, series: str = "", spare_every: int | None = None) -> None:
+    """Keep `keep` that a resume would take, and those whose step is a multiple of `spare_every`.
+
+    Damaged and abandoned checkpoints, and links, neither count nor go. Killed saves go.
+    """
+    store, view = catalog.series[series], catalog.view()
+    entries = store.entries() or {}
+    for name in _Surplus(catalog, view, keep, series, spare_every).names():
+        inner = catalog.place(name)[1]
+        if inner not in entries or entries[inner].is_link:
+            continue
+        try:
+            with catalog.run.locked():
+                if _is_unchanged(catalog, name, view):
+                    store.retire(inner)
+        except (OSError, LoadError) as error:
+            warn_once(f"could not delete {catalog.path(name)}: {describe(error)}")
+    for failure in store.reclaim():
+        warn_once(f"could not delete an old checkpoint: {describe(failure)}")
+
+
+def _is_unchanged(catalog: Catalog, name: str, before: View) -> bool:
+    """Another job may have committed under this name meanwhile."""
+    then, now = before.lineage.nodes[name], catalog.recorded().nodes.get(name)
+    if now and (now.fingerprint, now.committed, now.damage) != (then.fingerprint, then.committed, None):
+        return False
+    named = catalog.tracked(series_of(name)).named.values()
+    return catalog.fingerprint(name) in (then.fingerprint, None) and name not in named
+
+
+class _Surplus:
+    def __init__(self, catalog: Catalog, view: View, keep: int, series: str, spare_every: int | None) -> None:
+        self._catalog, self._view, self._nodes = catalog, view, view.lineage.nodes
+        self._keep, self._series, self._spare_every = keep, series, spare_every
+        self._checkup = functools.cache(self._examine)
+
+    def names(self) -> list[str]:
+        own = self._line(self._catalog.own_head(self._view))
+        if not (kept := self._needed(own)):
+            return []
+        # A resume follows the trackers, or without them the head, and another job may have moved either.
+        trackers = [self._catalog.tracked(series).named for series in self._catalog.series]
+        starts = {self._view.lineage.head, *(name for named in trackers for name in named.values())}
+        starts -= set(self._view.line(self._catalog.own_head(self._view))) - set(own)  # the other series
+        needed = {*kept, *(name for start in starts for name in self._needed(self._line(start)))}
+        older = own[own.index(kept[-1]) + 1 :] if len(kept) == self._keep else []
+        surplus = [name for name in older if not self._is_spared(name) and self._may_go(name)]
+        others = sorted(self._view.present - {*surplus, *kept})
+        killed = [name for name in others if self._was_killed(name, newest=kept[0], oldest=kept[-1])]
+        return [name for name in (*reversed(surplus), *killed) if name not in needed]
+
+    def _line(self, start: str | None) -> list[str]:
+        return [name for name in self._view.line(start) if series_of(name) == self._series]
+
+    def _needed(self, line: list[str]) -> list[str]:
+        needed: list[str] = []
+        for name in line:
+            if len(needed) < self._keep and not (needed and self._is_spared(name)) and self._is_whole(name):
+                needed.append(name)
+        return needed
+
+    def _is_spared(self, name: str) -> bool:
+        return bool(self._spare_every) and (self._nodes[name].step or 0) % (self._spare_every or 1) == 0
+
+    def _is_whole(self, name: str) -> bool:
+        checkup = None if self._nodes[name].damage else self._checkup(name)
+        return checkup is not None and not checkup.flaw()
+
+    def _may_go(self, name: str) -> bool:
+        """Damage is evidence, and stays. A deletion that was cut off leaves no `.metadata`."""
+        checkup = None if self._nodes[name].damage else self._checkup(name)
+        return checkup is not None and (not checkup.flaw() or _is_only_leftovers(checkup))
+
+    def _was_killed(self, name: str, *, newest: str, oldest: str) -> bool:
+        node = self._nodes[name]
+        if series_of(name) != self._series or node.committed or node.damage:
+            return False
+        # A later step may still be being written. Shards that did reach their commit get the usual time.
+        if self._view.order(name) >= self._view.order(oldest if node.fingerprint else newest):
+            return False
+        if node.fingerprint and self._is_spared(name):
+            return False
+        checkup = self._checkup(name)
+        return checkup is not None and bool(checkup.late_files_missing or _is_only_leftovers(checkup))
+
+    def _examine(self, name: str) -> Checkup | None:
+        try:
+            return self._catalog.examine(name)
+        except LoadError as error:
+            warn_once(f"{self._catalog.path(name)} is neither counted nor deleted: {error}")
+            return None
+
+
+def _is_only_leftovers(checkup: Checkup) -> bool:
+    """A directory with other things in it, such as an export, is somebody's own."""
+    names = checkup.found.names
+    ours = holds_shards(names) or all(
+        name in (COMMON_FILE, FORMAT_FILE) or "fast-ckpt" in name for name in names
+    )
+    return checkup.looks_unfinished and METADATA not in names and ours

@@ -1,0 +1,91 @@
+"""A job's hold on a run that has trackers, as Megatron-LM's and Bridge's do."""
+
+import os
+from dataclasses import dataclass
+
+from ..config import FastCkptConfig
+from ..errors import ConfigError
+from ..format.trackers import Position
+from ..paths import Location
+from ..stores import store_at
+from .catalog import NON_PERSISTENT, Catalog, series_of
+from .choice import FALLBACK_OFF, NAMED, Choice, Wish
+from .namings import MegatronNaming
+from .retention import Retention
+
+# Formats whose checkpoints can be checked, which retention needs.
+_CHECKABLE_FORMATS = ("torch_dist", "torch", "torch_dcp", "fsdp_dtensor")
+
+
+@dataclass(frozen=True)
+class RunOptions:
+    """The framework's own options."""
+
+    directory: Location | None
+    naming: MegatronNaming
+    has_non_persistent: bool = False
+    non_persistent_directory: Location | None = None  # by default inside `directory`
+    retain_interval: int | None = None
+    format: str = "torch_dist"
+
+    def catalog(self, timeout: float) -> Catalog | None:
+        """None without a directory, and for a URL."""
+        run = store_at(self.directory, timeout) if self.directory else None
+        if not run:
+            return None
+        elsewhere = self.non_persistent_directory
+        second = store_at(elsewhere, timeout) if elsewhere else run.child(NON_PERSISTENT)
+        return Catalog(run, self.naming, second if self.has_non_persistent else None)
+
+
+class TrackedRun:
+    """The run that a job saves to. Only the first rank records and deletes."""
+
+    def __init__(self, options: RunOptions, config: FastCkptConfig) -> None:
+        self.catalog = options.catalog(config.timeout)
+        self.writes_shards = config.backend != "stock" and options.format == "torch_dist"
+        self._options, self._keep = options, config.keep
+        self._retention = Retention(config.timeout)
+        if config.keep and options.directory and not self.catalog:
+            raise ConfigError(f"keep={config.keep} can't work in {options.directory}, which is a URL")
+        if config.keep and options.format not in _CHECKABLE_FORMATS:
+            raise ConfigError(f"keep={config.keep} can't work with the format {options.format}")
+
+    def record(self, path: str) -> None:
+        """Call it once the checkpoint is durable, and before a tracker names it."""
+        if self.catalog and (name := self.catalog.name_of(path)):
+            self.catalog.record(name)
+
+    def after_commit(self, path: str) -> None:
+        if self._keep and self.catalog and (name := self.catalog.name_of(path)) and not series_of(name):
+            self._retention.start(self.catalog, self._keep, spare_every=self._options.retain_interval)
+
+    def clean_up(self, directory: str, keep: int, *, wait: bool) -> bool:
+        """Stands in for the framework's clean-up, which goes by number. False if `directory` is not ours."""
+        if not self.catalog or (name := self.catalog.name_of(os.path.join(directory, "any"))) is None:
+            return False
+        self._retention.start(self.catalog, max(1, keep), series=series_of(name))
+        if wait:
+            self._retention.wait()
+        return True
+
+    def may_delete(self, path: str) -> bool:
+        """Whether the framework may delete a checkpoint that the one being saved follows."""
+        if not self.catalog or not (name := self.catalog.name_of(path)):
+            return True
+        view = self.catalog.view(compare=False)
+        return name in view.line(self.catalog.own_head(view)) and not view.lineage.nodes[name].damage
+
+
+def wish_for(step: int | None, *, resumes: bool, config: FastCkptConfig) -> Wish:
+    """Only a run's own resume falls back: fine-tuning from other weights would go unnoticed."""
+    no_fallback = NAMED if step is not None or not resumes else None if config.fallback else FALLBACK_OFF
+    return Wish(None if step is None else Position(step).name, no_fallback, continues=resumes)
+
+
+def position_in(series: str, choice: Choice) -> tuple[int, bool]:
+    """The iteration and the `release` flag to give a framework that asks one directory's trackers."""
+    if not choice.name or series_of(choice.name) != series:
+        return -1, False
+    name = os.path.basename(choice.name)
+    return (0, True) if name == "release" else (int(name.removeprefix("iter_")), False)

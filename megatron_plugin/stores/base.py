@@ -1,0 +1,162 @@
+"""What a store promises. tests/stores/test_contract.py holds every kind to it."""
+
+import enum
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Hashable, Mapping
+from contextlib import AbstractContextManager
+from typing import NamedTuple, Protocol
+
+from ..format.archive import Archive
+
+
+class Storage(enum.Enum):
+    LOCAL = enum.auto()
+    NETWORK = enum.auto()
+    MEMORY = enum.auto()
+    UNKNOWN = enum.auto()  # FUSE too: it may accept a write out of order and lose it
+
+
+class Target(NamedTuple):
+    """How a store wants to be written."""
+
+    backend: str  # direct or buffered
+    storage: Storage
+
+    @property
+    def in_order(self) -> bool:
+        return self.backend != "direct"
+
+
+class Entry(NamedTuple):
+    is_directory: bool
+    is_link: bool
+
+
+class Output(Protocol):
+    """A new file. Threads may write to it at once, unless the target wants its blocks in order."""
+
+    def write(self, content: bytes | memoryview, offset: int) -> None: ...
+
+    def finish(self) -> None:
+        """Make it durable."""
+
+    def abandon(self) -> None: ...
+
+
+class Input(Protocol):
+    size: int
+
+    def check_holds(self, offset: int, length: int) -> None: ...
+
+    def read(self, offset: int, count: int) -> memoryview: ...
+
+    def read_block(self, memory: memoryview, offset: int, count: int) -> memoryview:
+        """Read into page-aligned `memory`, which needs two pages to spare."""
+
+    def archive(self, offset: int, length: int) -> Archive: ...
+
+    def close(self) -> None: ...
+
+
+class Commit(Protocol):
+    """Turns durable data files into a checkpoint, in one step."""
+
+    def stage(self) -> None:
+        """Prepare. May run while the data is being written."""
+
+    def publish(self) -> None:
+        """Commit, or raise with the earlier checkpoint whole. Then remove what other saves left."""
+
+    def discard(self) -> None:
+        """Undo `stage`."""
+
+
+class Store(ABC):
+    """One directory. A name is relative to it.
+
+    When reading, a missing or short file is `DamagedCheckpointError`, and any other failure `LoadError`.
+    When writing, a failure is `OSError`. A call that gets no answer fails after `timeout`, but for those
+    of `Output`, `Input` and `Commit`, whose threads are watched by whoever drives them.
+    """
+
+    path: str
+    timeout: float | None
+
+    def path_of(self, name: str) -> str:
+        return os.path.join(self.path, name)
+
+    @abstractmethod
+    def child(self, name: str) -> "Store": ...
+
+    @abstractmethod
+    def identity(self) -> str:
+        """The same under every path that leads here."""
+
+    @abstractmethod
+    def storage(self) -> Storage: ...
+
+    @abstractmethod
+    def entries(self) -> dict[str, Entry] | None:
+        """None if there is no such directory."""
+
+    @abstractmethod
+    def exists(self, name: str) -> bool: ...
+
+    @abstractmethod
+    def size(self, name: str) -> int: ...
+
+    @abstractmethod
+    def read(self, name: str, limit: int, *, tail: bool = False) -> bytes:
+        """The first `limit` bytes at most, or the last."""
+
+    @abstractmethod
+    def open(self, name: str, *, uncached: bool = False) -> Input: ...
+
+    @abstractmethod
+    def make(self) -> Hashable:
+        """Create the directory if need be. Stores that return the same value take the same `target`."""
+
+    @abstractmethod
+    def target(self, backend: str) -> Target:
+        """What the `backend` setting comes to here. May write to find out."""
+
+    @abstractmethod
+    def create(self, name: str, size: int, target: Target) -> Output: ...
+
+    @abstractmethod
+    def commit(
+        self, contents: Mapping[str, bytes | None], data_files: Collection[str], own_files: Collection[str]
+    ) -> Commit:
+        """`contents` has `.metadata` and its companions, with None for one that must not exist.
+
+        `data_files` are all ranks' files, and `own_files` those among them that this process writes.
+        """
+
+    @abstractmethod
+    def write(self, name: str, content: bytes) -> None:
+        """Durably. After a crash at any instant, the file has its old content or the new."""
+
+    @abstractmethod
+    def rename(self, name: str, new_name: str) -> None:
+        """Make a file durable under its new name."""
+
+    @abstractmethod
+    def sync(self) -> None:
+        """Make durable what other code wrote here."""
+
+    @abstractmethod
+    def locked(self) -> AbstractContextManager[None]:
+        """Keeps other jobs out for a moment. A holder that is killed blocks nobody."""
+
+    @abstractmethod
+    def remove(self, name: str) -> None:
+        """Best effort, for a file that nothing refers to."""
+
+    @abstractmethod
+    def retire(self, name: str) -> None:
+        """Quickly end a checkpoint's existence, so that a crash leaves nothing that looks whole."""
+
+    @abstractmethod
+    def reclaim(self) -> list[OSError]:
+        """Free the space of all that was retired here. Returns what went wrong."""

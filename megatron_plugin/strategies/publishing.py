@@ -1,0 +1,168 @@
+"""Makes what Megatron-LM's and Bridge's `save_checkpoint` write after the shards atomic and durable.
+
+Both write their trackers in place and never sync. Here each file is written aside and renamed, and a
+tracker only once all that it names is on storage and in the run's lineage.
+"""
+
+import contextlib
+import io
+import os
+import shutil
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from ..errors import DamagedCheckpointError, FastCkptError
+from ..format import tensors
+from ..format.names import TRAIN_STATE
+from ..format.trackers import MAX_TRACKER_BYTES, STATE_TRACKER, TEXT_TRACKER
+from ..notices import warn_once
+from ..rebind import Overlay
+from ..runs.catalog import read_tracker
+from ..runs.tracked_run import TrackedRun
+from ..stores import Store, store_at
+from ..stores.files import temporary_name
+from ..timing.timed_save import TimedSave
+
+
+class Publishing:
+    """Serves one call of `save_checkpoint`, whose globals are `names`, and the finalizers that it defines."""
+
+    def __init__(self, timed: TimedSave, run: TrackedRun, names: dict[str, Any]) -> None:
+        self._timed, self._run, self._names = timed, run, names
+        self._checkpoint: Store | None = None  # stays None for a URL
+        self._is_named = self._is_recorded = self._others_wait = False
+        self._run_config: tuple[str, str] | None = None  # its temporary name and its real one
+
+    def replacements(self) -> dict[str, Any]:
+        """For the globals of `save_checkpoint`."""
+        names, distributed = self._names, Overlay(torch.distributed, barrier=self._barrier)
+        replaced: dict[str, Any] = {
+            "torch": Overlay(torch, save=self._torch_save, distributed=distributed),
+            "shutil": Overlay(shutil, copy=self._copy),
+            "open": self._opener(open),
+            "get_checkpoint_name": self._checkpoint_name,
+            "ensure_directory_exists": self._make_directory,
+            "cleanup_old_non_persistent_checkpoint": self._clean_up,
+        }
+        if msc := names.get("MultiStorageClientFeature"):  # it would write a local tracker in place
+            replaced["MultiStorageClientFeature"] = Overlay(
+                msc, is_enabled=lambda: msc.is_enabled() and not self._checkpoint
+            )
+        if maybe_msc := names.get("maybe_msc"):
+            replaced["maybe_msc"] = Overlay(maybe_msc, open=self._opener(maybe_msc.open))
+        if "open_file" in names:
+            replaced["open_file"] = self._opener(names["open_file"])
+        return replaced
+
+    def run_config_aside(self, real_name: Callable[[str], str]) -> Callable[[str], str]:
+        """Stands in for the function that names `run_config.yaml`."""
+
+        def name(directory: str) -> str:
+            self._others_wait, path = True, real_name(directory)
+            if not self._checkpoint:
+                return path
+            self._run_config = (os.path.basename(temporary_name(path)), os.path.basename(path))
+            return self._checkpoint.path_of(self._run_config[0])
+
+        return name
+
+    @contextlib.contextmanager
+    def sharing_failures(self) -> Iterator[None]:
+        """Around the call. While the first rank writes the trackers, the others wait in a barrier."""
+        try:
+            yield
+        except Exception as error:
+            if self._others_wait and not (isinstance(error, FastCkptError) and error.is_on_every_rank):
+                self._timed.ranks.agree(error, doing=f"saving {self._timed.path}")
+            raise
+        if self._timed.watch.phases.backend == "stock" and self._timed.config.backend != "stock":
+            warn_once("this kind of checkpoint is written by the framework's own code, and only timed")
+
+    def _checkpoint_name(self, *args: Any, **kwargs: Any) -> str:
+        name = self._names["get_checkpoint_name"](*args, **kwargs)
+        if not self._is_named:  # the first one that is asked for is the one that is saved
+            is_legacy_file = os.fspath(name).endswith(".pt")
+            path = os.path.dirname(os.path.dirname(name)) if is_legacy_file else os.fspath(name)
+            self._is_named, self._timed.path = True, path
+            self._checkpoint = store_at(path, self._timed.config.timeout)
+        return name
+
+    def _make_directory(self, name: str, check_parent: bool = True) -> None:
+        # Only the first rank makes a checkpoint's own directory, and would fail alone. Our writer makes it.
+        is_ours = not check_parent and self._checkpoint and self._run.writes_shards
+        if not is_ours:
+            self._names["ensure_directory_exists"](name, check_parent)
+
+    def _clean_up(self, directory: str, leave_ckpt_num: int = 1, do_async: bool = False, **more: Any) -> None:
+        if self._timed.ranks.is_first and not self._run.clean_up(
+            directory, leave_ckpt_num, wait=not do_async
+        ):
+            self._names["cleanup_old_non_persistent_checkpoint"](directory, leave_ckpt_num, do_async, **more)
+
+    def _barrier(self, *args: Any, **kwargs: Any) -> Any:
+        """One that also carries a rank's failure to the others."""
+        if args or kwargs:
+            return torch.distributed.barrier(*args, **kwargs)
+        self._others_wait = False
+        return self._timed.ranks.agree(None, doing=f"saving {self._timed.path}")
+
+    def _torch_save(self, value: object, path: Any, *args: Any, **kwargs: Any) -> None:
+        if not (self._checkpoint and isinstance(path, str) and os.path.basename(path) == TRAIN_STATE):
+            return torch.save(value, path, *args, **kwargs)
+        with self._committing():
+            self._checkpoint.write(TRAIN_STATE, tensors.serialize(value))
+
+    def _copy(self, source: str, target: str) -> None:
+        if self._checkpoint and os.path.basename(target) == STATE_TRACKER:
+            self._write_tracker(target, self._checkpoint.read(TRAIN_STATE, MAX_TRACKER_BYTES))
+        else:
+            shutil.copy(source, target)
+
+    def _opener(self, stock_open: Callable[..., Any]) -> Callable[..., Any]:
+        def open_file(path: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
+            if not self._checkpoint or os.path.basename(path) != TEXT_TRACKER:
+                return stock_open(path, mode, *args, **kwargs)
+            return io.StringIO(str(self._previous_step(path))) if mode == "r" else self._new_tracker(path)
+
+        return open_file
+
+    @contextlib.contextmanager
+    def _new_tracker(self, path: str) -> Iterator[io.StringIO]:
+        yield (text := io.StringIO())
+        self._write_tracker(path, text.getvalue().encode())
+        self._run.after_commit(self._timed.path)
+
+    def _previous_step(self, tracker: str) -> int:
+        """For `save_retain_interval`, which deletes that checkpoint. Zero deletes nothing."""
+        self._others_wait, store = True, self._store_of(tracker)
+        try:
+            position = read_tracker(store, TEXT_TRACKER)
+        except DamagedCheckpointError:
+            return 0
+        return position.iteration if position and self._run.may_delete(store.path_of(position.name)) else 0
+
+    def _write_tracker(self, path: str, content: bytes) -> None:
+        assert self._checkpoint
+        with self._committing():
+            # With --freeze-all-layers the tracker counts steps, and there is no checkpoint.
+            if not self._is_recorded and (self._run_config or self._checkpoint.exists("")):
+                if self._run_config and self._checkpoint.exists(self._run_config[0]):
+                    self._checkpoint.rename(*self._run_config)
+                self._checkpoint.sync()
+                self._run.record(self._checkpoint.path)
+                self._is_recorded = True
+            self._store_of(path).write(os.path.basename(path), content)
+
+    def _store_of(self, file: str) -> Store:
+        store = store_at(os.path.dirname(file) or ".", self._timed.config.timeout)
+        assert store
+        return store
+
+    @contextlib.contextmanager
+    def _committing(self) -> Iterator[None]:
+        self._others_wait, started = True, time.monotonic()
+        yield
+        self._timed.watch.phases.commit_s += time.monotonic() - started

@@ -1,0 +1,36 @@
+"""Runs what may hang on storage in a thread, so that the caller can give up on it."""
+
+import concurrent.futures
+import errno
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+
+def in_thread(task: Callable[[], T]) -> Future[T]:
+    future: Future[T] = Future()
+    threading.Thread(target=fulfil, args=(future, task, ()), name="fast-ckpt-task", daemon=True).start()
+    return future
+
+
+def within(timeout: float | None, path: str, task: Callable[[], T], *, undo: Callable[[T], object] = id) -> T:
+    """The task's result, or an `OSError` that names `path` after `timeout`. `undo` gets a late result."""
+    if timeout is None:
+        return task()
+    future = in_thread(task)
+    if not concurrent.futures.wait([future], timeout).done:
+        future.add_done_callback(lambda late: late.exception() or undo(late.result()))
+        raise OSError(errno.ETIMEDOUT, f"no answer from storage for {timeout:g} s, the timeout setting", path)
+    return future.result()
+
+
+def fulfil(future: Future[T], task: Callable[..., T], arguments: tuple[Any, ...]) -> None:
+    if not future.set_running_or_notify_cancel():
+        return
+    try:
+        future.set_result(task(*arguments))
+    except BaseException as error:
+        future.set_exception(error)

@@ -1,0 +1,74 @@
+"""The one timing wrapper: one record per save, although it passes several layers, and may hold another."""
+
+import contextlib
+import time
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING
+
+from ..config import FastCkptConfig
+from ..ranks import Ranks
+from .record import Event
+from .reporter import reporter
+from .stopwatch import Phases, load_record
+from .timed_save import TimedSave
+
+if TYPE_CHECKING:
+    from ..engine.write_job import WriteJob
+
+
+class Clock:
+    def __init__(self, config: FastCkptConfig, after_each: Callable[[], None] = lambda: None) -> None:
+        self.config = config
+        self.current: TimedSave | None = None
+        self._current_path = ""  # as it was given; a layer further in may know better
+        self._after_each = after_each
+        self._running = contextlib.ExitStack()
+
+    @property
+    def phases(self) -> Phases:
+        """Where a writer notes its figures. They are dropped if nobody is timing."""
+        return self.current.watch.phases if self.current else Phases()
+
+    @contextlib.contextmanager
+    def timing(
+        self, step: int, path: str, *, ranks: Ranks | None = None, run_directory: str | None = None
+    ) -> Iterator[TimedSave]:
+        """The outermost layer with this path owns the record, which is collective.
+
+        A save inside another, such as NeMo's EMA weights, stops the other's clock meanwhile.
+        """
+        outer, outer_path = self.current, self._current_path
+        if outer and outer_path == path:
+            yield outer
+            return
+        self._running.close()
+        timed = TimedSave(step, path, self.config, ranks=ranks, run_directory=run_directory)
+        self.current, self._current_path = timed, path
+        try:
+            with self._running:
+                self._running.enter_context(timed.blocking())
+                yield timed
+            if not timed.watch.asynchronous:  # or its request concludes it
+                timed.conclude()
+        finally:
+            self.current, self._current_path = outer, outer_path
+            if outer:
+                self._running.enter_context(outer.blocking())
+        self._after_each()
+
+    def note_sync_job(self, job: "WriteJob", started: float) -> None:
+        """For a save that has just ended: the time before its job is planning, and after it commit."""
+        reporter.effective_settings, phases = job.settings, self.phases
+        phases.note(job)
+        phases.plan_s = max(0.0, job.finished_at - job.write_s - started)
+        phases.commit_s = time.monotonic() - job.finished_at
+
+    def report_load(
+        self, step: int, path: str, seconds: float, nbytes: int, ranks: Ranks, run_directory: str | None
+    ) -> None:
+        """Collective, from each rank's own time and bytes."""
+        self.report(load_record(step, path, seconds, nbytes, ranks), run_directory)
+
+    def report(self, event: Event, run_directory: str | None) -> None:
+        """Logged with the job's own saves, or in no file: what it loads from may be another's directory."""
+        reporter.report(event, self.config, run_directory or "")

@@ -1,0 +1,38 @@
+"""Every private name of torch that we use. One that is gone fails the import."""
+
+from typing import Any
+
+import torch
+from torch._utils import _rebuild_tensor_v2 as rebuild_tensor_v2
+from torch._utils import _rebuild_tensor_v3 as rebuild_tensor_v3
+from torch.distributed.distributed_c10d import _get_default_store as rendezvous_store
+
+__all__ = ["rebuild_tensor_v2", "rebuild_tensor_v3", "rendezvous_store"]
+
+
+def copy_all(targets: list[torch.Tensor], sources: list[torch.Tensor], **options: bool) -> None:
+    """One call for many copies, which releases the GIL once."""
+    torch._foreach_copy_(targets, sources, **options)
+
+
+def storage_info(name: str, offset: int, length: int) -> Any:
+    """Where an item lies, as the stock reader expects it."""
+    from torch.distributed.checkpoint.filesystem import _StorageInfo
+
+    return _StorageInfo(name, offset, length)
+
+
+def url_writer(url: str, **options: Any) -> Any:
+    from torch.distributed.checkpoint._fsspec_filesystem import FsspecWriter
+
+    return FsspecWriter(url, **options)
+
+
+def untyped(storage: torch.storage.TypedStorage) -> tuple[torch.UntypedStorage, int, type]:
+    """Its bytes, its number of elements, and the class that `torch.save` pickles it under."""
+    return storage._untyped_storage, storage._size(), getattr(torch, storage._pickle_storage_type())
+
+
+def identity(storage: torch.UntypedStorage) -> int:
+    """The same for all tensors that share the storage."""
+    return storage._cdata

@@ -1,0 +1,40 @@
+"""Every private name of megatron.training that we read or set. Its patches are in hooks.py."""
+
+from typing import Any
+
+from megatron.training import async_utils, checkpointing, global_vars
+
+from ..format.trackers import STATE_TRACKER, TEXT_TRACKER
+from ..runs.namings import MegatronNaming
+
+# Releases with a second tracker also keep their checkpoint options in the run's config.
+HAS_STATE_TRACKER = hasattr(checkpointing, "_resolve_load_iteration")
+NAMING = MegatronNaming((STATE_TRACKER, TEXT_TRACKER) if HAS_STATE_TRACKER else (TEXT_TRACKER,))
+
+
+def option(name: str, early_arguments: Any = None) -> Any:
+    """A checkpoint option. Before Megatron has set its globals, it comes from `early_arguments`."""
+    run_config = getattr(global_vars, "_GLOBAL_RUN_CONFIG", None)
+    if run_config is not None and HAS_STATE_TRACKER and hasattr(run_config.checkpoint, name):
+        return getattr(run_config.checkpoint, name)
+    return getattr(global_vars._GLOBAL_ARGS or early_arguments, name, None)
+
+
+def current_queue() -> Any:
+    return async_utils._async_calls_queue
+
+
+def set_queue(queue: Any) -> None:
+    async_utils._async_calls_queue = queue
+
+
+def new_stock_queue() -> Any:
+    """None where it needs NVRx, and that is missing."""
+    before = current_queue()
+    set_queue(None)
+    try:
+        return async_utils._get_async_calls_queue()
+    except ImportError:
+        return None
+    finally:
+        set_queue(before)

@@ -1,0 +1,53 @@
+"""What saving and loading share in one Megatron job."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from megatron.training import global_vars
+
+from ..config import FastCkptConfig
+from ..runs.tracked_run import RunOptions, TrackedRun
+from ..strategies.checkpointer import Checkpointer
+from ..timing.reporter import reporter
+from ..timing.sinks import to_tensorboard
+from . import internals
+
+
+class Job:
+    def __init__(self, config: FastCkptConfig) -> None:
+        self.config = config
+        self.checkpointer = Checkpointer(config)
+        self.arguments: Any = None  # as parsed, before Megatron has made them global
+        self._runs: dict[RunOptions, TrackedRun] = {}
+
+    def option(self, name: str) -> Any:
+        return internals.option(name, self.arguments)
+
+    @property
+    def run(self) -> TrackedRun:
+        """Where it saves. A script may change that as it goes."""
+        options = run_options(self.option("save"), self.option)
+        if options not in self._runs:
+            self._runs[options] = TrackedRun(options, self.config)
+        return self._runs[options]
+
+    @property
+    def log_directory(self) -> str:
+        return str(self.option("save") or "")
+
+    def attach_sinks(self) -> None:
+        reporter.steps_are_iterations = True
+        if writer := global_vars.get_tensorboard_writer():
+            reporter.attach("TensorBoard", functools.partial(to_tensorboard, writer=writer))
+
+
+def run_options(directory: Any, option: Callable[[str], Any]) -> RunOptions:
+    return RunOptions(
+        directory,
+        internals.NAMING,
+        has_non_persistent=option("non_persistent_ckpt_type") == "global",
+        non_persistent_directory=option("non_persistent_global_ckpt_dir"),
+        retain_interval=option("save_retain_interval"),
+        format=option("ckpt_format") or "torch_dist",
+    )

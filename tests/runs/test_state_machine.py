@@ -1,0 +1,233 @@
+"""Two jobs save, die, roll back and resume in one run directory, against a plain model of it.
+
+For a long run: RUN_HISTORIES=2000 pytest tests/runs/test_state_machine.py -s --timeout 0
+"""
+
+import collections
+import contextlib
+import errno
+import itertools
+import os
+import shutil
+import tempfile
+import threading
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import HealthCheck, Phase, settings
+from hypothesis import strategies as st
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    initialize,
+    precondition,
+    rule,
+    run_state_machine_as_test,
+)
+from megatron.core import dist_checkpointing
+
+from megatron_plugin import DamagedCheckpointError, FastCkptError
+from megatron_plugin.format.trackers import STATE_TRACKER
+from megatron_plugin.runs.lineage import LINEAGE_FILE
+from tests.support import faults
+from tests.support.checkpoints import read_index
+from tests.support.trainer import Trainer
+
+JOBS = st.integers(0, 1)
+CHANGES = ("open", "pwrite", "fsync", "replace", "rename", "unlink", "mkdir", "rmdir", "symlink")
+seen = collections.Counter()
+
+
+@dataclass(eq=False)
+class Save:
+    step: int
+    version: int
+    parent: "Save | None"
+    recorded: bool = True  # False if its job died between its commit and the note of its parent
+    damaged: bool = False
+    damage_shows: bool = False  # in its structure, or a resume has met it
+
+
+@dataclass
+class Job:
+    trainer: Trainer
+    last: Save | None
+
+
+@contextlib.contextmanager
+def dying_after(count, root):
+    """From then on nothing changes on disk, as after a kill. Yields the names that were renamed to."""
+    left, renamed = itertools.count(count, -1), set()
+
+    def change(call):
+        def run(real, target, *rest, **keywords):
+            if (call != "open" or rest[0] & os.O_CREAT) and next(left) <= 0:
+                renamed.add("killed")
+                raise OSError(errno.EIO, "killed")
+            result = real(target, *rest, **keywords)
+            renamed.update([os.path.basename(rest[0])] if call == "replace" else [])
+            return result
+
+        return faults.intercept(call, run, where=lambda path: str(root) in path or not os.path.isabs(path))
+
+    with contextlib.ExitStack() as stack:
+        for call in CHANGES:
+            stack.enter_context(change(call))
+        yield renamed
+        for thread in threading.enumerate():
+            if thread.name == "fast-ckpt-task":
+                thread.join()
+
+
+class Run(RuleBasedStateMachine):
+    def __init__(self):
+        super().__init__()
+        self.directory = Path(tempfile.mkdtemp())
+        self.on_disk: dict[int, Save] = {}
+        self.tracked: Save | None = None
+        self.jobs: list[Job | None] = [None, None]
+        self.versions = itertools.count(1)
+        seen["histories"] += 1
+
+    def teardown(self):
+        shutil.rmtree(self.directory)
+
+    def path(self, step):
+        return self.directory / f"iter_{step:07d}"
+
+    def line(self, save):
+        """What is left of it, and the step below which it goes by number, if it does."""
+        left = []
+        while save:
+            left += [save] * (self.on_disk.get(save.step) is save)
+            if not save.recorded:
+                return left, save.step
+            save = save.parent
+        return left, 0
+
+    @initialize(keep=st.sampled_from([None, 1, 2, 3]), saves=st.integers(0, 4))
+    def start(self, keep, saves):
+        self.keep = keep
+        self.restart(0)
+        for _ in range(saves):
+            self.save(0, 1, False, None)
+
+    @rule(job=JOBS)
+    def restart(self, job):
+        trainer = Trainer(self.directory, keep=self.keep)
+        line, by_number = self.line(self.tracked)
+        expected = next((save for save in line if not save.damaged), None)
+        try:
+            version = trainer.resume()
+        except DamagedCheckpointError:
+            assert self.tracked and not expected
+            loaded, self.jobs[job] = None, None
+            seen["refused resumes"] += 1
+        else:
+            loaded = next((save for save in self.on_disk.values() if save.version == version), None)
+            assert bool(loaded) == bool(self.tracked) and not (loaded and loaded.damaged)
+            assert loaded is expected or (not expected and loaded.step < by_number)
+            assert loaded is self.tracked or trainer.alerts
+            self.jobs[job] = Job(trainer, loaded)
+            seen["resumes" if loaded is self.tracked else "fallbacks"] += 1
+        for passed_over in itertools.takewhile(lambda save: save.damaged, line):
+            passed_over.damage_shows = True
+
+    @precondition(lambda self: self.on_disk)
+    @rule(job=JOBS, data=st.data())
+    def roll_back(self, job, data):
+        save = self.on_disk[data.draw(st.sampled_from(sorted(self.on_disk)))]
+        trainer = Trainer(self.directory, keep=self.keep)
+        if save.damaged:
+            with pytest.raises(DamagedCheckpointError, match="by name"):
+                trainer.resume(save.step)
+            save.damage_shows = True
+        else:
+            assert trainer.resume(save.step) == save.version
+            self.jobs[job] = Job(trainer, save)
+            seen["rollbacks"] += 1
+
+    @precondition(lambda self: self.on_disk)
+    @rule(data=st.data(), how=st.sampled_from(["flip", "truncate", "no metadata", "remove"]))
+    def damage(self, data, how):
+        save = self.on_disk[data.draw(st.sampled_from(sorted(self.on_disk, reverse=True)))]
+        if how == "remove":
+            shutil.rmtree(self.path(self.on_disk.pop(save.step).step))
+        elif not save.damaged:
+            ((_, chunk),) = read_index(self.path(save.step)).tensors["big"].chunks.items()
+            file = self.path(save.step) / chunk.extent.file
+            if how == "flip":
+                faults.flip_bit(file, chunk.extent.offset + chunk.extent.length // 2)
+            else:
+                os.truncate(file, 100) if how == "truncate" else (self.path(save.step) / ".metadata").unlink()
+            save.damaged, save.damage_shows = True, how != "flip"
+        seen["damages"] += 1
+
+    @precondition(lambda self: any(self.jobs))
+    @rule(index=JOBS, stride=st.integers(1, 2), asynchronous=st.booleans(), dies=st.integers(0, 70))
+    def save_and_die(self, index, stride, asynchronous, dies):
+        self.save(index, stride, asynchronous, dies)
+
+    @precondition(lambda self: any(self.jobs))
+    @rule(index=JOBS, strides=st.lists(st.integers(1, 2), min_size=1, max_size=3), asynchronous=st.booleans())
+    def train(self, index, strides, asynchronous):
+        for stride in strides:
+            self.save(index, stride, asynchronous, None)
+
+    def save(self, index, stride, asynchronous, dies):
+        index = index if self.jobs[index] else 1 - index
+        job = self.jobs[index]
+        save = Save((job.last.step if job.last else 0) + stride, next(self.versions), job.last)
+        with dying_after(10**6 if dies is None else dies, self.directory) as renamed:
+            try:
+                job.trainer.save(save.step, save.version, asynchronous=asynchronous)
+            except (FastCkptError, OSError):
+                assert "killed" in renamed
+        killed = "killed" in renamed
+        seen["kills" if killed else "saves"] += 1
+        job.last, self.jobs[index] = save, None if killed else job
+
+        if self.stock_finds(save.step) == save.version:
+            self.on_disk[save.step], save.recorded = save, LINEAGE_FILE in renamed
+            if STATE_TRACKER in renamed or (self.tracked and self.tracked.step == save.step):
+                self.tracked = save
+        assert killed or self.tracked is save
+        if self.tracked:
+            assert torch.load(self.directory / STATE_TRACKER)["step"] == self.tracked.step
+        self.check_retention(save, killed)
+
+    def stock_finds(self, step):
+        with contextlib.suppress(Exception):
+            assert (self.path(step) / ".metadata").exists()
+            return dist_checkpointing.load_common_state_dict(str(self.path(step)))["version"]
+
+    def check_retention(self, newest, killed):
+        line, by_number = self.line(newest)
+        countable = [save for save in line if not save.damage_shows]
+        for step, save in list(self.on_disk.items()):
+            if (self.path(step) / ".metadata").exists() or (save.damaged and self.path(step).exists()):
+                assert save.damaged or self.stock_finds(step) == save.version
+                assert killed or not self.keep or save not in countable[self.keep :]
+                continue
+            assert self.keep and self.tracked is newest, "only retention deletes, and only after a commit"
+            assert save not in countable[: self.keep], "a resume would need it"
+            assert save in line or step < by_number or (save.damaged and not save.recorded), "another line's"
+            del self.on_disk[step]
+            seen["deletions"] += 1
+
+
+def test_a_resume_takes_the_newest_whole_checkpoint_of_its_line_and_retention_spares_it(one_rank):
+    histories = int(os.environ.get("RUN_HISTORIES", 25))
+    chosen = settings(
+        max_examples=histories,
+        stateful_step_count=20,
+        derandomize=True,
+        database=None,
+        deadline=None,
+        phases=[Phase.generate],
+        suppress_health_check=list(HealthCheck),
+    )
+    run_state_machine_as_test(Run, settings=chosen)
+    print(dict(seen))
+    assert all(seen[what] for what in ("kills", "fallbacks", "rollbacks", "deletions", "refused resumes"))
