@@ -16,11 +16,14 @@ from zlib_ng.zlib_ng import crc32
 from ..errors import DamagedCheckpointError, FastCkptError, describe
 from . import unpickle
 from .container import DESCRIPTOR_MAGIC, STORAGE_CLASSES, contiguous_strides
+from .index import is_shape
 
 Read = Callable[[int, int], bytes | memoryview]  # offset and count, within the container
 
-_MAX_DIRECTORY_BYTES = 256 << 20
+_MAX_DIRECTORY_BYTES = 32 << 20
 _MAX_TENSOR_PICKLE_BYTES = 4096
+_MAX_SMALL_PICKLE_BYTES = 64 << 10
+_MAX_GLOBAL_LENGTH = 500  # torch takes quadratic time to word its refusal of a name
 _CHECK_STEP_BYTES = 4 << 20
 _DTYPES = {name: dtype for dtype, name in STORAGE_CLASSES.items()}
 
@@ -53,7 +56,7 @@ class Archive:
         except FastCkptError:
             raise
         except Exception as error:
-            raise DamagedCheckpointError(f"not a valid container ({describe(error)})") from error
+            raise DamagedCheckpointError(f"not a valid container ({describe(error)[:500]})") from error
         if "data.pkl" not in self.records:
             raise DamagedCheckpointError("the container has no data.pkl")
 
@@ -80,12 +83,24 @@ class Archive:
             return None
         return RawTensor(*described, data)
 
+    def load_small(self, stand_in: Callable[[str, str], object]) -> Any:
+        """Unpickle `data.pkl`, which describes a few values at most. A malformed one may raise anything."""
+        recipe = self.records["data.pkl"]
+        if recipe.nbytes > _MAX_SMALL_PICKLE_BYTES:
+            raise ValueError(f"its pickle exceeds the limit of {_MAX_SMALL_PICKLE_BYTES >> 10} KiB")
+        content = bytes(self._read(recipe.offset, recipe.nbytes))
+        unpickle.check_bounds(content)
+        return unpickle.load(content, stand_in)
+
     def load_unusual(self) -> torch.Tensor:
-        """Leave it to torch's own restricted loader."""
+        """Leave it to torch's own restricted loader, after a dry run."""
         self.check()
         try:
-            recipe = self.records["data.pkl"]
-            unpickle.check_bounds(bytes(self._read(recipe.offset, recipe.nbytes)))
+            # torch takes any other start for its legacy format, and ignores the case of names.
+            names = {name.lower() for name in self.records}
+            if self._read(0, 4) != b"PK\x03\x04" or len(names) != len(self.records):
+                raise ValueError("torch would read another pickle than data.pkl")
+            self.load_small(_dry_run)
             tensor = torch.load(
                 io.BytesIO(self._read(0, self._length)), map_location="cpu", weights_only=True
             )
@@ -141,6 +156,30 @@ class Templates:
             known.append((bytes(content[: tensor.data.offset]), tensor))
 
 
+def dtype_named(module: str, name: str) -> torch.dtype | None:
+    """For the name of a dtype or of a storage class."""
+    if (module, name) == ("torch.storage", "UntypedStorage"):
+        return torch.uint8
+    dtype = _DTYPES.get(name, vars(torch).get(name)) if module == "torch" else None
+    return dtype if isinstance(dtype, torch.dtype) else None
+
+
+def _dry_run(module: str, name: str) -> object:
+    def plain_only(value: object = "", codec: object = "latin1") -> object:
+        members = value if isinstance(value, list | dict) else [value]
+        kinds = (str, unpickle.Inert) if name == "bytearray" else (str, int, float, unpickle.Inert)
+        if codec != "latin1" or not all(isinstance(member, kinds) for member in members):
+            raise pickle.UnpicklingError(f"it calls {name} on more than plain values")
+        return unpickle.Inert()
+
+    if len(module + name) > _MAX_GLOBAL_LENGTH:
+        raise pickle.UnpicklingError(f"a class's name exceeds the limit of {_MAX_GLOBAL_LENGTH} characters")
+    # torch's restricted loader allows these, though they can allocate or hash without bound.
+    if name in ("bytearray", "set", "Counter", "encode"):
+        return plain_only
+    return unpickle.empty_dict if name == "OrderedDict" else unpickle.Inert
+
+
 @functools.lru_cache(maxsize=4096)
 def _describe_tensor(recipe: bytes) -> tuple[torch.dtype, tuple[int, ...]] | None:
     def stand_in(module: str, name: str) -> object:
@@ -148,9 +187,7 @@ def _describe_tensor(recipe: bytes) -> tuple[torch.dtype, tuple[int, ...]] | Non
             return lambda *arguments: [name[-1], *arguments]
         if (module, name) == ("collections", "OrderedDict"):
             return lambda: None
-        if (module, name) == ("torch.storage", "UntypedStorage"):
-            return torch.uint8
-        if module == "torch" and isinstance(dtype := _DTYPES.get(name, vars(torch).get(name)), torch.dtype):
+        if dtype := dtype_named(module, name):
             return dtype
         raise pickle.UnpicklingError(name)
 
@@ -158,8 +195,7 @@ def _describe_tensor(recipe: bytes) -> tuple[torch.dtype, tuple[int, ...]] | Non
         unpickle.check_bounds(recipe)
         version, storage, offset, shape, strides, _, _, *rest = unpickle.load(recipe, stand_in)
         (dtype,) = rest if version == "3" else (storage[1], *rest)  # anything more is a conjugate bit or so
-        whole_numbers = type(shape) is tuple and all(type(size) is int and size >= 0 for size in shape)
-        if not (whole_numbers and isinstance(dtype, torch.dtype) and storage[2] == "0" and offset == 0):
+        if not (is_shape(shape) and isinstance(dtype, torch.dtype) and storage[2] == "0" and offset == 0):
             return None
         steps = zip(shape, strides, contiguous_strides(shape), strict=True)
         return (dtype, shape) if all(size == 1 or found == wanted for size, found, wanted in steps) else None
@@ -185,6 +221,6 @@ class _Window(io.RawIOBase):
         left = max(0, self._length - self._position)
         count = left if size is None or size < 0 else min(size, left)
         if count > _MAX_DIRECTORY_BYTES:
-            raise ValueError("its directory is too large")
+            raise ValueError(f"its directory exceeds the limit of {_MAX_DIRECTORY_BYTES >> 20} MiB")
         self._position += count
         return bytes(self._read(self._position - count, count)) if count else b""
