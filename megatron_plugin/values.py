@@ -6,8 +6,9 @@ import os
 import re
 from collections.abc import Iterable
 
-_SIZE = re.compile(r"(\d+\.?\d*|\.\d+)\s*(?:([kmgt])i?)?b?")
-_DURATION = re.compile(r"(\d+\.?\d*|\.\d+)\s*([a-z]*)")
+_LIMIT = 1 << 63  # what the kernel and torch can hold
+_SIZE = re.compile(r"(\d+(?:\.\d*)?|\.\d+)\s*(?:([kmgt])i?)?b?")
+_DURATION = re.compile(r"(\d+(?:\.\d*)?|\.\d+)\s*([a-z]*)")
 _SECONDS_PER_UNIT = {
     name: seconds
     for seconds, names in {
@@ -34,7 +35,7 @@ def size(value: object) -> int:
     match = _SIZE.fullmatch(word(value))
     if not match or (not match[2] and float(match[1]) % 1):
         raise ValueError("a size such as 8MiB, 8 MB, 8m or a number of bytes")
-    return int(float(match[1]) * 1024 ** " kmgt".index(match[2] or " "))
+    return int(_bounded(float(match[1]) * 1024 ** " kmgt".index(match[2] or " ")))
 
 
 def duration(value: object) -> float:
@@ -42,12 +43,12 @@ def duration(value: object) -> float:
     match = _DURATION.fullmatch(word(value))
     if not match or match[2] not in _SECONDS_PER_UNIT or not 0 < float(match[1]) < math.inf:
         raise ValueError("a positive duration such as 90, 90s, 10min or 8h")
-    return float(match[1]) * _SECONDS_PER_UNIT[match[2]]
+    return _bounded(float(match[1]) * _SECONDS_PER_UNIT[match[2]])
 
 
 def count(value: object) -> int:
     match = re.fullmatch(r"\+?(\d+)(\.0*)?", word(value))
-    if not match or int(match[1]) < 1:
+    if not match or _bounded(float(match[1])) < 1:
         raise ValueError("a whole number of at least 1")
     return int(match[1])
 
@@ -72,6 +73,12 @@ def switch(value: object) -> bool:
 
 
 def path(value: object) -> str:
-    if not isinstance(value, str | os.PathLike) or not os.fspath(value).strip():
+    if not isinstance(value, str | os.PathLike) or not os.fspath(value).strip() or "\0" in str(value):
         raise ValueError("a path")
     return os.path.expanduser(os.fspath(value))
+
+
+def _bounded(number: float) -> float:
+    if number > _LIMIT:
+        raise ValueError("a number within the limit of 2^63")
+    return number

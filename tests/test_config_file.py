@@ -64,7 +64,7 @@ def test_a_file_may_set_nothing(load, text):
         ("writers: 4\n```", "neither JSON nor YAML: .* at line 2, column 1: ```$"),
         ('// tuned\n{\n  "writers": 4\n}', "a comment starts with #, not //"),
         ("aio:\n\tqueue_depth: 4", r"character '\\t'.* at line 2"),
-        ("a: &a [*a]", "recursion"),
+        ("a: &a [*a]", "an alias contains itself"),
         (b"log_file: caf\xe9", "UTF-8"),
         ("aio: 4", "expected keys such as"),
         ("aio: {queue_dept: 4}", "queue_dept='4' in the aio block.*nearest valid name is queue_depth"),
@@ -76,6 +76,17 @@ def test_a_bad_file_is_named_with_the_cause(load, content, cause):
     with pytest.raises(ConfigError, match=cause) as caught:
         load(content)
     assert "settings.cfg" in str(caught.value)
+
+
+def test_an_alias_repeats_a_value(load):
+    config = load("writers: &n 4\nfiles_per_rank: *n\n" + "# a comment\n" * 5000)
+    assert (config.writers, config.files_per_rank) == (4, 4)
+
+
+def test_the_null_device_sets_nothing(monkeypatch):
+    expected = FastCkptConfig()
+    monkeypatch.setenv("FAST_CKPT_CONFIG", "/dev/null")
+    assert FastCkptConfig() == expected
 
 
 def test_a_missing_file_is_an_error(monkeypatch, tmp_path):

@@ -3,6 +3,8 @@
 import codecs
 import dataclasses
 import json
+import os
+import reprlib
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,6 +16,10 @@ from ...timing.sinks import LOG_FORMAT, LOG_NAME
 _KINDS: dict[str, type[Event]] = {kind.event: kind for kind in (SaveRecord, FailureRecord, LoadRecord, Alert)}
 _PLACES = (LOG_NAME, f"*/{LOG_NAME}")
 _NOTES_SHOWN = 5
+_CHARACTERS_SHOWN = 10_000
+MAX_LOG_BYTES = 256 << 20
+MAX_LINES = 1_000_000
+MAX_LINE_BYTES = 1 << 20
 
 
 class Entry(NamedTuple):
@@ -31,25 +37,40 @@ class Log:
 
 def read_log(given: Path) -> Log:
     log = Log(_locate(given))
-    content = log.path.read_bytes()
-    utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    lines = content.decode("utf-16" if utf16 else "utf-8", errors="replace").encode().splitlines()
-    entries: dict[Entry, None] = {}
-    for number, line in enumerate(lines, 1):
-        # A crash can leave zeros where its last line should be.
-        if text := line.decode().strip("\0\ufeff \t"):
-            try:
-                if (entry := _entry(text)) in entries:
+    entries: dict[str, Entry] = {}  # by text, as numbers can be made to hash alike
+    left_out = 0
+    for number, line in enumerate(_lines(log.path), 1):
+        try:
+            # A crash can leave zeros where its last line should be.
+            if len(line := line.strip(b"\0")) > MAX_LINE_BYTES:
+                raise ValueError(f"it exceeds the limit of {MAX_LINE_BYTES >> 20} MiB")
+            if text := line.decode(errors="replace").strip("\0\ufeff \t"):
+                entry = _entry(text)
+                if entries.setdefault(repr(entry), entry) is not entry:
                     raise ValueError("it repeats an earlier line")
-                entries[entry] = None
-            except ValueError as error:
+        except ValueError as error:
+            if (left_out := left_out + 1) <= _NOTES_SHOWN:
                 log.notes.append(f"Line {number} of the log was left out: {error}.")
     if not entries:
         raise FastCkptError(" ".join([f"{log.path} holds no checkpoint events.", *log.notes[:1]]))
-    if len(log.notes) > _NOTES_SHOWN:
-        log.notes[_NOTES_SHOWN:] = [f"{len(log.notes) - _NOTES_SHOWN} more lines were left out."]
-    log.entries = sorted(entries, key=lambda entry: entry.time)
+    if left_out > _NOTES_SHOWN:
+        log.notes.append(f"{left_out - _NOTES_SHOWN} more lines were left out.")
+    log.entries = sorted(entries.values(), key=lambda entry: entry.time)
     return log
+
+
+def _lines(path: Path) -> list[bytes]:
+    # A pipe is read, but opening one that nobody writes to must not block.
+    with open(path, "rb", opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK)) as file:
+        os.set_blocking(file.fileno(), True)
+        content = file.read(MAX_LOG_BYTES + 1)
+    if len(content) > MAX_LOG_BYTES:
+        raise FastCkptError(f"{path} exceeds the limit of {MAX_LOG_BYTES >> 20} MiB; report on a part of it")
+    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        content = content.decode("utf-16", errors="replace").encode()
+    if max(content.count(b"\n"), content.count(b"\r")) > MAX_LINES:
+        raise FastCkptError(f"{path} exceeds the limit of {MAX_LINES:,} lines; report on a part of it")
+    return content.splitlines()
 
 
 def _locate(given: Path) -> Path:
@@ -69,7 +90,9 @@ def _locate(given: Path) -> Path:
 def _entry(text: str) -> Entry:
     try:
         line = json.loads(text)
-    except (ValueError, RecursionError):
+    except RecursionError:
+        raise ValueError("it is nested beyond the limit of Python's JSON parser") from None
+    except ValueError:
         raise ValueError("it is torn, or not JSON") from None
     if not isinstance(line, dict):
         raise ValueError("it is not a JSON object")
@@ -91,5 +114,5 @@ def _value(line: dict[str, Any], name: str, kind: Any) -> Any:
         if in_range and kind(value) == value and (value >= 0 or name == "step"):
             return kind(value)
     elif type(value) is kind:
-        return value
-    raise ValueError(f"its {name} is {repr(value)[:40]}")
+        return f"{value[:_CHARACTERS_SHOWN]}..." if kind is str and len(value) > _CHARACTERS_SHOWN else value
+    raise ValueError(f"its {name} is {reprlib.repr(value)[:40]}")

@@ -7,12 +7,14 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import TypeVar
 
+from ...errors import FastCkptError
 from ...timing.record import FailureRecord, LoadRecord, SaveRecord
 from .log import Entry, Log
 
 T = TypeVar("T")
 PHASES = ("wait_s", "plan_s", "stage_s", "write_s", "commit_s")
 _MEDIANS = ("bytes", "blocked_s", "durable_s", *PHASES, "throughput_gb_s", "rank_skew")
+_MAX_WAYS = 32  # each is a column, and is compared with the others
 
 
 @dataclass(frozen=True)
@@ -86,6 +88,8 @@ def runs_of(log: Log, name: str) -> list[Run]:
     for entries, used in zip(attempts.values(), ways, strict=True):
         way = statistics.mode(used) if used else way
         grouped.setdefault(way, []).append(entries)
+    if len(grouped) > _MAX_WAYS:
+        raise FastCkptError(f"{log.path} exceeds the limit of {_MAX_WAYS} ways of saving")
     return [
         Run(f"{name} ({way_of_saving(*way)})" if len(grouped) > 1 else name, *way, group, log.notes)
         for way, group in grouped.items()
