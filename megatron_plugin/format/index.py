@@ -19,7 +19,6 @@ _MAX_DIMENSIONS = 64
 _MAX_EQUAL_HASHES = 100
 _INT64_END = 1 << 63
 
-MAX_METADATA_BYTES = 8 << 30
 _DCP = "torch.distributed.checkpoint"
 _ALLOWED = {
     f"{_DCP}.metadata": "Metadata MetadataIndex TensorStorageMetadata BytesStorageMetadata StorageMeta "

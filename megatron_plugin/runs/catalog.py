@@ -236,7 +236,7 @@ def read_tracker(store: Store, name: str) -> Position | None:
     """None if there is no such tracker. Raises `DamagedCheckpointError` if it says nothing usable."""
     if not store.exists(name) and name not in (store.entries() or ()):  # a broken link is listed
         return None
-    return parse_tracker(store.read(name, MAX_TRACKER_BYTES), store.path_of(name))
+    return parse_tracker(store.read(name, MAX_TRACKER_BYTES + 1), store.path_of(name))
 
 
 def _is_worth_keeping(node: Node) -> bool:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import yaml
 
 from ..errors import DamagedCheckpointError, LoadError
-from ..format.index import MAX_METADATA_BYTES, Extent, Index, parse_index
+from ..format.index import Extent, Index, parse_index
 from ..format.metadata import METADATA
 from ..format.names import (
     COMMON_FILE,
@@ -92,7 +92,7 @@ def examine(
             _examine_file(checkup, file, progress if contents else None)
     elif found.kind is Kind.SHARDS:
         try:
-            content = found.data.read(METADATA, MAX_METADATA_BYTES + 1)
+            content = found.data.read_metadata()
             checkup.index = parse_index(content, found.data.path_of(METADATA), untrusted=untrusted)
         except DamagedCheckpointError as error:
             checkup.problems.append(Problem(METADATA, None, str(error)))

@@ -7,7 +7,10 @@ from collections.abc import Collection, Hashable, Mapping
 from contextlib import AbstractContextManager
 from typing import NamedTuple, Protocol
 
+from ..errors import DamagedCheckpointError
 from ..format.archive import Archive
+from ..format.index import MAX_METADATA_BYTES
+from ..format.metadata import METADATA
 
 
 class Storage(enum.Enum):
@@ -85,6 +88,12 @@ class Store(ABC):
 
     def path_of(self, name: str) -> str:
         return os.path.join(self.path, name)
+
+    def read_metadata(self) -> bytes:
+        if (size := self.size(METADATA)) > MAX_METADATA_BYTES:
+            limit = f"the limit of {MAX_METADATA_BYTES >> 30} GiB"
+            raise DamagedCheckpointError(f"{self.path_of(METADATA)} has {size} bytes, and exceeds {limit}")
+        return self.read(METADATA, MAX_METADATA_BYTES)
 
     @abstractmethod
     def child(self, name: str) -> "Store": ...

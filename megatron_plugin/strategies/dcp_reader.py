@@ -23,7 +23,7 @@ from ..engine.read_job import ReadJob, Request
 from ..engine.resources import shared_resources
 from ..errors import LoadError
 from ..format import tensors
-from ..format.index import MAX_METADATA_BYTES, Extent, check_extent
+from ..format.index import Extent, check_extent
 from ..format.metadata import METADATA, check_trailer
 from ..notices import warn_once
 from ..stores import Store, store_at
@@ -47,7 +47,7 @@ class FastReader(FileSystemReader):
 
     def read_metadata(self, *args: Any, **kwargs: Any) -> Metadata:
         if kwargs.get("rank") is None and (store := self._store()).exists(METADATA):
-            check_trailer(store.read(METADATA, MAX_METADATA_BYTES), store.path_of(METADATA))
+            check_trailer(store.read_metadata(), store.path_of(METADATA))
         return super().read_metadata(*args, **kwargs)
 
     def set_up_storage_reader(

@@ -14,7 +14,7 @@ from ..engine.resources import shared_resources
 from ..errors import DamagedCheckpointError, FastCkptError, LoadError, printable
 from ..format import tensors
 from ..format.archive import in_memory
-from ..format.index import MAX_METADATA_BYTES, Chunk, Extent, Index, parse_index
+from ..format.index import Chunk, Extent, Index, parse_index
 from ..format.metadata import METADATA
 from ..format.names import COMMON_FILE, COMMON_KEY
 from ..format.unpickle import gc_paused
@@ -167,7 +167,7 @@ def _common_state(directory: str, content: memoryview | None) -> Any:
 
 
 def _open(store: Store) -> _Opened:
-    index = parse_index(store.read(METADATA, MAX_METADATA_BYTES + 1), store.path_of(METADATA))
+    index = parse_index(store.read_metadata(), store.path_of(METADATA))
     has_file = store.exists(COMMON_FILE)
     extent = None if has_file else index.objects.get(COMMON_KEY)
     if not has_file and not (extent and not extent.transformed):

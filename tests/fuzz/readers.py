@@ -20,6 +20,7 @@ from megatron_plugin.errors import ConfigError, DamagedCheckpointError, FastCkpt
 from megatron_plugin.format.archive import in_memory
 from megatron_plugin.format.index import parse_index
 from megatron_plugin.format.trackers import STATE_TRACKER, TEXT_TRACKER, parse_tracker
+from megatron_plugin.runs.lineage import Lineage
 
 MEMORY_CAP = 1 << 30
 SECONDS_CAP = 10  # of CPU time, so that a busy machine fails nothing
@@ -50,6 +51,11 @@ def state_tracker(content):
 
 def text_tracker(content):
     return parse_tracker(content, TEXT_TRACKER)
+
+
+def lineage(content):
+    parsed = Lineage.parse(content)
+    return [list(parsed.line(name)) for name in parsed.nodes]
 
 
 def config(source):
@@ -94,7 +100,9 @@ def refusal(reader, content):
     signal.alarm(_WAIT_CAP)
     try:
         reader(content)
-    except {config: ConfigError, log: ReportError}.get(reader, DamagedCheckpointError) as error:
+    except {config: ConfigError, lineage: ValueError, log: ReportError}.get(
+        reader, DamagedCheckpointError
+    ) as error:
         assert "MemoryError" not in str(error) and not isinstance(error.__cause__, MemoryError), "no memory"
         assert len(str(error)) < 60_000, "the message is too long"
         return str(error)

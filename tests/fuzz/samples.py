@@ -7,6 +7,7 @@ from pathlib import Path
 
 import torch
 
+from megatron_plugin.runs.lineage import Lineage, Node
 from megatron_plugin.timing.record import Alert, FailureRecord, LoadRecord
 from tests.fuzz.readers import saved
 from tests.support.records import save_record
@@ -42,6 +43,7 @@ LOG = b"".join(
         log_line(Alert("Slow checkpoint save", "twice the median")),
     ]
 )
+LINEAGE = Lineage({"a": Node(1, "0f", None), "b": Node(2, "1e", "a", True, "a flipped bit")}, "b").content()
 
 
 def metadata_with(change, protocol=4):

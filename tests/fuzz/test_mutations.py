@@ -82,6 +82,7 @@ CASES = {
     readers.state_tracker: ([samples.TRAIN_STATE], damaged_zip),
     readers.text_tracker: ([b"1200\n", b"release", "6\r\n".encode("utf-16")], lambda *a: damaged(*a, TEXT)),
     readers.config: (samples.CONFIGS, lambda *a: damaged(*a, TEXT)),
+    readers.lineage: ([samples.LINEAGE], lambda *a: damaged(*a, TEXT)),
     readers.log: ([samples.LOG], damaged_log),
 }
 

@@ -1,6 +1,7 @@
 """Megatron's trackers, and which checkpoint a resume chooses."""
 
 import errno
+import os
 import shutil
 
 import pytest
@@ -86,3 +87,9 @@ def test_a_directory_that_cannot_be_listed_is_not_missing(run):
     newest = {"where": lambda path: path.endswith("iter_0000009")}
     with faults.failing("scandir", errno.ESTALE, **newest), pytest.raises(LoadError, match="ESTALE"):
         choose(run)
+
+
+@pytest.mark.parametrize("name", [TEXT_TRACKER, "iter_0000009/.metadata"])
+def test_a_file_past_its_limit_is_refused_unread(run, name):
+    os.truncate(run / name, 5 << 30)
+    assert "limit" in choose(run).notes[0]
