@@ -163,7 +163,7 @@ def _index(metadata: Any, max_chunks: int) -> Index:
         if extent.offset + extent.length > ends[name]:
             ends[name] = extent.offset + extent.length
 
-    tensors, objects, boxes, listed = {}, {}, _Checked(), 0
+    tensors, objects, shapes, boxes, listed = {}, {}, _Checked(), _Checked(), 0
     for key, entry in metadata.state_dict_metadata.items():
         _check_key(key)
         if not hasattr(entry, "chunks"):
@@ -172,10 +172,11 @@ def _index(metadata: Any, max_chunks: int) -> Index:
         if (listed := listed + len(entry.chunks)) > max_chunks:
             raise ValueError(f"its tensors exceed the limit of {max_chunks:,} shards for its size")
         shape, chunks = entry.size, dict[tuple[int, ...], Chunk]()
-        if not is_shape(shape):
-            raise ValueError(
-                f"{key} has no shape within the limit of {_MAX_DIMENSIONS} dimensions and 2^63 elements"
-            )
+        if shape not in shapes.values:
+            if not is_shape(shape):
+                limit = f"{_MAX_DIMENSIONS} dimensions and 2^63 elements"
+                raise ValueError(f"{key} has no shape within the limit of {limit}")
+            shapes.add(shape)
         for chunk in entry.chunks:
             offsets, sizes = chunk.offsets, chunk.sizes
             if (shape, offsets, sizes) not in boxes.values:

@@ -6,6 +6,7 @@ tuples go to rank 0 alone. In any doubt Megatron's own check runs, so the verdic
 
 import functools
 import itertools
+import operator
 from collections.abc import Iterable
 from typing import Any
 
@@ -17,6 +18,9 @@ Shape = tuple[int, ...]
 # Equal on all shards of a key: dtype and global shape, the cells per axis, and one cell's size.
 Grid = tuple[object, Shape | None, Shape]
 Row = tuple[str, Grid | None, Shape, bool]  # the key, its grid if known, the offset, and whether it is main
+_layout = operator.attrgetter(
+    "dtype", "global_shape", "local_shape", "axis_fragmentations", "prepend_axis_num"
+)
 
 
 def validate(shards: list[Any], ranks: Ranks, common: Any = None) -> None:
@@ -27,15 +31,21 @@ def validate(shards: list[Any], ranks: Ranks, common: Any = None) -> None:
 
 
 def rows_of(shards: list[Any]) -> list[Row]:
-    grids: dict[Grid | None, Grid | None] = {}  # shared, which keeps the pickle small
+    grids: dict[object, Grid | None] = {}  # shared, which also keeps the pickle small
+
+    def grid_of(shard: Any) -> Grid | None:
+        if type(shard) is not mapping.ShardedTensor or shard.flattened_range is not None:
+            return grids.setdefault(grid := _grid(shard), grid)
+        try:
+            return grids[_layout(shard)]
+        except KeyError:
+            return grids.setdefault(_layout(shard), _grid(shard))
+        except TypeError:  # a shape that is a list
+            return _grid(shard)
+
+    is_main = mapping.is_main_replica
     return [
-        (
-            shard.key,
-            grids.setdefault(grid := _grid(shard), grid),
-            tuple(shard.global_offset),
-            mapping.is_main_replica(shard.replica_id),
-        )
-        for shard in shards
+        (shard.key, grid_of(shard), tuple(shard.global_offset), is_main(shard.replica_id)) for shard in shards
     ]
 
 
