@@ -12,7 +12,7 @@ demo: .venv/.megatron
 	$(BIN)/python examples/demo.py $(ARGS)
 
 test: .venv/.test
-	$(BIN)/python -m pytest --require nemo3 $(ARGS)
+	$(BIN)/python -m pytest --require nemo3,torchao $(ARGS)
 
 lint: .venv/.lint
 	$(BIN)/ruff check .
@@ -44,7 +44,7 @@ clean:
 	@touch $@
 
 .venv/.test: .venv/.megatron requirements/nemo3.txt
-	$(INSTALL) -r requirements/megatron.txt -r requirements/nemo3.txt --editable '.[dev,dashboard]'
+	$(INSTALL) -r requirements/megatron.txt -r requirements/nemo3.txt torchao --editable '.[dev,dashboard]'
 	@touch $@
 
 .venv/.lint: .venv/.megatron

@@ -12,9 +12,9 @@ if TYPE_CHECKING:
     from .strategies.load import FastLoadStrategy
     from .strategies.save import FastSaveStrategy
     from .strategies.timed import async_save_and_time, save_and_time
+    from .switch import install
     from .timing.record import SaveRecord
     from .timing.reporter import add_sink
-    from .training import install
 
 # The nearest thing to the start of the job: `overhead_pct` counts wall time from here.
 _IMPORTED_AT = time.monotonic()
@@ -32,7 +32,7 @@ _HOMES = {
     "save_and_time": "strategies.timed",
     "SaveRecord": "timing.record",
     "add_sink": "timing.reporter",
-    "install": "training",
+    "install": "switch",
 }
 
 __all__ = [

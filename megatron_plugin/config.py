@@ -12,6 +12,7 @@ from .notices import warn_once
 
 ENABLE_VARIABLE = "FAST_CKPT"
 FILE_VARIABLE = "FAST_CKPT_CONFIG"
+FOLLOW_VARIABLE = "FAST_CKPT_FOLLOW"
 BACKENDS = ("auto", "direct", "buffered", "stock")
 _MIN_BLOCK_SIZE, _MAX_BLOCK_SIZE = 64 << 10, 1 << 30
 _MAX_WRITERS = 1024
@@ -89,6 +90,14 @@ def variable_for(name: str) -> str:
     return f"{ENABLE_VARIABLE}_{name.upper()}"
 
 
+def is_enabled_by_variable() -> bool:
+    value = os.environ.get(ENABLE_VARIABLE, "").strip()
+    try:
+        return bool(value) and values.switch(value)
+    except ValueError as error:
+        raise ConfigError(f"bad value {ENABLE_VARIABLE}={value!r}: expected {error}") from None
+
+
 def _parse(settings: Mapping[str, Any], source: str) -> dict[str, Any]:
     parsed = {}
     for name, value in settings.items():
@@ -125,10 +134,14 @@ def _from_variables() -> dict[str, Any]:
     names = {variable_for(name): name for name in SETTINGS}
     parsed: dict[str, Any] = {}
     for variable, value in os.environ.items():
-        if not variable.startswith(f"{ENABLE_VARIABLE}_") or variable == FILE_VARIABLE or not value.strip():
+        if (
+            not variable.startswith(f"{ENABLE_VARIABLE}_")
+            or variable in (FILE_VARIABLE, FOLLOW_VARIABLE)
+            or not value.strip()
+        ):
             continue
         if variable not in names:
-            nearest = values.nearest(variable, [*names, FILE_VARIABLE])
+            nearest = values.nearest(variable, [*names, FILE_VARIABLE, FOLLOW_VARIABLE])
             raise ConfigError(f"unknown variable {variable}={value!r}; the nearest valid name is {nearest}")
         try:
             parsed.update(_parse({names[variable]: value}, f" from {variable}"))

@@ -20,11 +20,11 @@ def warn_once(message: str, *, key: str | None = None) -> None:
     key = key or message
     if key not in _given:
         _given.add(key)
-        if _is_first_in_job(key):
+        if is_first_in_job(key):
             warn(message)
 
 
-def _is_first_in_job(key: str) -> bool:
+def is_first_in_job(key: str) -> bool:
     dist = sys.modules.get("torch.distributed")
     if not (dist and dist.is_available() and dist.is_initialized()):
         # Only settings are read this early, and every rank has the same.

@@ -16,7 +16,7 @@ from .torch_private import rendezvous_store
 T = TypeVar("T")
 
 # One width for every agreement, so that any of them can carry a failure.
-_AGREEMENT_WIDTH = 4
+_AGREEMENT_WIDTH = 5
 _FAILURES_SHOWN = 4
 _ROLL_CALL_S = 3.0
 # A rank whose storage hangs gives up after the timeout, and must still find the others waiting.
@@ -45,12 +45,19 @@ class Ranks:
 
     def __init__(self, group: dist.ProcessGroup | None = None, *, alone: bool = False) -> None:
         self._group = None if alone or not _is_distributed() else group or dist.group.WORLD
+        if self._group and dist.get_backend(self._group) == "fake":  # its collectives exchange nothing
+            self._group = None
         self.rank = dist.get_rank(self._group) if self._group else 0
         self.size = dist.get_world_size(self._group) if self._group else 1
 
     @property
     def is_first(self) -> bool:
         return self.rank == 0
+
+    @property
+    def name(self) -> str:
+        """The same on all of them."""
+        return self._group.group_name if self._group else "alone"
 
     def check_alive(self, doing: str) -> None:
         if self.size > 1:
@@ -64,7 +71,7 @@ class Ranks:
         timeout: float | None = None,
         raises: type[FastCkptError] = SaveError,
     ) -> list[int]:
-        """Return each non-negative value's maximum over the ranks, or raise everywhere if any has failed.
+        """Return each value's maximum over the ranks, or raise everywhere if any has failed.
 
         Costs one fixed-size all-reduce unless something failed. `doing` starts the error's message.
         Without a `timeout`, the process group's own applies.
@@ -101,6 +108,17 @@ class Ranks:
         self._run(gather, rows, mine, doing=doing, timeout=None, raises=SaveError)
         return rows.cpu().view(self.size, len(row))
 
+    def summarize(self, row: Sequence[float], summary: Callable[[torch.Tensor], Any], *, doing: str) -> Any:
+        """`summary` of all ranks' rows, which must be plain data."""
+        return summary(self.gather_rows(row, doing=doing))
+
+    def scatter_from_first(self, values: list[T]) -> T:
+        """Each rank's own of the first rank's values. Pickles."""
+        box: list[Any] = values[:1] or [None]
+        if self.size > 1:
+            dist.scatter_object_list(box, values if self.is_first else None, group=self._group, group_src=0)
+        return box[0]
+
     def gather_to_first(self, value: T) -> list[T]:
         """Every rank's value on the first rank, and nothing elsewhere. Pickles."""
         if self.size == 1:
@@ -122,7 +140,7 @@ class Ranks:
         except (ValueError, TypeError):  # which one depends on torch's version
             cause = f"its process group was destroyed, and it needs all {self.size} ranks"
             advice = "Wait for every save before destroy_process_group()"
-            raise _on_every_rank(raises(f"{doing} failed: {cause}. {advice}")) from None
+            raise on_every_rank(raises(f"{doing} failed: {cause}. {advice}")) from None
         if "cpu:" in backends:
             return torch.device("cpu")
         return torch.device("cuda", torch.cuda.current_device())
@@ -135,7 +153,7 @@ class Ranks:
             work.wait() if timeout is None else work.wait(timedelta(seconds=timeout + _GRACE_S))
         except RuntimeError as error:
             cause = f"{self._roll_call()} ({str(error).splitlines()[0]})"
-            raise _on_every_rank(raises(f"{doing} failed: {cause}")) from error
+            raise on_every_rank(raises(f"{doing} failed: {cause}")) from error
 
     def _roll_call(self) -> str:
         """Name the ranks that are gone. A broken collective can't, but the rendezvous store still works."""
@@ -148,26 +166,32 @@ class Ranks:
         except RuntimeError:
             return "no answer from the rendezvous store, which rank 0 or its launcher hosts"
         missing = [f"rank {n}" for n in dist.get_process_group_ranks(self._group) if n not in present]
-        return (
-            f"no answer from {_some(missing)}" if missing else "a collective broke, but all ranks are alive"
-        )
+        return f"no answer from {some(missing)}" if missing else "a collective broke, but all ranks are alive"
 
     def _shared_failure(
         self, error: BaseException | None, doing: str, raises: type[FastCkptError]
     ) -> FastCkptError:
-        mine = error and (
-            isinstance(error, DamagedCheckpointError),
-            f"rank {rank()} ({socket.gethostname()}): {describe(error)}",
-        )
+        mine = error and whose_failure(error)
         reports: list[Any] = [mine] * self.size
         if self.size > 1:
             dist.all_gather_object(reports, mine, group=self._group)
-        failures = [report for report in reports if report]
-        kind = DamagedCheckpointError if any(damaged for damaged, _ in failures) else raises
-        return _on_every_rank(kind(f"{doing} failed on {_some([text for _, text in failures])}"))
+        return shared_failure([report for report in reports if report], doing, raises)
 
 
-def _on_every_rank(error: FastCkptError) -> FastCkptError:
+def whose_failure(error: BaseException, own_rank: int | None = None) -> tuple[bool, str]:
+    """Whether it is damage, and its text."""
+    where = f"rank {rank() if own_rank is None else own_rank} ({socket.gethostname()})"
+    return isinstance(error, DamagedCheckpointError), f"{where}: {describe(error)}"
+
+
+def shared_failure(
+    failures: list[tuple[bool, str]], doing: str, raises: type[FastCkptError]
+) -> FastCkptError:
+    kind = DamagedCheckpointError if any(damaged for damaged, _ in failures) else raises
+    return on_every_rank(kind(f"{doing} failed on {some([text for _, text in failures])}"))
+
+
+def on_every_rank(error: FastCkptError) -> FastCkptError:
     error.is_on_every_rank = True
     return error
 
@@ -176,6 +200,6 @@ def _is_distributed() -> bool:
     return dist.is_available() and dist.is_initialized()
 
 
-def _some(items: Sequence[str]) -> str:
+def some(items: Sequence[str]) -> str:
     more = len(items) - _FAILURES_SHOWN
     return "; ".join(items[:_FAILURES_SHOWN]) + (f"; and {more} more" if more > 0 else "")

@@ -1,6 +1,7 @@
 """Runs a framework's function with some of its global names replaced, for that copy alone."""
 
 import builtins
+import contextlib
 import types
 from collections.abc import Callable
 from typing import Any
@@ -13,8 +14,12 @@ def rebound(function: Any, *, importer: Callable[..., Any] | None = None, **repl
 
     Unlike a patch of the module, no other code or thread notices. `importer` stands in for `__import__`.
     """
-    if not isinstance(function, types.FunctionType) or hasattr(function, "__wrapped__"):
-        raise FastCkptError(f"{function} is wrapped by other code, so fast-ckpt cannot attach to it")
+    if hasattr(function, "__wrapped__"):  # a decorator's function, which gets a copy of what it wraps
+        cells, at = _closure_of(function)
+        cells[at] = types.CellType(rebound(function.__wrapped__, importer=importer, **replacements))
+        return _copy(function, function.__globals__, tuple(cells))
+    if not isinstance(function, types.FunctionType):
+        raise _cannot_attach(function)
     if missing := [name for name in replacements if name not in function.__globals__ and name != "open"]:
         raise FastCkptError(
             f"this version of {function.__module__} has no {', '.join(missing)}, so fast-ckpt does not fit it"
@@ -22,11 +27,36 @@ def rebound(function: Any, *, importer: Callable[..., Any] | None = None, **repl
     names = function.__globals__ | replacements
     if importer:
         names["__builtins__"] = vars(builtins) | {"__import__": importer}
-    copy = types.FunctionType(
-        function.__code__, names, function.__name__, function.__defaults__, function.__closure__
-    )
+    return _copy(function, names, function.__closure__)
+
+
+def check_can_rebind(function: Any, module: types.ModuleType) -> None:
+    """Fails now if `rebound` would later not reach the module's own code in `function`."""
+    while hasattr(function, "__wrapped__"):
+        _closure_of(function)
+        function = function.__wrapped__
+    if getattr(function, "__globals__", None) is not vars(module):
+        raise _cannot_attach(function)
+
+
+def _closure_of(decorated: Any) -> tuple[list[types.CellType], int]:
+    """Its cells, and which of them holds the function that it wraps."""
+    cells = list(decorated.__closure__ or ()) if type(decorated) is types.FunctionType else []
+    for at, cell in enumerate(cells):
+        with contextlib.suppress(ValueError):  # an empty cell
+            if cell.cell_contents is decorated.__wrapped__:
+                return cells, at
+    raise _cannot_attach(decorated)
+
+
+def _copy(function: Any, names: dict[str, Any], closure: Any) -> Any:
+    copy = types.FunctionType(function.__code__, names, function.__name__, function.__defaults__, closure)
     copy.__kwdefaults__ = function.__kwdefaults__
     return copy
+
+
+def _cannot_attach(function: object) -> FastCkptError:
+    return FastCkptError(f"{function} is wrapped by other code, so fast-ckpt cannot attach to it")
 
 
 class Overlay:

@@ -5,14 +5,28 @@ from typing import Any
 import torch
 from torch._utils import _rebuild_tensor_v2 as rebuild_tensor_v2
 from torch._utils import _rebuild_tensor_v3 as rebuild_tensor_v3
-from torch.distributed.distributed_c10d import _get_default_store as rendezvous_store
+from torch.distributed.distributed_c10d import _get_default_store
 
-__all__ = ["rebuild_tensor_v2", "rebuild_tensor_v3", "rendezvous_store"]
+__all__ = ["rebuild_tensor_v2", "rebuild_tensor_v3"]
+
+
+def rendezvous_store() -> Any:
+    return _get_default_store()
 
 
 def copy_all(targets: list[torch.Tensor], sources: list[torch.Tensor], **options: bool) -> None:
     """One call for many copies, which releases the GIL once."""
-    torch._foreach_copy_(targets, sources, **options)
+    with torch.inference_mode():  # or a thread could not write to a tensor that was made in that mode
+        torch._foreach_copy_(targets, sources, **options)
+
+
+def stages_in_background(stager: Any) -> bool | None:
+    """None for a stager that is not exactly torch's own."""
+    if stager is None:
+        return False
+    if type(stager).__module__ != "torch.distributed.checkpoint.staging":
+        return None
+    return type(stager).__name__ == "DefaultStager" and stager._config.use_async_staging
 
 
 def storage_info(name: str, offset: int, length: int) -> Any:

@@ -16,13 +16,13 @@ from megatron_plugin.config import FastCkptConfig
 from megatron_plugin.errors import LoadError
 from megatron_plugin.paths import absolute
 from megatron_plugin.ranks import Ranks
-from megatron_plugin.rebind import rebound
+from megatron_plugin.rebind import check_can_rebind, rebound
 from megatron_plugin.runs.catalog import NON_PERSISTENT, Catalog
 from megatron_plugin.runs.choice import NAMED, Choice, Wish
 from megatron_plugin.runs.namings import MegatronNaming
 from megatron_plugin.runs.resume import resume
-from megatron_plugin.runs.tracked_run import RunOptions, TrackedRun, position_in, wish_for
-from megatron_plugin.strategies.checkpointer import Checkpointer
+from megatron_plugin.runs.tracked_run import Attempt, RunOptions, TrackedRun, wish_for
+from megatron_plugin.strategies.megatron_checkpointer import MegatronCheckpointer
 from megatron_plugin.strategies.publishing import Publishing
 from megatron_plugin.threads import within
 from megatron_plugin.timing.reporter import reporter
@@ -45,9 +45,10 @@ class FastCheckpointManager(checkpointing.DefaultCheckpointManager):
     def __init__(self, checkpoint_config: Any) -> None:
         super().__init__(checkpoint_config)
         self._config = FastCkptConfig()
-        self._checkpointer = Checkpointer(self._config)
+        self._checkpointer = MegatronCheckpointer(self._config)
         self._runs = functools.cache(functools.partial(TrackedRun, config=self._config))
-        self._attempt: tuple[Catalog, Choice] | None = None
+        self._attempt: Attempt | None = None
+        check_can_rebind(checkpointing.save_checkpoint, checkpointing)
         _ = self._run  # settings that can't work there fail now, not at the first save
         # Bridge calls these by name, several calls down, and for PEFT's base model without its manager.
         intercept(checkpointing, "_load_global_dist_base_checkpoint", self._load_base)
@@ -72,12 +73,15 @@ class FastCheckpointManager(checkpointing.DefaultCheckpointManager):
         log_directory, stock_load = self.checkpoint_config.save, super().load
 
         def load(choice: Choice | None) -> tuple[int, int]:
-            self._attempt = (catalog, choice) if catalog and choice else None
+            self._attempt = attempt = Attempt(catalog, choice) if catalog and choice else None
             checkpointer.bytes_read, checkpointer.last_loaded = 0, None
             try:
-                return stock_load(ctx)
+                result = stock_load(ctx)
             finally:
                 self._attempt = None
+            if attempt:
+                attempt.check_was_loaded(wish)
+            return result
 
         catalog, wish = self._source(ranks)
         alert = functools.partial(checkpointer.clock.report, run_directory=log_directory)
@@ -141,7 +145,7 @@ class FastCheckpointManager(checkpointing.DefaultCheckpointManager):
         return self._run_options(directory, non_persistent).catalog(timeout), wish
 
     def _find_source(self) -> tuple[Any, bool, str | None]:
-        """The directory, whether it is one checkpoint, and where this job's own non-persistent ones are."""
+        """The directory, whether it is one checkpoint, and where the newest non-persistent one is."""
         options, exists = self.checkpoint_config, checkpointing.checkpoint_exists
         has_non_persistent = require(checkpointing, "_has_global_non_persistent_checkpoint")
         is_hf, directory = checkpointing.is_hf_checkpoint_dir, options.load
@@ -150,9 +154,13 @@ class FastCheckpointManager(checkpointing.DefaultCheckpointManager):
             directory = options.pretrained_checkpoint
         if is_hf(directory):
             return None, False, None
-        own = options.save and os.path.join(options.save, NON_PERSISTENT)
-        is_one = checkpointing.is_checkpoint_iteration_directory(directory)
-        return directory, is_one, own if own and exists(own) else None
+        places = [os.path.join(root, NON_PERSISTENT) for root in (options.save, directory) if root]
+        newest = max(places, key=self._tracked_in, default=None)  # Bridge looks in both
+        return directory, checkpointing.is_checkpoint_iteration_directory(directory), newest
+
+    def _tracked_in(self, directory: str) -> str:
+        catalog = RunOptions(directory, MegatronNaming()).catalog(self._config.timeout)
+        return (catalog and catalog.tracked().newest) or ""
 
     def _load_base(self, original: Any, *args: Any, **kwargs: Any) -> Any:
         return rebound(
@@ -162,17 +170,13 @@ class FastCheckpointManager(checkpointing.DefaultCheckpointManager):
         )(*args, **kwargs)
 
     def _persistent_position(self, original: Any, load_dir: Any, ckpt_step_override: Any) -> tuple[int, bool]:
-        if self._attempt and load_dir and self._attempt[0].series_at(load_dir) == "":
-            return position_in("", self._attempt[1])
-        return original(load_dir, ckpt_step_override)
+        position = self._attempt.position(load_dir) if self._attempt and load_dir else None
+        return position or original(load_dir, ckpt_step_override)
 
     def _non_persistent_step(self, original: Any, directory: str, kind: Any = None, *more: Any) -> int:
         if not self._attempt or kind != "global":
             return original(directory, kind, *more)
-        catalog, choice = self._attempt
-        return (
-            position_in(NON_PERSISTENT, choice)[0] if catalog.series_at(directory) == NON_PERSISTENT else -1
-        )
+        return (self._attempt.position(directory) or (-1, False))[0]
 
 
 def _attach_sinks(state: Any) -> None:

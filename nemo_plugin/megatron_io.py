@@ -8,7 +8,7 @@ from megatron_plugin.notices import warn_once
 from megatron_plugin.runs.kinds import says_zarr
 from megatron_plugin.stores import store_at
 from megatron_plugin.strategies import compat
-from megatron_plugin.strategies.checkpointer import Checkpointer
+from megatron_plugin.strategies.megatron_checkpointer import MegatronCheckpointer
 from megatron_plugin.timing.clock import Clock
 
 from . import nemo_hooks
@@ -20,7 +20,7 @@ class MegatronIO(Saver):
 
     def __init__(self, trainer: Any, clock: Clock) -> None:
         super().__init__(trainer, clock)
-        self._checkpointer = Checkpointer(self.config, clock)
+        self._checkpointer = MegatronCheckpointer(self.config, clock)
         self._known = False
 
     def attach(self) -> None:

@@ -43,6 +43,8 @@ FRAMEWORKS: dict[str, Callable[[], bool]] = {
     "nemo2": lambda: _has_nemo(2),
     "nemo3": lambda: _has_nemo(3),
     "bridge": lambda: _has_module("megatron.bridge"),
+    "clients": lambda: all(map(_has_module, ("torchtitan", "verl", "ray", "accelerate"))),
+    "torchao": lambda: _has_module("torchao"),
     "nvrx": lambda: _has_module("nvidia_resiliency_ext"),
 }
 

@@ -27,7 +27,7 @@ from torch.distributed.checkpoint.storage import WriteResult
 from megatron_plugin.format.metadata import METADATA, new_tag
 from megatron_plugin.format.unpickle import gc_paused
 from megatron_plugin.stores.posix import PosixStore
-from megatron_plugin.strategies import plan
+from megatron_plugin.strategies import megatron_plan as plan
 from megatron_plugin.strategies.shards import Shards
 from megatron_plugin.torch_private import storage_info
 

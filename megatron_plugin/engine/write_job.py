@@ -3,7 +3,7 @@
 import concurrent.futures
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 
@@ -43,6 +43,7 @@ class WriteJob:
         self._files = [_File(*file) for file in zip(names, snapshot.layout.file_sizes, strict=True)]
         self._changed = threading.Condition()
         self._in_writers = 0
+        self._on_end: Callable[[], object] = tuple
         self._unfinished_files = len(self._files)
         snapshot.add_reader(self)
 
@@ -61,6 +62,11 @@ class WriteJob:
             "files_per_rank": len(self._files),
             "staging_limit": self._resources.staging_limit,
         }
+
+    def when_ended(self, callback: Callable[[], object]) -> None:
+        self._on_end = callback
+        if self.done or self.error:
+            callback()
 
     def wait(self, seconds: float) -> None:
         """Until it is `done`, for `seconds` at most. Fails the job if nothing has moved for `timeout`."""
@@ -107,6 +113,7 @@ class WriteJob:
             self.error = self.error or error
             self._changed.notify_all()
         self.snapshot.drop_reader(self)
+        self._on_end()
 
     def _write(self, shared: SharedBlock) -> None:
         """Runs on a writer."""
@@ -152,6 +159,8 @@ class WriteJob:
                 self.snapshot.drop_reader(self)  # or the two would keep each other and the slots alive
             self._unfinished_files -= 1
             self._changed.notify_all()
+        if self.done:
+            self._on_end()
 
     def _remove_files(self) -> None:
         with self._changed:

@@ -61,7 +61,10 @@ def serialize_opaque(tensor: torch.Tensor, shape: Sequence[int]) -> bytes:
     what = f"{type(tensor).__name__} ({tensor.dtype}, {tensor.layout})"
     warn_once(f"tensors of type {what} can't be copied as bytes, and go through torch.save")
     tensor = tensor.detach()
-    return serialize((tensor if tensor.shape == tuple(shape) else tensor.view(*shape)).cpu().clone())
+    tensor = (tensor if tensor.shape == tuple(shape) else tensor.view(*shape)).cpu()
+    # As stock: a view must not bring its whole storage along, and not every subclass can be cloned.
+    is_whole = tensor.layout == torch.strided and tensor.untyped_storage().size() == tensor.nbytes
+    return serialize(tensor if is_whole else tensor.clone())
 
 
 def from_bytes(content: bytes | bytearray | memoryview) -> torch.Tensor:

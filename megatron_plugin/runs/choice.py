@@ -26,6 +26,7 @@ class Wish:
 class Choice:
     name: str | None = None  # None: nothing was ever committed here
     path: str | None = None
+    mark: str | None = None  # its fingerprint
     notes: list[str] = field(default_factory=list)  # what the user must be told
     fell_back: bool = False
 
@@ -89,7 +90,7 @@ def choose(catalog: Catalog, wish: Wish, damaged: dict[str, str]) -> Choice:
         if name != choice.name and name not in damaged:
             is_usable(name)
     choice.notes += _disagreements(tracked)
-    choice.path = catalog.path(choice.name or start)
+    choice.path, choice.mark = catalog.path(choice.name or start), catalog.fingerprint(choice.name or start)
     return choice
 
 
@@ -103,6 +104,9 @@ def _start(view: View, newest: list[str], tracked: dict[str, Tracked], notes: li
             # Before the plugin's first commit, no line is known.
             rest = [] if current else [name for name in view.present if series_of(name) == series]
             candidates += [*own[:1], *later, *rest]
+    untracked = {series for series, found in tracked.items() if not (found.named or found.unreadable)}
+    if current and series_of(current[0]) in untracked and not set(candidates) & {*current, *view.unrecorded}:
+        candidates += [name for name in view.line(current[0]) if series_of(name) not in untracked][:1]
     if any(name in current for name in candidates):
         # After a rollback, the tracker of the other series still names the line that was left.
         abandoned = [name for name in candidates if name not in current and name not in view.unrecorded]

@@ -7,7 +7,7 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
-from ..errors import DamagedCheckpointError
+from ..errors import DamagedCheckpointError, LoadError
 from ..format.names import COMMON_FILE, LIGHTNING_STATE, NEMO_WEIGHTS
 from ..format.trackers import STATE_TRACKER, TEXT_TRACKER, Position
 from ..stores import Store
@@ -62,7 +62,12 @@ class NemoNaming:
         return None
 
     def _holds_one(self, run: Store, name: str) -> bool:
-        return any(run.exists(f"{name}/{file}") for file in (NEMO_WEIGHTS, LIGHTNING_STATE, COMMON_FILE))
+        try:
+            return any(run.exists(f"{name}/{file}") for file in (NEMO_WEIGHTS, LIGHTNING_STATE, COMMON_FILE))
+        except LoadError as error:
+            if not isinstance(error.__cause__, PermissionError):  # as for lost+found
+                raise
+            return False
 
 
 def _global_step(run: Store, name: str) -> int | None:

@@ -11,6 +11,7 @@ from ..timing.record import Alert
 from ..timing.reporter import reporter
 from .catalog import Catalog
 from .choice import Choice, Wish, choose
+from .replacing import replaced
 
 T = TypeVar("T")
 
@@ -36,9 +37,11 @@ def resume(
         return ranks.on_first(action, doing=f"resuming from {source.run.path}", raises=LoadError)
 
     def conclude() -> str:
+        if choice.name and source.fingerprint(choice.name) != choice.mark:  # a framework reads it in parts
+            raise replaced(source.path(choice.name))
         _remember(source, own, {**damaged, **({choice.name: None} if choice.name else {})})
         if own and wish.continues and choice.name:
-            own.continue_from(choice.name, source.fingerprint(choice.name))
+            own.continue_from(choice.name, choice.mark)
         return preserve([source.path(name) for name in damaged]) if choice.fell_back else ""
 
     try:

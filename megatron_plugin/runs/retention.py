@@ -10,6 +10,7 @@ from ..errors import LoadError, describe
 from ..format.metadata import METADATA
 from ..format.names import COMMON_FILE, FORMAT_FILE
 from ..notices import warn, warn_once
+from ..stores.base import DELETING
 from ..threads import in_thread
 from .catalog import Catalog, View, series_of
 from .checkup import Checkup
@@ -49,15 +50,11 @@ def prune(catalog: Catalog, keep: int, *, series: str = "", spare_every: int | N
     Damaged and abandoned checkpoints, and links, neither count nor go. Killed saves go.
     """
     store, view = catalog.series[series], catalog.view()
-    entries = store.entries() or {}
     for name in _Surplus(catalog, view, keep, series, spare_every).names():
-        inner = catalog.place(name)[1]
-        if inner not in entries or entries[inner].is_link:
-            continue
         try:
             with catalog.run.locked():
                 if _is_unchanged(catalog, name, view):
-                    store.retire(inner)
+                    store.retire(catalog.place(name)[1])
         except (OSError, LoadError) as error:
             warn_once(f"could not delete {catalog.path(name)}: {describe(error)}")
     for failure in store.reclaim():
@@ -77,6 +74,7 @@ class _Surplus:
     def __init__(self, catalog: Catalog, view: View, keep: int, series: str, spare_every: int | None) -> None:
         self._catalog, self._view, self._nodes = catalog, view, view.lineage.nodes
         self._keep, self._series, self._spare_every = keep, series, spare_every
+        self._entries = catalog.series[series].entries() or {}
         self._checkup = functools.cache(self._examine)
 
     def names(self) -> list[str]:
@@ -92,7 +90,9 @@ class _Surplus:
         surplus = [name for name in older if not self._is_spared(name) and self._may_go(name)]
         others = sorted(self._view.present - {*surplus, *kept})
         killed = [name for name in others if self._was_killed(name, newest=kept[0], oldest=kept[-1])]
-        return [name for name in (*reversed(surplus), *killed) if name not in needed]
+        return [
+            name for name in (*reversed(surplus), *killed) if name not in needed and not self._is_link(name)
+        ]
 
     def _line(self, start: str | None) -> list[str]:
         return [name for name in self._view.line(start) if series_of(name) == self._series]
@@ -108,13 +108,17 @@ class _Surplus:
         return bool(self._spare_every) and (self._nodes[name].step or 0) % (self._spare_every or 1) == 0
 
     def _is_whole(self, name: str) -> bool:
-        checkup = None if self._nodes[name].damage else self._checkup(name)
+        checkup = None if self._nodes[name].damage or self._is_link(name) else self._checkup(name)
         return checkup is not None and not checkup.flaw()
 
+    def _is_link(self, name: str) -> bool:
+        entry = self._entries.get(self._catalog.place(name)[1])
+        return not entry or entry.is_link
+
     def _may_go(self, name: str) -> bool:
-        """Damage is evidence, and stays. A deletion that was cut off leaves no `.metadata`."""
+        """Damage is evidence, and stays."""
         checkup = None if self._nodes[name].damage else self._checkup(name)
-        return checkup is not None and (not checkup.flaw() or _is_only_leftovers(checkup))
+        return checkup is not None and (not checkup.flaw() or DELETING in checkup.found.names)
 
     def _was_killed(self, name: str, *, newest: str, oldest: str) -> bool:
         node = self._nodes[name]
@@ -123,10 +127,12 @@ class _Surplus:
         # A later step may still be being written. Shards that did reach their commit get the usual time.
         if self._view.order(name) >= self._view.order(oldest if node.fingerprint else newest):
             return False
-        if node.fingerprint and self._is_spared(name):
+        if self._is_spared(name):
             return False
         checkup = self._checkup(name)
-        return checkup is not None and bool(checkup.late_files_missing or _is_only_leftovers(checkup))
+        if not checkup or not (DELETING in checkup.found.names or self._catalog.is_unfinished(name, checkup)):
+            return False
+        return bool(checkup.late_files_missing or _is_only_leftovers(checkup))
 
     def _examine(self, name: str) -> Checkup | None:
         try:

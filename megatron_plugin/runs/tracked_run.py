@@ -4,7 +4,7 @@ import os
 from dataclasses import dataclass
 
 from ..config import FastCkptConfig
-from ..errors import ConfigError
+from ..errors import ConfigError, LoadError
 from ..format.trackers import Position
 from ..paths import Location
 from ..stores import store_at
@@ -35,7 +35,8 @@ class RunOptions:
             return None
         elsewhere = self.non_persistent_directory
         second = store_at(elsewhere, timeout) if elsewhere else run.child(NON_PERSISTENT)
-        return Catalog(run, self.naming, second if self.has_non_persistent else None)
+        is_apart = self.has_non_persistent and second and second.path != run.path
+        return Catalog(run, self.naming, second if is_apart else None)
 
 
 class TrackedRun:
@@ -81,6 +82,27 @@ def wish_for(step: int | None, *, resumes: bool, config: FastCkptConfig) -> Wish
     """Only a run's own resume falls back: fine-tuning from other weights would go unnoticed."""
     no_fallback = NAMED if step is not None or not resumes else None if config.fallback else FALLBACK_OFF
     return Wish(None if step is None else Position(step).name, no_fallback, continues=resumes)
+
+
+class Attempt:
+    """Answers a framework's questions about its trackers while it loads the chosen checkpoint."""
+
+    def __init__(self, catalog: Catalog, choice: Choice) -> None:
+        self._catalog, self._choice, self._was_told = catalog, choice, False
+
+    def position(self, directory: Location) -> tuple[int, bool] | None:
+        """None for a directory outside the run."""
+        if (series := self._catalog.series_at(directory)) is None:
+            return None
+        position = position_in(series, self._choice)
+        self._was_told |= position[0] >= 0
+        return position
+
+    def check_was_loaded(self, wish: Wish) -> None:
+        if self._choice.name and not wish.name and not self._was_told:
+            raise LoadError(
+                f"the framework never looked for {self._choice.path}, and would start from scratch"
+            )
 
 
 def position_in(series: str, choice: Choice) -> tuple[int, bool]:

@@ -12,6 +12,9 @@ from ..format.archive import Archive
 from ..format.index import MAX_METADATA_BYTES
 from ..format.metadata import METADATA
 
+# In a checkpoint that was retired where it lies. A later commit there removes it as a leftover.
+DELETING = ".deleting.fast-ckpt-tmp"
+
 
 class Storage(enum.Enum):
     LOCAL = enum.auto()

@@ -20,7 +20,7 @@ class DirectoryLock:
     def __init__(self, directory: str) -> None:
         self._path = os.path.join(directory, LOCK_FILE)
         while True:
-            self._fd = os.open(self._path, os.O_WRONLY | os.O_CREAT, 0o666)
+            self._fd = os.open(self._path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o666)
             try:
                 if self._acquire():
                     return

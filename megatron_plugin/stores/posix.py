@@ -1,6 +1,7 @@
 """A directory on a mounted filesystem."""
 
 import contextlib
+import errno
 import os
 import shutil
 import stat
@@ -13,7 +14,7 @@ from ..format.metadata import DATA_SUFFIX, METADATA
 from ..paths import Location, absolute
 from ..threads import within
 from . import files, filesystems
-from .base import Entry, Storage, Store, Target
+from .base import DELETING, Entry, Storage, Store, Target
 from .commit import PosixCommit
 from .input_file import InputFile, reading
 from .lock import DirectoryLock
@@ -116,6 +117,9 @@ class PosixStore(Store):
                 os.rename(path, retired)
             except OSError:  # object-store mounts can't rename a directory
                 with contextlib.suppress(FileNotFoundError):
+                    os.close(
+                        os.open(os.path.join(path, DELETING), os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o666)
+                    )
                     os.unlink(os.path.join(path, METADATA))
                     files.sync_directory(path)
                 self._retired_in_place.append(name)
@@ -128,6 +132,8 @@ class PosixStore(Store):
         names, self._retired_in_place, errors = renamed + self._retired_in_place, [], []
         for name in names:
             try:
+                for inner in set(os.listdir(self.path_of(name))) - {DELETING}:  # which goes last
+                    files.remove(self.path_of(f"{name}/{inner}"))
                 shutil.rmtree(self.path_of(name))
             except FileNotFoundError:  # another job is at it too
                 continue
@@ -149,9 +155,18 @@ class PosixStore(Store):
 def _entries(path: str) -> dict[str, Entry] | None:
     try:
         with os.scandir(path) as entries:
-            return {entry.name: Entry(entry.is_dir(), entry.is_symlink()) for entry in entries}
+            return {entry.name: Entry(_is_directory(entry), entry.is_symlink()) for entry in entries}
     except (FileNotFoundError, NotADirectoryError):
         return None
+
+
+def _is_directory(entry: os.DirEntry[str]) -> bool:
+    try:
+        return entry.is_dir()
+    except OSError as error:
+        if error.errno not in (errno.ELOOP, errno.EACCES):  # a link that leads nowhere for us
+            raise
+        return False
 
 
 def _size(path: str) -> int:

@@ -7,6 +7,8 @@ import inspect
 import io
 import json
 import re
+import sys
+import traceback
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -44,7 +46,10 @@ try:
     from megatron.core.dist_checkpointing import mapping, utils, validation
     from megatron.core.dist_checkpointing.core import CheckpointingConfig, CheckpointingException
     from megatron.core.dist_checkpointing.strategies import torch as stock
-    from megatron.core.dist_checkpointing.strategies.fully_parallel import FullyParallelSaveStrategyWrapper
+    from megatron.core.dist_checkpointing.strategies.fully_parallel import (
+        FullyParallelLoadStrategyWrapper,
+        FullyParallelSaveStrategyWrapper,
+    )
 
     StockSaveStrategy: Any = stock.TorchDistSaveShardedStrategy
     StockLoadStrategy: Any = stock.TorchDistLoadShardedStrategy
@@ -53,9 +58,18 @@ try:
 except (ImportError, AttributeError) as error:
     raise unfit(error) from error
 
-__all__ = ["CheckpointingException", "FullyParallelSaveStrategyWrapper", "dist_checkpointing", "mapping"]
+__all__ = [
+    "CheckpointingException",
+    "FullyParallelLoadStrategyWrapper",
+    "FullyParallelSaveStrategyWrapper",
+    "dist_checkpointing",
+    "mapping",
+]
 
-stock_save, stock_load = dist_checkpointing.serialization.save, dist_checkpointing.serialization.load
+stock_save, stock_load = (
+    getattr(function, "stock_function", function)  # beneath the switch
+    for function in (dist_checkpointing.serialization.save, dist_checkpointing.serialization.load)
+)
 _NVRX_CORE = "nvidia_resiliency_ext.checkpointing.async_ckpt.core"
 
 
@@ -122,6 +136,37 @@ def save_options() -> frozenset[str]:
 def stock_async_options() -> dict[str, Any]:
     """0.17 to 0.19 default to NVRx even where it is not installed."""
     return {"async_strategy": "mcore"} if "async_strategy" in save_options() else {}
+
+
+def special_option(strategy: Any) -> str | None:
+    """The option, if a stock save strategy has one, that changes what it writes."""
+    usual = {"backend": "torch_dist", "version": 1, "keep_only_main_replica": True, "separation_hint": None}
+    return next((name for name, value in usual.items() if getattr(strategy, name, value) != value), None)
+
+
+@functools.cache
+def before_each_load(callback: Callable[[Any, Any], None]) -> None:
+    """`callback(strategy, directory)` as `dist_checkpointing.load` begins, before it reads anything."""
+    module = dist_checkpointing.serialization
+    name = next(
+        name for name in ("verify_checkpoint", "verify_checkpoint_and_load_strategy") if hasattr(module, name)
+    )
+    verify = getattr(module, name)
+
+    @functools.wraps(verify)
+    def call_back_and_verify(directory: Any, *args: Any, **kwargs: Any) -> Any:
+        if (caller := sys._getframe(1)).f_code is inspect.unwrap(stock_load).__code__:
+            callback(caller.f_locals["sharded_strategy"], directory)
+        return verify(directory, *args, **kwargs)
+
+    setattr(module, name, call_back_and_verify)
+
+
+def is_inside_stock_load() -> bool:
+    return any(
+        frame.f_code is inspect.unwrap(stock_load).__code__
+        for frame, _ in traceback.walk_stack(sys._getframe())
+    )
 
 
 def format_file_content() -> bytes:

@@ -1,8 +1,8 @@
 """Our reader as a `StorageReader` for plain `torch.distributed.checkpoint`."""
 
+import dataclasses
 import functools
 import io
-import os
 from typing import Any
 
 import torch
@@ -26,7 +26,10 @@ from ..format import tensors
 from ..format.index import Extent, check_extent
 from ..format.metadata import METADATA, check_trailer
 from ..notices import warn_once
+from ..paths import Location
+from ..runs.replacing import Began
 from ..stores import Store, store_at
+from .serving import one_directory
 
 
 class FastReader(FileSystemReader):
@@ -36,19 +39,38 @@ class FastReader(FileSystemReader):
     Like torch's reader it unpickles `.metadata`, so load only checkpoints that you trust.
     """
 
-    def __init__(self, directory: str | os.PathLike[str], config: FastCkptConfig | None = None) -> None:
-        if not store_at(directory):
+    def __init__(
+        self,
+        directory: Location | None = None,
+        config: FastCkptConfig | None = None,
+        *,
+        path: Location | None = None,
+        **stock_options: Any,
+    ) -> None:
+        if not store_at(directory := one_directory(directory, path, config)):
             raise LoadError(
                 f"FastReader reads directories, and {directory} is a URL: use torch's reader for it"
             )
-        super().__init__(directory)
+        super().__init__(directory, **stock_options)
         self._config = config or FastCkptConfig()
+        self._began: Began | None = None
         self.nbytes = 0  # read by this rank so far
 
     def read_metadata(self, *args: Any, **kwargs: Any) -> Metadata:
-        if kwargs.get("rank") is None and (store := self._store()).exists(METADATA):
+        self._began = Began(store := self._store())
+        if kwargs.get("rank") is None and store.exists(METADATA):
             check_trailer(store.read_metadata(), store.path_of(METADATA))
         return super().read_metadata(*args, **kwargs)
+
+    def prepare_local_plan(self, plan: LoadPlan) -> LoadPlan:
+        return dataclasses.replace(plan, storage_data=self._began and self._began.mark)
+
+    def prepare_global_plan(self, plans: list[LoadPlan]) -> list[LoadPlan]:
+        if len({plan.storage_data for plan in plans}) > 1:
+            raise LoadError(
+                f"the ranks see different checkpoints in {self.path}, as when it is being replaced"
+            )
+        return plans
 
     def set_up_storage_reader(
         self, metadata: Metadata, is_coordinator: bool, *args: Any, **kwargs: Any
@@ -83,7 +105,8 @@ class FastReader(FileSystemReader):
             request = Request(index.fqn, extent, tuple(sizes[index.fqn, index.offset]) if is_tensor else None)  # type: ignore[index]
             _route(request, items, planner)
             requests.append(request)
-        ReadJob(shared_resources(self._config), self._store()).run(requests)
+        job = ReadJob(shared_resources(self._config), store := self._store())
+        (self._began or Began(store)).unless_replaced(lambda: job.run(requests))
         done: Future[None] = Future()
         done.set_result(None)
         return done

@@ -19,14 +19,16 @@ from ..format.metadata import METADATA
 from ..format.names import COMMON_FILE, COMMON_KEY
 from ..format.unpickle import gc_paused
 from ..paths import Location
-from ..ranks import Ranks, attempt
+from ..ranks import Ranks, attempt, on_every_rank
+from ..runs.replacing import Began, replaced
 from ..stores import Store, store_at
 from . import compat
 from .compat import mapping
 from .dcp_reader import FastReader
-from .plan import stored_shape
+from .megatron_plan import stored_shape
 from .serving import served_store
 from .shards import Shards, split
+from .stock_errors import like_stock
 from .validation import validate
 
 
@@ -35,6 +37,7 @@ class _Opened:
     path: str
     index: Index
     common: memoryview | None  # checked, if it is stored with the shards
+    began: Began
     ranks: Ranks | None = None  # that load it together
 
 
@@ -45,8 +48,12 @@ class FastLoadStrategy(compat.StockLoadStrategy):
     and new values. With `collective=True` all ranks must load together, and all raise if one fails.
     """
 
-    def __init__(self, config: FastCkptConfig | None = None, *, collective: bool = False) -> None:
-        super().__init__()
+    def __init__(
+        self, config: FastCkptConfig | None = None, *, collective: bool = False, **stock_options: Any
+    ) -> None:
+        super().__init__(**stock_options)
+        compat.before_each_load(_note_start)
+        self._began: Began | None = None
         self.config = config or FastCkptConfig()
         self.nbytes = 0  # read by this rank so far
         self._collective = collective
@@ -57,21 +64,24 @@ class FastLoadStrategy(compat.StockLoadStrategy):
             return super().load(sharded_state_dict, checkpoint_dir, *args, **kwargs)
         opened = self._opened if self._opened and self._opened.path == store.path else None
         ranks = opened.ranks if opened else self._ranks(kwargs.get("process_group"))
-        with gc_paused():
+        began = opened.began if opened else self._began if compat.is_inside_stock_load() else None
+        with like_stock(KeyError, compat.CheckpointingException), gc_paused():
             shards = split(sharded_state_dict)[0]
-            index, error = attempt(lambda: (opened or _open(store)).index)
-            (unusual,) = _agree(
-                ranks, error, store, bool(index and index.transformed) or not _all_plain(shards)
-            )
-            assert index
-            if unusual:
+            opened, error = attempt(lambda: opened or _open(store, began))
+            is_unusual = bool(opened and opened.index.transformed) or not _all_plain(shards)
+            mark = opened.began.mark if opened else 0
+            any_unusual, highest, negated_lowest = _agree(ranks, error, store, is_unusual, mark, -mark)
+            assert opened
+            if highest != -negated_lowest:
+                raise on_every_rank(replaced(store.path))
+            if any_unusual:
                 load = functools.partial(
                     self._load_as_stock, sharded_state_dict, checkpoint_dir, *args, **kwargs
                 )
             else:
-                load = functools.partial(self._load_directly, sharded_state_dict, shards, index, store)
-            loaded, error = attempt(load)
-        _agree(ranks, error, store)
+                load = functools.partial(self._load_directly, sharded_state_dict, shards, opened.index, store)
+            loaded, error = attempt(functools.partial(opened.began.unless_replaced, load))
+            _agree(ranks, error, store)
         return loaded
 
     def _ranks(self, group: Any) -> Ranks | None:
@@ -166,12 +176,25 @@ def _common_state(directory: str, content: memoryview | None) -> Any:
     return compat.unpickle_objects(COMMON_KEY, content)[0]
 
 
-def _open(store: Store) -> _Opened:
+def _note_start(given: Any, directory: Location) -> None:
+    strategy = getattr(given, "base_strategy", given)
+    if isinstance(strategy, FastLoadStrategy) and not strategy._opened:
+        store = store_at(directory, strategy.config.timeout)
+        # An error recurs where all ranks hear of it.
+        strategy._began = attempt(lambda: Began(store) if store else None)[0]
+
+
+def _open(store: Store, began: Began | None = None) -> _Opened:
+    began = began or Began(store)
+    return _Opened(store.path, *began.unless_replaced(lambda: _index_and_common(store)), began)
+
+
+def _index_and_common(store: Store) -> tuple[Index, memoryview | None]:
     index = parse_index(store.read_metadata(), store.path_of(METADATA))
     has_file = store.exists(COMMON_FILE)
     extent = None if has_file else index.objects.get(COMMON_KEY)
     if not has_file and not (extent and not extent.transformed):
-        return _Opened(store.path, index, None)
+        return index, None
     name = extent.file if extent else COMMON_FILE
     try:
         with contextlib.closing(store.open(name)) as file:
@@ -181,7 +204,7 @@ def _open(store: Store) -> _Opened:
         raise DamagedCheckpointError(
             f"the common state in {store.path_of(name)} is damaged: {error}"
         ) from error
-    return _Opened(store.path, index, content if extent else None)
+    return index, content if extent else None
 
 
 def _all_plain(shards: Shards) -> bool:

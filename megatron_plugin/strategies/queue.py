@@ -9,6 +9,7 @@ from ..errors import FastCkptError, SaveError
 from ..notices import warn_once
 from ..ranks import Ranks, attempt
 from ..timing.timed_save import TimedSave
+from ..write_signal import WriteSignal, wait_for_end
 from . import compat
 from .running import RunningSave
 
@@ -18,8 +19,10 @@ class StartedRequest(compat.Request):
 
     @classmethod
     def of(cls, save: RunningSave) -> "StartedRequest":
-        # Stock queues get a no-op, not None: a persistent worker would wait for None's result forever.
-        return cls(async_fn=tuple, async_fn_args=(), finalize_fns=[save])
+        """A stock queue finalizes it as soon as its worker returns, so that waits for the write."""
+        signal = WriteSignal()
+        save.when_written(signal.end)
+        return cls(wait_for_end, (signal.path, signal.name, save.timeout), [save])
 
 
 class _Entry(NamedTuple):

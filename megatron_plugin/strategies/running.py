@@ -2,6 +2,7 @@
 
 import atexit
 import concurrent.futures
+import contextlib
 import os
 import time
 from collections.abc import Callable
@@ -9,30 +10,37 @@ from typing import Any
 
 from ..engine.write_job import WriteJob
 from ..errors import SaveError, describe, printable
+from ..format.metadata import METADATA
 from ..notices import logger
 from ..ranks import Ranks
 from ..stores.base import Commit, Store
 from ..threads import in_thread
 from ..timing.stopwatch import Phases
+from ..timing.timed_save import TimedSave
+from .plan import Plan
 
 # A blocking wait meets the other ranks this often, so that a slow save trips no collective's watchdog.
 _LONGEST_TURN_S = 15.0
 
 
 class RunningSave:
-    """Every method but `abort` is collective. Calling the object finishes the save."""
+    """Waiting, polling and finishing are collective. Calling the object finishes the save."""
 
     def __init__(
         self,
         store: Store,
+        plan: Plan,
+        tag: int,
         ranks: Ranks,
         timeout: float,
-        phases: Phases,
+        timed: TimedSave | None,
         on_end: Callable[["RunningSave"], None],
     ) -> None:
-        self.store, self.committed = store, False
+        self.store, self.tag, self.timeout, self.committed = store, tag, timeout, False
+        self._plan, self._phases = plan, timed.watch.phases if timed else Phases()
+        self._blocking = timed.blocking if timed else contextlib.nullcontext
         self.after_commit: Callable[[], object] | None = None  # on the first rank, and may take long
-        self._ranks, self._timeout, self._phases, self._on_end = ranks, timeout, phases, on_end
+        self._ranks, self._on_end = ranks, on_end
         self._turn_s, self._pid = min(_LONGEST_TURN_S, timeout / 8), os.getpid()
         self._doing = f"saving {store.path}"
         self._failure: BaseException | None = None  # which every rank has
@@ -53,14 +61,28 @@ class RunningSave:
         """With this rank's job, or with what kept it from being made."""
         self._job, self._own_error = job, error
 
+    def metadata(self) -> bytes:
+        assert self._plan.metadata
+        return self._plan.metadata.content(self.tag)
+
+    def when_written(self, callback: Callable[[], object]) -> None:
+        """Or has failed, on this rank. It may be called more than once, and on any thread."""
+        self._job.when_ended(callback) if self._job else callback()
+
+    def hand_over(self, ranks: Ranks) -> None:
+        """To a background thread, which will finish it with these ranks."""
+        self._on_end(self)
+        self._ranks, self._on_end, self._blocking = ranks, lambda _: None, contextlib.nullcontext
+
     def wait_until_tensors_are_free(self) -> None:
         self._take_turns(self._advance_snapshot, blocking=True)
 
-    def stage(self, make_commit: Callable[[], Commit]) -> None:
+    def stage(self, companions: dict[str, bytes | None], own_files: list[str]) -> None:
         """Let the first rank prepare the commit while the data is being written."""
 
         def stage() -> None:
-            self._commit = make_commit()
+            contents = {**companions, METADATA: self.metadata()}
+            self._commit = self.store.commit(contents, self._plan.data_files(self.tag), own_files)
             self._commit.stage()
 
         self._begin_task(stage)
@@ -73,8 +95,11 @@ class RunningSave:
         return self._written
 
     def __call__(self) -> None:
-        if self.committed:
-            return
+        if not self.committed:
+            with self._blocking():  # a stock queue calls this on the training thread, outside any clock
+                self._finish()
+
+    def _finish(self) -> None:
         self.poll(blocking=True)
         try:
             self._ranks.check_alive(self._doing)  # the poll may have been an earlier one
@@ -138,7 +163,7 @@ class RunningSave:
         if not self._task or concurrent.futures.wait([self._task], seconds).done:
             return True
         since = max(self._task_since, self._job.finished_at if self._job else 0.0)
-        if time.monotonic() - since > self._timeout:
+        if time.monotonic() - since > self.timeout:
             self._own_error = SaveError(f"no progress within the timeout committing {self.store.path}")
         return False
 
@@ -148,7 +173,7 @@ class RunningSave:
             while True:
                 is_done = work(self._turn_s if blocking else 0.0)
                 (busy,) = self._ranks.agree(
-                    self.local_error, not is_done, doing=self._doing, timeout=self._timeout
+                    self.local_error, not is_done, doing=self._doing, timeout=self.timeout
                 )
                 if not (busy and blocking):
                     return not busy

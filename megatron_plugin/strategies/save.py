@@ -3,10 +3,11 @@
 from typing import Any
 
 from ..config import FastCkptConfig
+from ..errors import ConfigError
 from ..paths import Location
 from . import compat
-from .checkpointer import Checkpointer
 from .compat import mapping
+from .megatron_checkpointer import MegatronCheckpointer
 from .serving import served_store
 from .shards import split
 
@@ -18,11 +19,20 @@ class FastSaveStrategy(compat.StockSaveStrategy):
     the state's structure changes. A failed save raises `SaveError` on every rank and commits nothing.
     """
 
-    def __init__(self, config: FastCkptConfig | None = None) -> None:
+    def __init__(
+        self, config: FastCkptConfig | None = None, *stock_arguments: Any, **stock_options: Any
+    ) -> None:
+        """Also takes stock's arguments. Those for its threads and caches have no effect on our writer."""
+        if isinstance(config, str):  # stock's first argument
+            config, stock_arguments = None, (config, *stock_arguments)
+        defaults = dict(list({"backend": "torch_dist", "version": 1}.items())[len(stock_arguments) :])
         # Megatron silently replaces a strategy that is not a subclass of its own.
-        super().__init__("torch_dist", 1)
+        super().__init__(*stock_arguments, **defaults | stock_options)
+        if name := compat.special_option(self):
+            hint = "; set our backend in a FastCkptConfig" if name == "backend" else ""
+            raise ConfigError(f"FastSaveStrategy can't honour {name}={getattr(self, name)!r}{hint}")
         self.config = config or FastCkptConfig()
-        self._checkpointer = Checkpointer(self.config)
+        self._checkpointer = MegatronCheckpointer(self.config)
 
     def save(self, sharded_state_dict: dict[str, Any], checkpoint_dir: Location) -> None:
         if not (store := served_store(checkpoint_dir, self.config)):

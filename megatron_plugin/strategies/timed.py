@@ -12,7 +12,7 @@ from ..stores import store_at
 from ..timing.record import SaveRecord
 from ..timing.timed_save import TimedSave
 from . import compat
-from .checkpointer import Checkpointer
+from .megatron_checkpointer import MegatronCheckpointer
 from .queue import SaveQueue
 from .save import FastSaveStrategy
 
@@ -96,7 +96,7 @@ def _default_strategy() -> FastSaveStrategy:
     return FastSaveStrategy()
 
 
-def _resolve(strategy: Any, options: dict[str, Any]) -> tuple[Checkpointer, Any]:
+def _resolve(strategy: Any, options: dict[str, Any]) -> tuple[MegatronCheckpointer, Any]:
     """What has the settings and the queue, and the strategy to save with."""
     if unknown := set(options) - compat.save_options():
         raise TypeError(
@@ -116,7 +116,11 @@ def _ranks(options: dict[str, Any]) -> Ranks:
 
 
 def _save(
-    checkpointer: Checkpointer, state: dict[str, Any], path: str, strategy: Any, options: dict[str, Any]
+    checkpointer: MegatronCheckpointer,
+    state: dict[str, Any],
+    path: str,
+    strategy: Any,
+    options: dict[str, Any],
 ) -> Any:
     is_ours = isinstance(getattr(strategy, "base_strategy", strategy), FastSaveStrategy)
     if is_ours and checkpointer.config.backend != "stock":

@@ -1,11 +1,15 @@
 """The one timing wrapper: one record per save, although it passes several layers, and may hold another."""
 
 import contextlib
+import contextvars
+import functools
 import time
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
+from .. import switch_state
 from ..config import FastCkptConfig
+from ..notices import is_first_in_job
 from ..ranks import Ranks
 from .record import Event
 from .reporter import reporter
@@ -14,6 +18,17 @@ from .timed_save import TimedSave
 
 if TYPE_CHECKING:
     from ..engine.write_job import WriteJob
+
+_innermost: contextvars.ContextVar[TimedSave | None] = contextvars.ContextVar("save", default=None)
+
+
+def timing_now() -> TimedSave | None:
+    """The save that any clock is timing on this thread."""
+    return _innermost.get()
+
+
+def is_timing() -> bool:
+    return timing_now() is not None
 
 
 class Clock:
@@ -41,9 +56,11 @@ class Clock:
         if outer and outer_path == path:
             yield outer
             return
+        _announce_the_switch()
         self._running.close()
         timed = TimedSave(step, path, self.config, ranks=ranks, run_directory=run_directory)
         self.current, self._current_path = timed, path
+        token = _innermost.set(timed)
         try:
             with self._running:
                 self._running.enter_context(timed.blocking())
@@ -51,6 +68,7 @@ class Clock:
             if not timed.watch.asynchronous:  # or its request concludes it
                 timed.conclude()
         finally:
+            _innermost.reset(token)
             self.current, self._current_path = outer, outer_path
             if outer:
                 self._running.enter_context(outer.blocking())
@@ -67,8 +85,15 @@ class Clock:
         self, step: int, path: str, seconds: float, nbytes: int, ranks: Ranks, run_directory: str | None
     ) -> None:
         """Collective, from each rank's own time and bytes."""
-        self.report(load_record(step, path, seconds, nbytes, ranks), run_directory)
+        record = load_record(step, path, seconds, nbytes, ranks)
+        reporter.report(record, self.config, run_directory or "", is_first=ranks.is_first)
 
     def report(self, event: Event, run_directory: str | None) -> None:
         """Logged with the job's own saves, or in no file: what it loads from may be another's directory."""
         reporter.report(event, self.config, run_directory or "")
+
+
+@functools.cache
+def _announce_the_switch() -> None:
+    if switch_state.on and is_first_in_job("on"):
+        print("fast-ckpt: on. Saves are timed, and go through its writer where they were stock.", flush=True)

@@ -29,6 +29,7 @@ class Reporter:
     def __init__(self) -> None:
         self.steps_are_iterations = False  # whether the host logs to W&B with `step=` its training step
         self.effective_settings: dict[str, Any] = {}  # what automatic settings came to
+        self.has_timed_a_save = False
         self._local = {name: SinkThread(name) for name in ("the console", "the JSON Lines log")}
         self._watch, self._watch_thread = Watch(), SinkThread("the alerts")
         self._wandb: WandbSink | None = None
@@ -46,15 +47,26 @@ class Reporter:
         if not sink:
             thread.close(DRAIN_TIMEOUT_S)
 
-    def report(self, event: Event, config: FastCkptConfig, run_directory: str | None = None) -> None:
-        """`run_directory` holds the log by default. Unless given, it is the parent of the event's path."""
+    def report(
+        self,
+        event: Event,
+        config: FastCkptConfig,
+        run_directory: str | None = None,
+        *,
+        is_first: bool | None = None,
+    ) -> None:
+        """`run_directory` holds the log by default. Unless given, it is the parent of the event's path.
+
+        `is_first` says whether this rank prints and keeps the log, where that is not rank 0's job.
+        """
         if run_directory is None and not isinstance(event, Alert):
             run_directory = os.path.dirname(event.path.rstrip("/")) or "."
         log_file = config.log_file
         if not log_file and run_directory and not is_url(run_directory):
             log_file = os.path.join(run_directory, LOG_NAME)
-        self._find_wandb(config)
-        is_first = ranks.rank() == 0
+        self.find_wandb(config)
+        is_first = ranks.rank() == 0 if is_first is None else is_first
+        self.has_timed_a_save |= isinstance(event, SaveRecord)
         dispatch = functools.partial(self._dispatch, log_file=log_file and absolute(log_file), local=is_first)
         healthy = [thread for thread in self._local.values() if thread.idle]
         dispatch(event)
@@ -82,16 +94,17 @@ class Reporter:
         self.flush(2.0)
         self._wandb_thread.wait(2.0)
 
-    def _find_wandb(self, config: FastCkptConfig) -> None:
+    def find_wandb(self, config: FastCkptConfig) -> WandbSink | None:
         run = active_run()
         if run is None:
             self._wandb = None
-            return
+            return None
         if not self._wandb or self._wandb.run is not run:
             self._wandb = WandbSink(run, self._wandb_thread, steps_are_iterations=self.steps_are_iterations)
-            self._wandb.before_drain = lambda: self._watch_thread.wait(1.0)
+            self._wandb.before_drain.append(lambda: self._watch_thread.wait(1.0))
         # Each time: after a resume, the first event comes before automatic settings are known.
         self._wandb.configure(dataclasses.asdict(config) | self.effective_settings)
+        return self._wandb
 
     def _dispatch(self, event: Event, *, log_file: str | None, local: bool) -> None:
         with self._lock:

@@ -1,12 +1,15 @@
 """Times one save on one rank, and joins all ranks' times into a record."""
 
 import contextlib
+import functools
 import socket
 import struct
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
+
+import torch
 
 import megatron_plugin
 
@@ -56,7 +59,8 @@ class Stopwatch:
 
     @property
     def blocked_s(self) -> float:
-        return self._blocked_s + (time.monotonic() - self._blocking_since if self._blocking_since else 0.0)
+        before, since = self._blocked_s, self._blocking_since  # another thread may be changing them
+        return before + (time.monotonic() - since if since else 0.0)
 
     @contextlib.contextmanager
     def blocking(self) -> Iterator[None]:
@@ -92,25 +96,26 @@ class Stopwatch:
         written_s = phases.written_at - self.started_at if phases.written_at else durable_s
         host = _HOST.unpack(socket.gethostname().encode()[: _HOST.size].ljust(_HOST.size, b"\0"))
         row = [written_s, phases.bytes, _BACKENDS.index(phases.backend), *times.values(), *host]
-        rows = ranks.gather_rows(row, doing=f"timing the save of {path}")
+        summary = functools.partial(_summary, list(times))
+        figures = ranks.summarize(row, summary, doing=f"timing the save of {path}")
+        return SaveRecord(step=step, path=path, asynchronous=self.asynchronous, **figures)
 
-        slowest, nbytes = int(rows[:, 0].argmax()), int(rows[:, 1].sum())
-        _, _, backend, *maxima = rows.amax(dim=0).tolist()
-        longest = dict(zip(times, maxima, strict=False))
-        slowest_host = _HOST.pack(*map(int, rows[slowest, -len(host) :].tolist())).rstrip(b"\0")
-        return SaveRecord(
-            step=step,
-            path=path,
-            **longest,
-            bytes=nbytes,
-            throughput_gb_s=nbytes / 1e9 / longest["durable_s"],
-            slowest_rank=slowest,
-            rank_skew=float(rows[slowest, 0] / rows[:, 0].median().clamp(min=1e-9)),
-            slowest_host=slowest_host.decode(errors="replace"),
-            ranks=len(rows),
-            backend=_BACKENDS[int(backend)],
-            asynchronous=self.asynchronous,
-        )
+
+def _summary(times: list[str], rows: torch.Tensor) -> dict[str, Any]:
+    slowest, nbytes = int(rows[:, 0].argmax()), int(rows[:, 1].sum())
+    _, _, backend, *maxima = rows.amax(dim=0).tolist()
+    longest = dict(zip(times, maxima, strict=False))
+    slowest_host = _HOST.pack(*map(int, rows[slowest, 3 + len(times) :].tolist())).rstrip(b"\0")
+    return {
+        **longest,
+        "bytes": nbytes,
+        "throughput_gb_s": nbytes / 1e9 / longest["durable_s"],
+        "slowest_rank": slowest,
+        "rank_skew": float(rows[slowest, 0] / rows[:, 0].median().clamp(min=1e-9)),
+        "slowest_host": slowest_host.decode(errors="replace"),
+        "ranks": len(rows),
+        "backend": _BACKENDS[int(backend)],
+    }
 
 
 def load_record(step: int, path: str, seconds: float, nbytes: int, ranks: Ranks) -> LoadRecord:

@@ -36,15 +36,20 @@ class TimedSave:
 
     @contextlib.contextmanager
     def blocking(self) -> Iterator[None]:
-        """Training stands still in here. An error is logged as this save's failure, and raised."""
+        """Training stands still in here."""
+        with self.logging_failure(), self.watch.blocking():
+            yield
+
+    @contextlib.contextmanager
+    def logging_failure(self) -> Iterator[None]:
+        """An error is logged as this save's failure, and raised."""
         try:
-            with self.watch.blocking():
-                yield
+            yield
         except BaseException as error:  # DCP's own errors are no Exceptions
             if not self.error:
                 self.error = error
                 failure = FailureRecord(step=self.step, path=self.path, error=describe(error))
-                reporter.report(failure, self.config, self._run_directory)
+                reporter.report(failure, self.config, self._run_directory, is_first=self.ranks.is_first)
                 reporter.flush_before_failing()
             raise
 
@@ -59,13 +64,13 @@ class TimedSave:
             phases = self.watch.phases
             if self.last_steps or phases.written_at is None:
                 self.watch.mark_durable()
-            with self.blocking():
-                while self.last_steps:
+            while self.last_steps:
+                with self.blocking():
                     self.last_steps.pop(0)()
             if phases.written_at is None and not phases.bytes and self.ranks.is_first:
                 phases.bytes = size_on_storage(self.path, self.config.timeout)  # another writer does not tell
             self.record = self.watch.stop(self.step, self.path, self.ranks)
-            reporter.report(self.record, self.config, self._run_directory)
+            reporter.report(self.record, self.config, self._run_directory, is_first=self.ranks.is_first)
         return self.record
 
     def __call__(self) -> None:

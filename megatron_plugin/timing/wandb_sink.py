@@ -40,7 +40,7 @@ class WandbSink:
         self._timer: threading.Timer | None = None
         self._settings: dict[str, Any] = {}
         self.drained = False
-        self.before_drain: Callable[[], object] = lambda: None
+        self.before_drain: list[Callable[[], object]] = []
         thread.submit(self._define_metrics)
 
         # `finish()` and leaving a `with` block both end in this private method.
@@ -67,7 +67,8 @@ class WandbSink:
     def drain(self) -> None:
         """The host logs nothing more, so the remaining rows may move the step."""
         if not self.drained and self._pid == os.getpid():
-            self.before_drain()
+            for step in self.before_drain:
+                step()
             self.drained = True
             self._thread.submit(self._log_rest)
             if not self._thread.wait(DRAIN_TIMEOUT_S):

@@ -6,7 +6,7 @@ from . import flags
 
 
 def install() -> None:
-    """Add the `--fast-ckpt` flags to Megatron's own. Call it first thing in a script, or use the launcher.
+    """Add the `--fast-ckpt` flags to Megatron's own.
 
     Saving and loading change only if `--fast-ckpt` is on the command line or `FAST_CKPT=1` is set.
     """

@@ -2,12 +2,10 @@
 
 import argparse
 import difflib
-import os
 import re
 from collections.abc import Sequence
 
-from .. import values
-from ..config import ENABLE_VARIABLE, SETTINGS, FastCkptConfig
+from ..config import ENABLE_VARIABLE, SETTINGS, FastCkptConfig, is_enabled_by_variable
 from ..errors import ConfigError
 from ..notices import warn_once
 
@@ -55,18 +53,10 @@ def requested_config(argv: Sequence[str]) -> FastCkptConfig | None:
         given = vars(parser.parse_known_args(argv)[0])
     except argparse.ArgumentError as error:
         raise ConfigError(str(error)) from None
-    if given.pop(_DESTINATION, False) | _enabled_by_variable():
+    if given.pop(_DESTINATION, False) | is_enabled_by_variable():
         return FastCkptConfig(
             **{name.removeprefix(f"{_DESTINATION}_"): value for name, value in given.items()}
         )
     if given:
         warn_once(f"{ENABLE_FLAG}-* settings have no effect without {ENABLE_FLAG} or {ENABLE_VARIABLE}=1")
     return None
-
-
-def _enabled_by_variable() -> bool:
-    value = os.environ.get(ENABLE_VARIABLE, "").strip()
-    try:
-        return bool(value) and values.switch(value)
-    except ValueError as error:
-        raise ConfigError(f"bad value {ENABLE_VARIABLE}={value!r}: expected {error}") from None

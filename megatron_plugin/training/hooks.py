@@ -6,9 +6,11 @@ import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from .. import switch_state
 from ..config import FastCkptConfig
 from ..errors import FastCkptError
 from ..notices import logger, warn_once
+from ..rebind import check_can_rebind
 from ..strategies import compat
 from . import flags
 
@@ -25,8 +27,9 @@ except ImportError as error:
     ) from error
 
 _NOT_ATTACHED = (
-    "--fast-ckpt was asked for, but the script never used megatron.training's arguments, loop or "
-    "save_checkpoint, so nothing was saved by the plugin. In a loop of your own, call save_and_time"
+    "--fast-ckpt was asked for, but this process never used megatron.training's loop, save_checkpoint or "
+    "load_checkpoint, so nothing was saved by the plugin. If other processes save, or a loop of your own "
+    "does, set FAST_CKPT=1 there"
 )
 
 
@@ -44,29 +47,44 @@ class Hooks:
 
     def install(self, config: FastCkptConfig | None) -> None:
         if not self._installed:
-            self._installed = True
             self._patch()
+            self._installed = True
             atexit.register(self._complain_at_exit)
         self._activate(config)
 
     def check_attached(self) -> None:
-        if self._active and not self._attached:
+        if self._was_passed_by:
             atexit.unregister(self._complain_at_exit)
             raise FastCkptError(_NOT_ATTACHED)
 
+    @property
+    def _was_passed_by(self) -> bool:
+        return bool(self._active) and not (self._attached or switch_state.by_variable or switch_state.used)
+
     def _activate(self, config: FastCkptConfig | None) -> None:
-        if config and not self._active:
+        if config and self._installed and not self._active:
+            check_can_rebind(checkpointing.save_checkpoint, checkpointing)
             job = Job(config)
             self._active = _Active(job, Saving(job), Loading(job))
 
+    def _activate_by_switch(self, *, saves: bool) -> None:
+        """A bad setting stops only a process that saves."""
+        try:
+            self._activate(flags.requested_config(sys.argv[1:]) or FastCkptConfig())
+        except FastCkptError as error:
+            if saves:
+                raise
+            warn_once(f"{error}. Loads are Megatron's own, and a save will fail")
+
     def _complain_at_exit(self) -> None:
-        if self._active and not self._attached:
+        if self._was_passed_by:
             logger.error("fast-ckpt: %s", _NOT_ATTACHED)
 
     def _patch(self) -> None:
         _wrap(arguments, "add_megatron_arguments", _add_flags)
         _wrap(arguments, "parse_args", self._parse_args)
-        _wrap(compat.dist_checkpointing, "save", self._stock_save)
+        if not switch_state.on:
+            _wrap(compat.dist_checkpointing, "save", self._stock_save)
 
         self._route(training, "train", Saving.train)
         self._route(training, "save_checkpoint_and_time", Saving.save_checkpoint_and_time)
@@ -81,6 +99,7 @@ class Hooks:
         self._route(checkpointing, "load_checkpoint", Loading.load_checkpoint)
         self._route(checkpointing, "_load_global_dist_base_checkpoint", Loading.load_base)
         self._route(checkpointing, "read_metadata", Loading.read_text_tracker)
+        self._route(checkpointing, "_get_non_persistent_iteration", Loading.non_persistent_step)
         if hasattr(checkpointing, "_resolve_load_iteration"):  # only where there are two trackers
             self._route(checkpointing, "_resolve_load_iteration", Loading.resolve_iteration)
         if hasattr(checkpointing, "read_frozen_resume_iteration"):
@@ -90,6 +109,8 @@ class Hooks:
         """Once the plugin is asked for, `method`, of `Saving` or `Loading`, takes a function's place."""
 
         def hook(original: Any, *args: Any, **kwargs: Any) -> Any:
+            if switch_state.on and not self._active:  # as in a worker that never parses arguments
+                self._activate_by_switch(saves=name.startswith("save_"))
             if not self._active:
                 return original(*args, **kwargs)
             self._attached = True
@@ -99,11 +120,15 @@ class Hooks:
         _wrap(module, name, hook, everywhere=everywhere)
 
     def _parse_args(self, original: Any, *args: Any, **kwargs: Any) -> Any:
-        if not self._active:  # a script may fill sys.argv after install()
+        if not self._active and not switch_state.by_variable:  # a script may fill sys.argv after install()
             self._activate(flags.requested_config(sys.argv[1:]))
-        self._attached = True
         parsed = original(*args, **kwargs)
         flags.remove_from(parsed)
+        if not self._active and switch_state.by_variable:
+            self._activate_by_switch(saves=bool(getattr(parsed, "save", None)))
+        elif not self._active and switch_state.on:
+            switch_state.on = False
+            warn_once("off, as a script with Megatron-LM's arguments needs --fast-ckpt or FAST_CKPT=1")
         if self._active:
             self._active.job.arguments = parsed
             if getattr(parsed, "async_save", False):

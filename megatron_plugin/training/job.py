@@ -8,7 +8,7 @@ from megatron.training import global_vars
 
 from ..config import FastCkptConfig
 from ..runs.tracked_run import RunOptions, TrackedRun
-from ..strategies.checkpointer import Checkpointer
+from ..strategies.megatron_checkpointer import MegatronCheckpointer
 from ..timing.reporter import reporter
 from ..timing.sinks import to_tensorboard
 from . import internals
@@ -17,7 +17,7 @@ from . import internals
 class Job:
     def __init__(self, config: FastCkptConfig) -> None:
         self.config = config
-        self.checkpointer = Checkpointer(config)
+        self.checkpointer = MegatronCheckpointer(config)
         self.arguments: Any = None  # as parsed, before Megatron has made them global
         self._runs: dict[RunOptions, TrackedRun] = {}
 

@@ -5,7 +5,7 @@ import inspect
 import os
 import time
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 from megatron.training import checkpointing
 
@@ -16,14 +16,9 @@ from ..rebind import rebound
 from ..runs.catalog import NON_PERSISTENT, Catalog, read_tracker
 from ..runs.choice import Choice, Wish, choose
 from ..runs.resume import resume
-from ..runs.tracked_run import position_in, wish_for
+from ..runs.tracked_run import Attempt, position_in, wish_for
 from ..stores import store_at
 from .job import Job, run_options
-
-
-class _Attempt(NamedTuple):
-    catalog: Catalog
-    choice: Choice
 
 
 class Loading:
@@ -31,7 +26,7 @@ class Loading:
 
     def __init__(self, job: Job) -> None:
         self._job, self._checkpointer = job, job.checkpointer
-        self._attempt: _Attempt | None = None
+        self._attempt: Attempt | None = None
         self._ranks: Ranks | None = None
         self._step = 0
 
@@ -46,9 +41,12 @@ class Loading:
             return given[name] if overridden else job.option(name)
 
         def load(choice: Choice | None) -> Any:
-            self._attempt = _Attempt(catalog, choice) if catalog and choice else None
+            self._attempt = attempt = Attempt(catalog, choice) if catalog and choice else None
             self._checkpointer.bytes_read, self._checkpointer.last_loaded = 0, None
-            return original(*args, **kwargs)
+            result = original(*args, **kwargs)
+            if attempt:
+                attempt.check_was_loaded(wish)
+            return result
 
         try:
             catalog, wish = self._source(
@@ -95,6 +93,12 @@ class Loading:
             return original(load_dir, ckpt_step=ckpt_step)
         return *position, os.path.join(load_dir, TEXT_TRACKER)
 
+    def non_persistent_step(self, original: Any, directory: str, *args: Any, **kwargs: Any) -> int:
+        """Megatron would ask only if there is a text tracker, which a kill may have left unwritten."""
+        is_ours = self._job.option("non_persistent_ckpt_type") == "global" and directory
+        position = self._attempt.position(directory) if self._attempt and is_ours else None
+        return position[0] if position else original(directory, *args, **kwargs)
+
     def read_frozen_progress(self, original: Any, save_dir: str | None) -> int:
         """With --freeze-all-layers, the tracker counts steps and names no checkpoint."""
         if save_dir is None or not (store := store_at(save_dir, self._job.config.timeout)):
@@ -124,8 +128,8 @@ class Loading:
         job = self._job
         if not (store := store_at(directory or ".", job.config.timeout)):
             return None
-        if self._attempt and (series := self._attempt.catalog.series_at(store.path)) is not None:
-            return position_in(series, self._attempt.choice)
+        if self._attempt and (position := self._attempt.position(store.path)):
+            return position
 
         # Megatron also asks outside a load, as for --use-checkpoint-args.
         resumes = not job.option("finetune")

@@ -51,7 +51,7 @@ class Saving:
         """Some saves come here directly: the final one up to 0.17, and those during set-up."""
         with self._timing(iteration) as timed:
             requests: list[Any] = []
-            publishing = Publishing(timed, self._job.run, original.__globals__)
+            publishing = Publishing(timed, self._job.run, inspect.unwrap(original).__globals__)
             with publishing.sharing_failures():
                 result = self._ours(original, timed, publishing, requests)(iteration, *args, **kwargs)
             if requests:
@@ -110,7 +110,7 @@ class Saving:
 
     def _ours(self, original: Any, timed: TimedSave, publishing: Publishing, requests: list[Any]) -> Any:
         """A copy of `save_checkpoint` for this one save, which leaves its async requests in `requests`."""
-        names = original.__globals__
+        names = inspect.unwrap(original).__globals__
 
         def importer(name: str, *args: Any, **kwargs: Any) -> Any:
             try:
@@ -148,6 +148,8 @@ def _expected_bytes(model: Any, with_adam: bool) -> int:
     """A guess at this rank's share of a checkpoint. The pool grows if it is short."""
     from megatron.core import parallel_state
 
+    if not parallel_state.is_initialized():  # the script has process groups of its own
+        return 0
     dense_ranks = parallel_state.get_data_parallel_world_size(with_context_parallel=True)
     expert_ranks = parallel_state.get_expert_data_parallel_world_size()
     return sum(

@@ -41,7 +41,9 @@ def _become_rank(jobs: Any, request: dict[str, Any], rank: int, port: int) -> No
     os.environ.update(dict.fromkeys(["WORLD_SIZE", "LOCAL_WORLD_SIZE"], str(request["ranks"])))
     os.environ.update(dict.fromkeys(["WANDB_DATA_DIR", "WANDB_CACHE_DIR"], str(output / "wandb-data")))
     os.environ.update(request["variables"], MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
-    if not request["plugin"]:
+    if "FAST_CKPT" in request["variables"]:  # as the .pth file would have, had the server started with it
+        importlib.import_module("megatron_plugin.switch").from_variable()
+    elif not request["plugin"]:
         sys.modules.update(megatron_plugin=None, nemo_plugin=None)
     faults.install(rank, **request["faults"])
     seen: dict[str, Any] = {}

@@ -132,6 +132,8 @@ def test_a_non_persistent_checkpoint_falls_back_to_a_persistent_one(
     options = {"ranks": 2, "non_persistent_ckpt_type": "global", "non_persistent_save_interval": 4}
     checkpoints = bridge(tmp_path, until=4, **options).succeeded().checkpoints
     elsewhere = {"save": str(tmp_path / "next")}
+    older = options | {"non_persistent_save_interval": 2, "load": None}
+    bridge(tmp_path, until=2, **older, **elsewhere).succeeded()
     assert bridge(tmp_path, until=5, **options, **elsewhere).succeeded().rows("load_s")[0]["step"] == 4
     flip_weight(checkpoints / "non_persistent/iter_0000004", "linear_fc1.weight")
     run = bridge(tmp_path, **options).succeeded()
@@ -166,6 +168,12 @@ def test_a_save_lands_where_the_kernel_goes_or_is_refused(bridge: Runner, tmp_pa
 
     apart = {"faults": {"own_directories": True}, "variables": {"FAST_CKPT_TIMEOUT": "4"}}
     assert all("same shared storage" in e for e in bridge(tmp_path, ranks=2, save="own", **apart).errors)
+
+
+def test_the_switch_attaches_the_manager(bridge: Runner, tmp_path: Path) -> None:
+    run = bridge(tmp_path, ranks=2, plugin=False, variables={"FAST_CKPT": "1", "FAST_CKPT_KEEP": "1"})
+    assert_logged(run.succeeded(), [3, 6, 7])
+    assert [ranks_with_our_files(path) for path in run.checkpoints.glob("iter_*")] == [{0, 1}]
 
 
 def test_bridge_refuses_the_class_without_the_import(bridge: Runner, tmp_path: Path) -> None:

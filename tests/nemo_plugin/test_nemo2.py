@@ -140,6 +140,13 @@ def test_an_unknown_io_is_only_timed(nemo: Runner, tmp_path: Path) -> None:
     assert run.outputs[0].count("with OwnIO is not a way of saving that fast-ckpt knows") == 1
 
 
+def test_the_switch_attaches_the_callback(nemo: Runner, tmp_path: Path) -> None:
+    run = nemo(tmp_path, plugin=False, steps=2, variables={"FAST_CKPT": "1"}).succeeded()
+    assert_logged(run, [2, 2])
+    assert ranks_with_our_files(run.last / "weights") == {0}
+    assert "nemo_plugin" not in (run.last / "context/io.json").read_text()
+
+
 def test_the_example(nemo: Runner, tmp_path: Path) -> None:
     run = nemo(tmp_path, "script", arguments=["--async-save", "--steps=1"]).succeeded()
     assert_logged(run, [1])

@@ -71,6 +71,18 @@ def test_every_save_and_the_export_are_logged_once(fast: Run) -> None:
     torch.testing.assert_close(dict(exported), fast.seen[0]["weights"], rtol=0, atol=0)
 
 
+@pytest.mark.parametrize(
+    ("options", "steps"), [({}, [2, 2, 4, 4, 5, 5]), (FSDP, [2, 2, 4, 4, 5])], ids=["ckpt", "fsdp2"]
+)
+@pytest.mark.parametrize("has_callback", [False, True])
+def test_the_switch_attaches_the_callback_once(
+    nemo: Runner, tmp_path: Path, options: dict, steps: list[int], has_callback: bool
+) -> None:
+    run = nemo(tmp_path, plugin=has_callback, variables={"FAST_CKPT": "1"}, **options).succeeded()
+    assert_logged(run, steps)
+    assert run.log("save")[0]["backend"] in OURS
+
+
 def test_tensorboard_gets_every_save(fast: Run) -> None:
     (events,) = {path.parent for path in fast.directory.rglob("events.out.*")}
     scalars = EventAccumulator(str(events)).Reload().Scalars("ckpt/blocked_s")

@@ -40,9 +40,12 @@ def test_its_names_flags_variables_and_metrics_are_still_there(release):
             continue
         value = pkgutil.resolve_name(name)
         if before:
-            remaining = iter(parameters(value))
+            # A parameter may gain a default.
+            names = [word if word in before else word.partition("=")[0] for word in parameters(value)]
+            remaining = iter(names)
             assert all(parameter in remaining for parameter in before), name
-            assert all("=" in new or "*" in new for new in set(parameters(value)) - set(before)), name
+            added = [word for word, bare in zip(parameters(value), names, strict=True) if bare not in before]
+            assert all("=" in word or "*" in word for word in added), name
 
 
 @pytest.mark.parametrize("name", ["tuned.yaml", "tuned.json"])

@@ -11,8 +11,9 @@ from megatron_plugin import FastCkptConfig
 from megatron_plugin.cli import main
 from megatron_plugin.errors import ConfigError, LoadError
 from megatron_plugin.runs.lineage import LINEAGE_FILE
-from megatron_plugin.runs.namings import MegatronNaming
+from megatron_plugin.runs.namings import MegatronNaming, NemoNaming
 from megatron_plugin.runs.tracked_run import RunOptions, TrackedRun
+from megatron_plugin.stores.posix import PosixStore
 from tests.support import faults
 from tests.support.trainer import Trainer
 
@@ -67,6 +68,7 @@ def test_links_exports_and_a_later_save_in_progress_stay(tmp_path):
     (run / "iter_0000002").mkdir()
     (run / "iter_0000002/model.safetensors").touch()
     (run / "iter_0000009").mkdir()
+    (run / "loop").symlink_to("loop")
     train(run, [4], keep=1)
     assert steps_in(run) == [1, 2, 4, 9] and (tmp_path / "elsewhere/.metadata").exists()
 
@@ -103,3 +105,38 @@ def test_verify_names_what_a_rollback_left_behind(tmp_path, capsys):
     assert main(["verify", str(tmp_path)]) == 0
     notes = [line for line in capsys.readouterr().out.splitlines() if "no resume falls back" in line]
     assert [note[:12] for note in notes] == ["iter_0000006"]
+
+
+def test_a_link_does_not_count(tmp_path):
+    train(run := tmp_path / "run", [1, 2])
+    (run / "iter_0000002").rename(tmp_path / "archive")
+    (run / "iter_0000002").symlink_to(tmp_path / "archive")
+    train(run, [3], keep=2)
+    assert steps_in(run) == [1, 2, 3]
+
+
+@pytest.mark.parametrize("has_lineage", [True, False])
+def test_one_that_has_lost_its_metadata_is_damage_and_stays(tmp_path, has_lineage):
+    train(tmp_path, [1, 2])
+    (tmp_path / "iter_0000001/.metadata").unlink()
+    if not has_lineage:
+        (tmp_path / LINEAGE_FILE).unlink()
+    train(tmp_path, [3], keep=1)
+    assert steps_in(tmp_path) == [1, 3]
+
+
+def test_a_deletion_in_place_that_was_cut_off_is_finished_later(tmp_path):
+    train(tmp_path, [1])
+    with faults.failing("rename", errno.ENOSYS, where=os.path.isdir):
+        with faults.failing("listdir", errno.EIO, **in_step(1)):
+            train(tmp_path, [2], keep=1)
+        assert steps_in(tmp_path) == [1, 2] and not (tmp_path / "iter_0000001/.metadata").exists()
+        train(tmp_path, [3], keep=1)
+    assert steps_in(tmp_path) == [3]
+
+
+def test_a_directory_that_is_not_ours_to_enter_is_no_nemo_checkpoint(tmp_path):
+    (tmp_path / "lost+found").mkdir()
+    (tmp_path / "a.ckpt").touch()
+    with faults.failing("stat", errno.EACCES, where=lambda path: "lost+found/" in path):
+        assert NemoNaming().names(PosixStore(tmp_path)) == ["a.ckpt"]

@@ -38,7 +38,8 @@ def choose(run, fallback=True):
 def test_an_edited_text_tracker_is_read_as_meant(run, text):
     (run / STATE_TRACKER).unlink()
     (run / TEXT_TRACKER).write_bytes(text)
-    assert choose(run) == choosing.Choice("iter_0000006", str(run / "iter_0000006"))
+    choice = choose(run)
+    assert (choice.name, choice.notes) == ("iter_0000006", [])
 
 
 def test_a_disagreement_is_reported_with_the_winner(run):

@@ -154,7 +154,7 @@ def close_with_a_save_in_flight(rank, directory):
         cancelled = async_save_and_time(split(model(1)), directory / "cancelled", step=2, strategy=strategy)
         strategy.close(abort=True)
     dist.barrier()
-    assert strategy._checkpointer.plan is None and os.listdir(directory / "cancelled") == []
+    assert strategy._checkpointer.plans == [] and os.listdir(directory / "cancelled") == []
     with pytest.raises(SaveError, match="cancelled"):
         cancelled.wait()
 

@@ -33,7 +33,7 @@ def change_structure(rank, directory):
             key: ShardedTensor.from_rank_offsets(key, tensor) for key, tensor in extra.items() if rank == 1
         }
         save_and_time({**whole(model(step)), **only_here}, directory, step=step, strategy=strategy)
-        plans.append(strategy.base_strategy._checkpointer.plan)
+        plans.append(strategy.base_strategy._checkpointer.plans[0])
         assert set(dist_checkpointing.load_tensors_metadata(str(directory))) == {*model(step), *extra}
         assert_same_bits(load_like(model(step) | extra, directory), model(step) | extra)
         assert writing_ranks(directory) == {0, 1}

@@ -69,10 +69,10 @@ def test_rebound_parameters_are_saved_with_a_kept_plan(tmp_path):
     weight, strategy = torch.nn.Parameter(torch.zeros(300, 300)), small_blocks()
     sharded = whole({"weight": weight})
     save_and_time(sharded, tmp_path / "1", step=1, strategy=strategy)
-    plan = strategy._checkpointer.plan
+    plan = strategy._checkpointer.plans[0]
     weight.data = torch.ones(300, 300).t()
     save_and_time(sharded, tmp_path / "2", step=2, strategy=strategy)
-    assert strategy._checkpointer.plan is plan
+    assert strategy._checkpointer.plans[0] is plan
     assert load_like({"weight": weight}, tmp_path / "2")["weight"].eq(1).all()
 
 
@@ -83,7 +83,7 @@ def test_a_kept_plan_holds_no_tensor(tmp_path, save):
     save(whole(state), tmp_path, step=1, strategy=strategy)
     del state
     gc.collect()
-    assert strategy._checkpointer.plan and not any(tensor() is not None for tensor in alive)
+    assert strategy._checkpointer.plans[0] and not any(tensor() is not None for tensor in alive)
 
 
 def test_awkward_tensors_load_as_from_a_stock_save(tmp_path):
@@ -119,7 +119,7 @@ def test_objects_that_grow_and_shrink(tmp_path):
     for length in (10, 50, 300_000, 300_100, 5):
         save_and_time({"o": per_rank("o", "x" * length)}, tmp_path, step=1, strategy=strategy)
         assert load({"o": per_rank("o", None)}, tmp_path) == {"o": "x" * length}
-        plans.append(strategy._checkpointer.plan)
+        plans.append(strategy._checkpointer.plans[0])
     assert [a is b for a, b in itertools.pairwise(plans)] == [True, False, True, False]
 
 

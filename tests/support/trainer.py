@@ -8,7 +8,7 @@ from megatron_plugin.ranks import Ranks
 from megatron_plugin.runs.namings import MegatronNaming
 from megatron_plugin.runs.resume import resume
 from megatron_plugin.runs.tracked_run import RunOptions, TrackedRun, wish_for
-from megatron_plugin.strategies.checkpointer import Checkpointer
+from megatron_plugin.strategies.megatron_checkpointer import MegatronCheckpointer
 from megatron_plugin.strategies.publishing import Publishing
 
 from .sharded import model, split
@@ -23,7 +23,7 @@ class Trainer:
     def __init__(self, directory, **settings):
         self.config = FastCkptConfig(block_size="64KiB", log_file="/dev/null", **settings)
         self.directory, self.alerts = directory, []
-        self.checkpointer = Checkpointer(self.config)
+        self.checkpointer = MegatronCheckpointer(self.config)
         self.run = TrackedRun(RunOptions(directory, MegatronNaming()), self.config)
 
     def save(self, step, version, *, asynchronous=False):

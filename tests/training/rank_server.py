@@ -3,6 +3,7 @@
 The plugin is not imported here: each rank meets it afresh, or not at all.
 """
 
+import importlib
 import json
 import os
 import signal
@@ -39,6 +40,8 @@ def _become_rank(job: dict[str, Any], rank: int, port: int) -> None:
     # Megatron stages W&B artifacts, by default in the home directory.
     os.environ.update(dict.fromkeys(["WANDB_DATA_DIR", "WANDB_CACHE_DIR"], str(directory / "wandb-data")))
     probes.install(directory / "observed.jsonl", rank, **job["faults"])
+    if "FAST_CKPT" in job["variables"]:  # as the .pth file would have, had the server started with it
+        importlib.import_module("megatron_plugin.switch").from_variable()
     on_cpu.run(job["command"])
     sys.exit()
 

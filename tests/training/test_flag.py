@@ -92,7 +92,7 @@ def test_a_script_that_the_plugin_cannot_attach_to_is_an_error(pretrain: Pretrai
     script = tmp_path / "own_loop.py"
     script.write_text("print('A script that never uses megatron.training')")
     run = pretrain(tmp_path, "--fast-ckpt", script=script)
-    assert_stopped_before_training(run, "fast-ckpt", "attached")
+    assert_stopped_before_training(run, "fast-ckpt", "nothing was saved by the plugin")
 
 
 def test_a_megatron_that_does_not_fit_is_a_clear_error(pretrain: Pretrain, tmp_path: Path) -> None:

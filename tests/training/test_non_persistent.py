@@ -55,6 +55,29 @@ def test_damage_to_the_only_one_is_no_fresh_start(pretrain: Pretrain, saved: Pat
     assert_refused(pretrain(tmp_path / "run", f"{JOB} --load {saved}"), "no whole checkpoint", TENSOR)
 
 
+@pytest.mark.parametrize("case", ["killed between its trackers", "its directory is --load"])
+def test_an_unusual_one_is_resumed_and_never_a_fresh_start(
+    pretrain: Pretrain, saved: Path, tmp_path: Path, case: str
+) -> None:
+    own = saved / "non_persistent"
+    arguments = f"--load {own} --non-persistent-global-ckpt-dir {own}"
+    if case == "killed between its trackers":
+        trackers_in(own)[0].unlink()
+        arguments = f"--load {saved}"
+    expected = 4 if trackers_in(own) else 3
+    assert min(pretrain(tmp_path / "run", f"{JOB} {arguments}").succeeded().losses) == expected + 1
+
+
+def test_a_rollback_holds_when_its_only_save_is_purged(
+    pretrain: Pretrain, fast_run: Run, tmp_path: Path
+) -> None:
+    saved = shutil.copytree(fast_run.checkpoints, tmp_path / "checkpoints")
+    pretrain(tmp_path, f"{JOB} --ckpt-step 3 --exit-interval 4").succeeded()
+    shutil.rmtree(saved / "non_persistent")
+    run = pretrain(tmp_path / "resumed", f"{JOB} --load {saved}").succeeded()
+    assert min(run.losses) == 4 and "rolled back" in run.wandb.alerts[0].text
+
+
 def test_the_clean_up_spares_saves_in_flight(pretrain: Pretrain, tmp_path: Path) -> None:
     elsewhere = tmp_path / "elsewhere"
     arguments = f"{JOB} {ASYNC} --non-persistent-save-interval 1 --save-interval 100 --exit-interval 5"

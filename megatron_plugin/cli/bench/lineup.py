@@ -12,7 +12,7 @@ import torch
 
 from ...engine.resources import IoResources
 from ...engine.torch_file import save_file
-from . import limits, peers
+from . import limits, peers, switched
 from .apis import Action, Megatron, PlainDcp
 from .contender import Contender, Figures, State, blank, rank_file, state_bytes
 
@@ -25,6 +25,7 @@ def save(state: State, api: PlainDcp, scratch: str) -> Iterator[Contender]:
     yield Contender("save", "stock", api.stock_saver(state, None))
     for threads in _STOCK_THREADS:
         yield Contender("save", f"stock, {threads} threads", api.stock_saver(state, threads))
+    yield from switched.saves(state, api, functools.partial(_stock_reads, state, api))
     yield peers.torch_save(state)
     yield from peers.fast_persist(state)
     yield Contender("save", "device limit", lambda directory: limits.raw_write(directory, state_bytes(state)))
@@ -49,6 +50,7 @@ def async_save(state: State, api: PlainDcp, scratch: str) -> Iterator[Contender]
         copy = limits.one_copy(state)
         yield Contender("async", "ours", idle, functools.partial(_stock_reads, state, api), strategy.close)
         yield Contender("async", "ours, beside a busy loop", busy)
+        yield switched.async_save(state)
         yield from peers.dcp_async(state)
         yield from peers.nvrx(state, api)
         yield Contender("async", "one copy", lambda _: copy)

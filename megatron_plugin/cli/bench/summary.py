@@ -19,6 +19,10 @@ _RATIO_LABELS = {
     "durable_vs_best_peer": "async: times as soon durable as the best peer",
     "busy_durable_vs_best_peer": "async: the same beside a busy loop",
     "busy_loop_rate": "async: share of its rate that the busy loop keeps",
+    "switch_over_save_and_time": "switch: dist_checkpointing.save's time over save_and_time's",
+    "switch_vs_dcp_save": "switch: dcp.save, times as fast as stock's",
+    "switch_stall_over_tuned": "switch: dcp.async_save's stall over stock's tuned one",
+    "switch_durable_vs_tuned": "switch: dcp.async_save, times as soon durable as stock's tuned one",
     "cold_load_vs_stock": "cold load: times as fast as stock",
     "warm_load_vs_stock": "warm load: times as fast as stock",
     "file_vs_lightning": "single file: times as fast as TorchCheckpointIO",
@@ -39,6 +43,7 @@ def ratios(rows: list[dict[str, Any]]) -> dict[str, float]:
 
     ours, busy = figure("save", "ours"), "ours, beside a busy loop"
     best_peer, lost = best("async", ("dcp", "Megatron"), "durable_s"), figure("async", busy, "loop_rate_lost")
+    switched, tuned = "switch: dcp.async_save", "dcp.async_save, tuned"
     quotients = {
         "save_vs_stock": (figure("save", "stock"), ours),
         "save_vs_best_stock": (best("save", ("stock",), "seconds"), ours),
@@ -50,6 +55,13 @@ def ratios(rows: list[dict[str, Any]]) -> dict[str, float]:
         "durable_vs_best_peer": (best_peer, figure("async", "ours", "durable_s")),
         "busy_durable_vs_best_peer": (best_peer, figure("async", busy, "durable_s")),
         "busy_loop_rate": (None if lost is None else 1 - lost, 1.0),
+        "switch_over_save_and_time": (figure("save", "switch: dist_checkpointing.save"), ours),
+        "switch_vs_dcp_save": (figure("save", "dcp.save"), figure("save", "switch: dcp.save")),
+        "switch_stall_over_tuned": (figure("async", switched), figure("async", tuned)),
+        "switch_durable_vs_tuned": (
+            figure("async", tuned, "durable_s"),
+            figure("async", switched, "durable_s"),
+        ),
         "cold_load_vs_stock": (figure("cold load", "stock"), figure("cold load", "ours")),
         "warm_load_vs_stock": (figure("warm load", "stock"), figure("warm load", "ours")),
         "file_vs_lightning": (figure("file", "TorchCheckpointIO"), figure("file", "ours")),

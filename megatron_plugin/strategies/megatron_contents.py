@@ -1,21 +1,24 @@
-"""What one save stores, taken from the caller's state."""
+"""What a save of Megatron's sharded state stores."""
 
 import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+
 from ..errors import DamagedCheckpointError
 from ..format import tensors
-from ..format.names import COMMON_FILE
+from ..format.names import COMMON_FILE, FORMAT_FILE, INTEGRITY_FILE
 from ..ranks import Ranks
 from ..stores import Store
-from . import compat, validation
+from . import compat, megatron_plan, validation
+from .plan import Plan, Planning
 from .shards import Shards, split
 
 
 @dataclass
-class Contents:
+class MegatronContents:
     shards: Shards
     common_file: bytes | None = None  # on the first rank, for releases that keep the common state in a file
     common: Any = None
@@ -23,20 +26,40 @@ class Contents:
     validates: bool = False
     preprocess_common: Callable[[Any], Any] | None = None
 
-    def validate(self, listed: list[Any], ranks: Ranks) -> None:
-        """Collective, but raises on the first rank alone."""
-        common = self.preprocess_common(self.common) if self.preprocess_common else self.common
-        validation.validate(listed, ranks, common)
+    @property
+    def grouping(self) -> object:
+        return "megatron", self.wrapper and self.wrapper.parallelization_group
+
+    def companions(self) -> dict[str, bytes | None]:
+        return {
+            FORMAT_FILE: compat.format_file_content(),
+            INTEGRITY_FILE: None,
+            COMMON_FILE: self.common_file,
+        }
+
+    def sources(self, plan: Plan) -> list[torch.Tensor] | None:
+        return megatron_plan.sources_for(plan, self.shards) if self.shards.match(plan.signature) else None
+
+    def make_plan(self, planning: Planning) -> tuple[Plan, list[torch.Tensor] | None]:
+        def validate(listed: list[Any]) -> None:
+            common = self.preprocess_common(self.common) if self.preprocess_common else self.common
+            validation.validate(listed, planning.ranks, common)
+
+        return megatron_plan.make_plan(
+            self.shards, planning, validate if self.validates else None, self.wrapper
+        )
 
 
-def of_whole_state(state: dict[str, Any], strategy: Any, options: dict[str, Any], ranks: Ranks) -> Contents:
+def of_whole_state(
+    state: dict[str, Any], strategy: Any, options: dict[str, Any], ranks: Ranks
+) -> MegatronContents:
     """For the arguments of `dist_checkpointing.save`."""
     shards, common = split(state)
     if options.get("content_metadata") is not None:
         common["content_metadata"] = options["content_metadata"]
     if "content_metadata" in common:
         common["content_metadata"] = compat.clean_content_metadata(common["content_metadata"])
-    contents = Contents(
+    contents = MegatronContents(
         shards,
         common=common,
         wrapper=strategy if isinstance(strategy, compat.FullyParallelSaveStrategyWrapper) else None,
@@ -50,9 +73,9 @@ def of_whole_state(state: dict[str, Any], strategy: Any, options: dict[str, Any]
     return contents
 
 
-def of_split_state(state: dict[str, Any], store: Store, ranks: Ranks) -> Contents:
+def of_split_state(state: dict[str, Any], store: Store, ranks: Ranks) -> MegatronContents:
     """For a state that `dist_checkpointing.save` has validated and split, and whose `common.pt` it wrote."""
-    contents = Contents(split(state)[0])
+    contents = MegatronContents(split(state)[0])
     if ranks.is_first and not compat.common_state_is_in_dcp():
         with contextlib.suppress(DamagedCheckpointError):
             contents.common_file = store.read(COMMON_FILE, store.size(COMMON_FILE))

@@ -1,0 +1,41 @@
+"""The stock calls as `FAST_CKPT=1` routes them. Calls from this package are never routed by themselves."""
+
+import functools
+from collections.abc import Callable, Iterator
+
+import torch.distributed.checkpoint as dcp
+
+from ...switch import dcp_calls
+from .apis import Action, Megatron, PlainDcp
+from .contender import Contender, State, blank
+
+
+def saves(state: State, api: PlainDcp, reads: Callable[[str], State]) -> Iterator[Contender]:
+    if isinstance(api, Megatron):
+        from ...switch import megatron_calls
+
+        def ready(directory: str) -> Action:
+            arguments = api.sharded(state), directory, api.compat.StockSaveStrategy("torch_dist", 1)
+            return lambda: megatron_calls.save(api.compat.stock_save, *arguments)
+
+        yield Contender("save", "switch: dist_checkpointing.save", ready, reads)
+    yield Contender(
+        "save",
+        "switch: dcp.save",
+        lambda directory: lambda: dcp_calls.save(dcp.save, state, checkpoint_id=directory),
+        functools.partial(_torch_reads, state),
+    )
+    yield Contender("save", "dcp.save", lambda directory: lambda: dcp.save(state, checkpoint_id=directory))
+
+
+def async_save(state: State) -> Contender:
+    def ready(directory: str) -> Action:
+        return lambda: dcp_calls.async_save(dcp.async_save, state, checkpoint_id=directory).result
+
+    reads = functools.partial(_torch_reads, state)
+    return Contender("async", "switch: dcp.async_save", ready, reads, dcp_calls.checkpointer().close)
+
+
+def _torch_reads(state: State, directory: str) -> State:
+    dcp.load(targets := blank(state), checkpoint_id=directory)
+    return targets

@@ -1,0 +1,39 @@
+"""Notices that another job has replaced a checkpoint while it was being loaded."""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+from ..errors import DamagedCheckpointError, LoadError
+from ..stores import Store
+from .kinds import fingerprint
+
+T = TypeVar("T")
+
+
+class Began:
+    """Which save a directory held when a load began."""
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self.mark = self._mark_now()
+
+    def unless_replaced(self, read: Callable[[], T]) -> T:
+        """What looks like damage may be the old save's files being removed."""
+        try:
+            result = read()
+        except DamagedCheckpointError:
+            self._check()
+            raise
+        self._check()
+        return result
+
+    def _check(self) -> None:
+        if self._mark_now() != self.mark:
+            raise replaced(self._store.path)
+
+    def _mark_now(self) -> int:
+        return int(fingerprint(self._store, ".") or "0", 16)
+
+
+def replaced(path: str) -> LoadError:
+    return LoadError(f"{path} was replaced while it was being loaded: load it again")

@@ -1,0 +1,174 @@
+"""Stand-ins for `dcp.save`, `async_save` and `load`. Each gets torch's own as `original`."""
+
+import functools
+import pickle
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any
+
+import torch.distributed.checkpoint as dcp
+
+from ..ranks import Ranks
+from ..stores import Store
+from ..strategies.checkpointer import Checkpointer
+from ..strategies.dcp_contents import DcpContents
+from ..strategies.dcp_reader import FastReader
+from ..strategies.dcp_writer import FastWriter, refuse_to_overwrite, special_option
+from ..strategies.running import RunningSave
+from ..strategies.serving import served_store
+from ..strategies.stock_errors import like_stock
+from ..timing.clock import is_timing
+from ..timing.timed_save import TimedSave
+from ..torch_private import stages_in_background
+from . import background, saves
+
+
+@functools.cache
+def checkpointer() -> Checkpointer:
+    return Checkpointer(saves.clock().config, saves.clock())
+
+
+def save(original: Any, *args: Any, **options: Any) -> Any:
+    if is_timing() or not (call := _Call.of(args, options, "storage_writer")):
+        return original(*args, **options)
+    with saves.timing(call.path, call.ranks) as timed:
+        _wait_for_earlier_saves(timed)
+        if store := call.store_for_a_kept_plan():
+            with like_stock():
+                running = call.start(store, asynchronous=False)
+                running()
+            return _SavedMetadata(running.metadata)
+        writer, started = call.writer(), time.monotonic()
+        metadata = original(call.state, **{**call.options, "storage_writer": writer})
+        if isinstance(writer, FastWriter) and writer.job:
+            saves.clock().note_sync_job(writer.job, started)
+    return metadata
+
+
+def async_save(original: Any, *args: Any, **options: Any) -> Any:
+    if is_timing() or not (call := _Call.of(args, options, "storage_writer")):
+        return original(*args, **options)
+    stager = options.get("async_stager")
+    with saves.timing(call.path, call.ranks) as timed:
+        timed.watch.asynchronous = True
+        if stages_in_background(stager) is None:
+            saves.leave_alone(f"the stager {type(stager).__name__}")
+        elif store := call.store_for_a_kept_plan():
+            _wait_for_earlier_saves(timed)
+            with like_stock():
+                running = call.start(store, asynchronous=True)
+            done = background.commit(running, timed, _SavedMetadata(running.metadata))
+            return _response(done) if stages_in_background(stager) else done
+        response = original(call.state, **{**call.options, "storage_writer": (writer := call.writer())})
+        if isinstance(writer, FastWriter):
+            timed.last_steps.append(lambda: timed.watch.phases.note(writer.job) if writer.job else None)
+        if isinstance(response, Future):
+            return background.time_only(response, timed)
+        response.upload_completion = background.time_only(response.upload_completion, timed)
+        return response
+
+
+def load(original: Any, *args: Any, **options: Any) -> Any:
+    call = _Call.of(args, options, "storage_reader")
+    if not call or not (clock := saves.clock_for_a_load()):
+        return original(*args, **options)
+    reader = call.storage
+    if reader is not None and type(reader) not in (dcp.FileSystemReader, FastReader):
+        saves.leave_alone(f"the reader {type(reader).__name__}")
+        return original(*args, **options)
+    if not served_store(call.path, clock.config):
+        return original(*args, **options)
+    if type(reader) is not FastReader:
+        reader = FastReader(call.path, clock.config)
+        if hasattr(call.storage, "transforms"):  # the user's extensions
+            reader.transforms = call.storage.transforms
+    with saves.timing_a_load(call.path, call.ranks) as nbytes:
+        before = reader.nbytes
+        original(call.state, **{**call.options, "storage_reader": reader})
+        nbytes.append(reader.nbytes - before)
+
+
+class _Call:
+    def __init__(self, state: Any, options: dict[str, Any], storage: Any, path: str) -> None:
+        self.state, self.options, self.storage, self.path = state, options, storage, path
+        is_alone = options.get("no_dist") or not options.get("use_collectives", True)
+        self.ranks = Ranks(options.get("process_group"), alone=bool(is_alone))
+
+    @classmethod
+    def of(cls, args: tuple[Any, ...], given: dict[str, Any], storage_name: str) -> "_Call | None":
+        """None for arguments that torch is about to refuse."""
+        options = dict(zip(("state_dict", storage_name), args, strict=False)) | given
+        storage = options.get(storage_name)
+        path = (
+            options.get("checkpoint_id")
+            or getattr(storage, "checkpoint_id", None)
+            or getattr(storage, "path", None)
+        )
+        if len(args) > 2 or "state_dict" not in options or not (path or storage):
+            return None
+        return cls(options.pop("state_dict"), options, storage, str(path or f"{type(storage).__name__}://"))
+
+    def store_for_a_kept_plan(self) -> Store | None:
+        planner = self.options.get("planner")
+        is_stock = self._has_stock_writer() and (planner is None or type(planner) is dcp.DefaultSavePlanner)
+        return served_store(self.path, saves.clock().config) if is_stock else None
+
+    def start(self, store: Store, *, asynchronous: bool) -> RunningSave:
+        def take() -> DcpContents:
+            if not getattr(self.storage, "overwrite", True):
+                refuse_to_overwrite(store)
+            return DcpContents(self.state, self.options.get("planner"), is_first=self.ranks.is_first)
+
+        if self.storage:
+            self.storage.reset(self.options.get("checkpoint_id"))
+        return checkpointer().start(take, store, self.ranks, asynchronous)
+
+    def writer(self) -> Any:
+        """For a save that torch drives, as with a planner of the user's own."""
+        config = saves.clock().config
+        if self._has_stock_writer():
+            overwrite = getattr(self.storage, "overwrite", True)
+            return (
+                FastWriter(self.path, config, overwrite=overwrite)
+                if served_store(self.path, config)
+                else self.storage
+            )
+        if type(self.storage) is not FastWriter:
+            saves.leave_alone(
+                f"this use of the writer {type(self.storage or dcp.FileSystemWriter('.')).__name__}"
+            )
+        return self.storage
+
+    def _has_stock_writer(self) -> bool:
+        writer = self.storage
+        is_stock = writer is None or (type(writer) is dcp.FileSystemWriter and not special_option(writer))
+        return is_stock and self.options.get("use_collectives", True)
+
+
+def _wait_for_earlier_saves(timed: TimedSave) -> None:
+    started = time.monotonic()
+    if background.wait_for_all():
+        timed.watch.phases.wait_s += time.monotonic() - started
+
+
+def _response(done: Future[Any]) -> Any:
+    staged: Future[None] = Future()
+    staged.set_result(None)
+    return dcp.state_dict_saver.AsyncSaveResponse(staging_completion=staged, upload_completion=done)
+
+
+class _SavedMetadata(dcp.Metadata):
+    """Unpickled when it is first looked at, which few callers do, and which takes longer than a save."""
+
+    def __init__(self, content: Callable[[], bytes]) -> None:
+        self._content = content
+
+    def __getattribute__(self, name: str) -> Any:
+        members = object.__getattribute__(self, "__dict__")
+        if name != "__class__" and (content := members.pop("_content", None)):
+            members.update(vars(pickle.loads(content())))
+        return object.__getattribute__(self, name)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return object.__new__, (dcp.Metadata,), vars(self)

@@ -1,0 +1,71 @@
+"""What all saves through the switch share: the settings, the clock, and a path's step and log."""
+
+import contextlib
+import functools
+import itertools
+import os
+import re
+import time
+from collections.abc import Iterator
+
+from .. import switch_state
+from ..config import FastCkptConfig, is_enabled_by_variable
+from ..errors import ConfigError
+from ..notices import warn_once
+from ..paths import Location, absolute
+from ..ranks import Ranks
+from ..timing.clock import Clock
+from ..timing.timed_save import TimedSave
+
+_STEP = re.compile(r"(?:tmp[_-])?(?:global[_-]?step|step|checkpoint|iter)[-_=]?([0-9]{1,18})")
+_unnamed_saves = itertools.count(1)
+
+
+@functools.cache
+def clock() -> Clock:
+    """Raises `ConfigError` for a bad setting."""
+    is_enabled_by_variable()
+    return Clock(FastCkptConfig())
+
+
+def clock_for_a_load() -> Clock | None:
+    """A bad setting stops only a process that saves."""
+    try:
+        return clock()
+    except ConfigError as error:
+        warn_once(f"{error}. Loads are the framework's own, and a save will fail")
+        return None
+
+
+def step_and_run(path: Location) -> tuple[int | None, str]:
+    """From the last component that names a step, and the directory above it."""
+    parts = absolute(path).split("/")
+    for depth in reversed(range(len(parts))):
+        if match := _STEP.fullmatch(parts[depth]):
+            return int(match[1]), "/".join(parts[:depth]) or "/"
+    return None, os.path.dirname(absolute(path))
+
+
+@contextlib.contextmanager
+def timing(path: Location, ranks: Ranks) -> Iterator[TimedSave]:
+    timer, (step, run) = clock(), step_and_run(path)
+    switch_state.used = True
+    if timer.config.keep:
+        warn_once("the keep setting is for Megatron-LM and Bridge; this trainer decides what is kept")
+    step = next(_unnamed_saves) if step is None else step
+    with timer.timing(step, absolute(path), ranks=ranks, run_directory=run) as timed:
+        yield timed
+
+
+@contextlib.contextmanager
+def timing_a_load(path: Location, ranks: Ranks | None) -> Iterator[list[int]]:
+    """Add this rank's bytes to the list. Logged in no file, as the directory may be another job's."""
+    switch_state.used, started, nbytes = True, time.monotonic(), list[int]()
+    yield nbytes
+    if ranks:
+        seconds = time.monotonic() - started
+        clock().report_load(step_and_run(path)[0] or 0, absolute(path), seconds, sum(nbytes), ranks, None)
+
+
+def leave_alone(what: str) -> None:
+    warn_once(f"{what} is not exactly stock, so it is left as it is; its saves are only timed")
