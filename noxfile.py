@@ -23,6 +23,7 @@ TORCH, OLDEST_TORCH = "2.13", "2.6"
 MEGATRON, OLDEST_TRAINING = "0.21.0", "0.17.1"
 MEGATRON_BETWEEN = ["0.18.2", "0.19.2", "0.20.1"]
 NVRX = "0.7.1"
+MEGATRON_WITH_VERLS_QUEUE = "0.16.1"
 
 # Where releases differ most: timing, the async queue, the trackers and falling back.
 MAIN_FLAG_TESTS = "(test_saving and not parallel) or test_async or test_commit or cost"
@@ -65,16 +66,19 @@ def virtual_environment(session: nox.Session, path: Path, python: str, torch: st
     return environment
 
 
+def torch_on_python_312(session: nox.Session, path: Path, torch: str = TORCH) -> Environment:
+    """conda-forge has a small CPU build of torch; PyPI's is several GB."""
+    if not shutil.which("micromamba"):
+        return virtual_environment(session, path, "python3.12", torch)
+    if not (path / "bin" / "python").exists():
+        packages = ["python=3.12", f"pytorch-cpu={torch}", "pip"]
+        session.run("micromamba", "create", "-q", "-y", "-p", path, "-c", "conda-forge", *packages)
+    return Environment(session, path)
+
+
 def python_312(session: nox.Session, torch: str = TORCH) -> Environment:
-    """Python 3.12 with the plugin. conda-forge has a small CPU build of torch; PyPI's is several GB."""
-    path = ENVIRONMENTS / f"torch-{torch}"
-    if shutil.which("micromamba"):
-        if not (path / "bin" / "python").exists():
-            packages = ["python=3.12", f"pytorch-cpu={torch}", "pip"]
-            session.run("micromamba", "create", "-q", "-y", "-p", path, "-c", "conda-forge", *packages)
-        environment = Environment(session, path)
-    else:
-        environment = virtual_environment(session, path, "python3.12", torch)
+    """Python 3.12 with the plugin."""
+    environment = torch_on_python_312(session, ENVIRONMENTS / f"torch-{torch}", torch)
     environment.install("--editable", ".[dev,dashboard]")  # Selecting by marker imports every test module.
     return environment
 
@@ -136,6 +140,23 @@ def bridge(session: nox.Session) -> None:
     environment.test("tests/nemo_plugin", "-m", "bridge", require="bridge", PYTHONPATH=path)
 
 
+@nox.session(tags=["matrix"])
+def clients(session: nox.Session) -> None:
+    """The switch under torchtitan, verl, Accelerate and Ray."""
+    environment = with_megatron(session, MEGATRON)
+    packages = beside(environment, "clients", "--no-compile", "-r", "requirements/clients.txt")
+    path = os.pathsep.join([packages, nvrx_beside(environment)])
+    # Many short jobs import the same modules: let them keep what they compile.
+    variables = {"require": "clients", "PYTHONDONTWRITEBYTECODE": ""}
+    environment.test("tests/clients", PYTHONPATH=path, **variables)
+    # verl schedules async saves on a queue that later releases don't have.
+    older = beside(
+        environment, "megatron-for-verl", "--no-compile", f"megatron-core=={MEGATRON_WITH_VERLS_QUEUE}"
+    )
+    path = os.pathsep.join([older, packages])
+    environment.test("tests/clients/test_verl.py", "-k", "async", PYTHONPATH=path, **variables)
+
+
 @nox.session(tags=["versions"])
 @nox.parametrize("version", [OLDEST_TRAINING, *MEGATRON_BETWEEN])
 def megatron(session: nox.Session, version: str) -> None:
@@ -152,22 +173,31 @@ def oldest_torch(session: nox.Session) -> None:
 
 
 @nox.session
-@nox.parametrize("source", ["wheel", "git"])
+@nox.parametrize("source", ["wheel", "git", "editable"])
 def install(session: nox.Session, source: str) -> None:
-    """What a user does, outside the checkout: a wheel by itself, or the last commit beside NeMo 3."""
+    """What a user does, outside the checkout, with a wheel, the last commit or an editable install."""
     with tempfile.TemporaryDirectory() as name:
         directory = Path(name)
-        environment = virtual_environment(session, directory / "venv", sys.executable)
+        environment = torch_on_python_312(session, directory / "python-3.12")
         if source == "wheel":
-            shutil.rmtree(ROOT / "build", ignore_errors=True)  # setuptools would ship its stale files.
             environment.run("pip", "wheel", "-q", "--no-deps", "--wheel-dir", directory, ROOT)
-            environment.install_changing_nothing(*directory.glob("*.whl"))
+            plugin = [*directory.glob("*.whl")]
         else:
-            environment.install("-r", "requirements/megatron.txt", "-r", "requirements/nemo3.txt")
-            environment.install_changing_nothing(f"git+{ROOT.as_uri()}")
+            plugin = [f"git+{ROOT.as_uri()}"] if source == "git" else ["--editable", ROOT]
         shutil.copytree(ROOT / "examples", directory / "examples")
+        shutil.copytree(ROOT / "tests" / "install", directory / "checks")
         (directory / "bench").mkdir()
         with session.chdir(directory):
-            environment.run("fast-ckpt", "bench", "bench", "--quick")
-            environment.install("-r", ROOT / "requirements/megatron.txt", "wandb")
+            environment.install_changing_nothing(*plugin)
+            environment.run("fast-ckpt", "bench", "bench", "--quick")  # Before any framework is there.
+            environment.install(
+                "-r", ROOT / "requirements/training.txt", f"megatron-core=={MEGATRON}", "wandb"
+            )
+            environment.run("python", "checks/check_switch.py")
+            if source == "git":
+                environment = virtual_environment(session, directory / "nemo3", sys.executable)
+                environment.install(
+                    "-r", ROOT / "requirements/megatron.txt", "-r", ROOT / "requirements/nemo3.txt"
+                )
+                environment.install_changing_nothing(*plugin)
             environment.run("python", "examples/demo.py", "--layers=2", "--hidden-size=64")
