@@ -43,6 +43,10 @@ def _keep(value: object) -> int | None:
     return None if values.word(value) in ("off", "false") else values.count(value)
 
 
+def _replicas(value: object) -> int:
+    return 0 if str(value).strip() == "0" else values.count(value)
+
+
 def _setting(default: Any, parse: Callable[[Any], Any], help: str) -> Any:
     return dataclasses.field(default=default, metadata={"parse": parse, "help": help})
 
@@ -71,6 +75,9 @@ class FastCkptConfig:
         True, values.switch, "Resume from an older checkpoint if the newest is damaged."
     )
     keep: int | None = _setting(None, _keep, "Delete all but this many checkpoints (not under NeMo).")
+    local_dir: str | None = _setting(None, values.path, "A directory on each node's own disk or RAM disk.")
+    local_interval: int = _setting(10, values.count, "Steps between local saves.")
+    replicas: int = _setting(1, _replicas, "Copies of a local save on other nodes.")
 
     def __init__(self, **settings: Any) -> None:
         chosen = {**_from_file(), **_from_variables(), **_parse(settings, "")}

@@ -4,7 +4,9 @@ Import this module, which lets Bridge build the class, and set
 `CheckpointConfig(custom_manager_class="nemo_plugin.bridge.FastCheckpointManager")`.
 """
 
+import dataclasses
 import functools
+import inspect
 import os
 import time
 from typing import Any
@@ -14,6 +16,9 @@ from megatron.bridge.utils.instantiate_utils import register_allowed_target_pref
 
 from megatron_plugin.config import FastCkptConfig
 from megatron_plugin.errors import LoadError
+from megatron_plugin.local.publishing import LocalPublishing
+from megatron_plugin.local.save import LocalSave
+from megatron_plugin.local.tier import LocalTier
 from megatron_plugin.paths import absolute
 from megatron_plugin.ranks import Ranks
 from megatron_plugin.rebind import check_can_rebind, rebound
@@ -22,6 +27,7 @@ from megatron_plugin.runs.choice import NAMED, Choice, Wish
 from megatron_plugin.runs.namings import MegatronNaming
 from megatron_plugin.runs.resume import resume
 from megatron_plugin.runs.tracked_run import Attempt, RunOptions, TrackedRun, wish_for
+from megatron_plugin.strategies.estimate import expected_bytes
 from megatron_plugin.strategies.megatron_checkpointer import MegatronCheckpointer
 from megatron_plugin.strategies.publishing import Publishing
 from megatron_plugin.threads import within
@@ -54,18 +60,33 @@ class FastCheckpointManager(checkpointing.DefaultCheckpointManager):
         intercept(checkpointing, "_load_global_dist_base_checkpoint", self._load_base)
         intercept(checkpointing, "_resolve_checkpoint_iteration", self._persistent_position)
         intercept(checkpointing, "_get_non_persistent_iteration", self._non_persistent_step)
+        intercept(checkpointing, "_load_base_checkpoint", self._find_base)
+        self._local: LocalSave | None = None  # while the save that Bridge is making is a local one
+        self._last_saved: int | None = None
+        if self._config.local_dir:
+            from megatron.bridge.training import setup, train
+
+            intercept(train, "checkpoint_and_decide_exit", self._after_step)
+            intercept(setup, "_should_load_checkpoint", self._should_load)
 
     def save(self, ctx: Any, callback_manager: Any) -> None:
         _attach_sinks(ctx.state)
         step, directory = ctx.state.train_state.step, self.checkpoint_config.save
         path = checkpointing.get_checkpoint_name(directory or "", step)
         with self._checkpointer.clock.timing(step, path, run_directory=directory) as timed:
-            publishing = Publishing(timed, self._run, vars(checkpointing))
-            ours = self._save_checkpoint(timed, publishing)
-            with publishing.sharing_failures():
-                rebound(checkpointing.DefaultCheckpointManager.save, save_checkpoint=ours)(
-                    self, ctx, callback_manager
-                )
+            self._last_saved, publishing = step, Publishing(timed, self._run, vars(checkpointing))
+            if self._local:
+                publishing = LocalPublishing(timed, self._run, vars(checkpointing), self._local)
+                ctx = dataclasses.replace(ctx, non_persistent_ckpt=False)
+            save = rebound(
+                checkpointing.DefaultCheckpointManager.save,
+                save_checkpoint=self._save_checkpoint(timed, publishing),
+            )
+            with timed.surviving():
+                with publishing.sharing_failures():
+                    save(self, ctx, callback_manager)
+                if not timed.watch.asynchronous:
+                    publishing.finish(None)
 
     def load(self, ctx: Any) -> tuple[int, int]:
         _attach_sinks(ctx.state)
@@ -84,13 +105,53 @@ class FastCheckpointManager(checkpointing.DefaultCheckpointManager):
             return result
 
         catalog, wish = self._source(ranks)
+        if self._tier:
+            self._tier.expect(expected_bytes(ctx.model, self.checkpoint_config.save_optim))
         alert = functools.partial(checkpointer.clock.report, run_directory=log_directory)
         own = self._run.catalog
-        result = resume(catalog, wish, load, ranks=ranks, own=own, alert=alert) if catalog else load(None)
+        result = (
+            resume(catalog, wish, load, ranks=ranks, own=own, alert=alert, tier=self._tier)
+            if catalog
+            else load(None)
+        )
         if path := checkpointer.last_loaded:
             seconds, nbytes = time.monotonic() - started, checkpointer.bytes_read
             checkpointer.clock.report_load(result[0], path, seconds, nbytes, ranks, log_directory)
         return result
+
+    @functools.cached_property
+    def _tier(self) -> LocalTier | None:
+        """Collective at its first use."""
+        if not self._config.local_dir:
+            return None
+        return LocalTier(self._checkpointer, self._run.catalog, writes_shards=self._run.writes_shards)
+
+    def _after_step(self, original: Any, *args: Any, **kwargs: Any) -> bool:
+        exits, given = original(*args, **kwargs), inspect.signature(original).bind(*args, **kwargs).arguments
+        step = given["state"].train_state.step
+        if self._tier and not exits and step != self._last_saved:
+            given.pop("callback_manager", None)  # its callbacks expect a checkpoint in `save`
+            self._local = self._tier.save_at(step)
+            try:
+                if self._local:
+                    original.__globals__["save_checkpoint_and_time"](**given, non_persistent_ckpt=True)
+            finally:
+                self._local = None
+        return exits
+
+    def _should_load(self, original: Any, config: Any, *more: Any) -> bool:
+        """Before the first shared save, only the nodes may have a checkpoint."""
+        options = self.checkpoint_config
+        is_plain = config.peft is None and options.load and not options.exit_on_missing_checkpoint
+        return original(config, *more) or bool(is_plain)
+
+    def _find_base(self, original: Any, load_dir: Any, *args: Any, **kwargs: Any) -> Any:
+        if not (local := self._attempt and self._attempt.local_directory):
+            return original(load_dir, *args, **kwargs)
+        loaded = original(local, *args, **kwargs)
+        # The data loader's state is in the shared directory.
+        require(checkpointing, "_record_dataloader_state_dir")(kwargs.get("checkpointing_context"), load_dir)
+        return loaded
 
     @property
     def _run(self) -> TrackedRun:
@@ -116,17 +177,17 @@ class FastCheckpointManager(checkpointing.DefaultCheckpointManager):
             if (stock := require(state, "_async_calls_queue")) is not queue:
                 queue.take_over(stock)
                 state._async_calls_queue = queue
+            publishing.finish(request)
             timed.conclude_with(request)
             queue.schedule_async_request(request)
 
         return rebound(
             checkpointing.save_checkpoint,
-            dist_checkpointing=self._checkpointer.as_dist_checkpointing(),
             schedule_async_save=schedule,
             get_checkpoint_run_config_filename=publishing.run_config_aside(
                 checkpointing.get_checkpoint_run_config_filename
             ),
-            **publishing.replacements(),
+            **{"dist_checkpointing": self._checkpointer.as_dist_checkpointing()} | publishing.replacements(),
         )
 
     def _source(self, ranks: Ranks) -> tuple[Catalog | None, Wish]:

@@ -54,7 +54,8 @@ class FastCheckpointCallback(Callback):
         nemo_hooks.time_exports(pl_module, saver.timed_export)
 
     def on_train_batch_end(self, *args: Any, **kwargs: Any) -> None:
-        if self._loggers:
+        if self._saver and self._loggers:
+            self._saver.after_step()
             self._loggers.deliver()
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:

@@ -1,13 +1,17 @@
 """NeMo 2's `MegatronStrategy`: a directory with Megatron's checkpoint in `weights/`."""
 
+import contextlib
 import os
 from typing import Any
 
 from megatron_plugin.format.names import NEMO_WEIGHTS
+from megatron_plugin.local.save import LocalSave
+from megatron_plugin.local.tier import LocalTier
 from megatron_plugin.notices import warn_once
 from megatron_plugin.runs.kinds import says_zarr
 from megatron_plugin.stores import store_at
 from megatron_plugin.strategies import compat
+from megatron_plugin.strategies.estimate import expected_bytes
 from megatron_plugin.strategies.megatron_checkpointer import MegatronCheckpointer
 from megatron_plugin.timing.clock import Clock
 
@@ -22,9 +26,43 @@ class MegatronIO(Saver):
         super().__init__(trainer, clock)
         self._checkpointer = MegatronCheckpointer(self.config, clock)
         self._known = False
+        self._tier: LocalTier | None = None
+        self._local: LocalSave | None = None  # while the save that NeMo is making is a local one
 
     def attach(self) -> None:
         """Nothing yet: PEFT replaces the IO object during set-up, so each save and load looks for itself."""
+
+    def local_tier(self) -> LocalTier | None:
+        if self.config.local_dir and not self._tier:
+            self._attach_io()
+            is_plain = (
+                self._known and self.config.backend != "stock" and not nemo_hooks.uses_peft(self.trainer)
+            )
+            self._tier = LocalTier(
+                self._checkpointer, self.catalog(self.run_directory), writes_shards=is_plain
+            )
+            self._tier.expect(expected_bytes([self.trainer.lightning_module], with_adam=True))
+        return self._tier
+
+    def after_step(self) -> None:
+        tier = self.local_tier()
+        self._local = local = tier.save_at(self.trainer.global_step) if tier else None
+        if not local:
+            return
+        try:
+            with self.clock.timing(
+                self.trainer.global_step, local.store.path, run_directory=self.run_directory
+            ) as timed:
+                local.watch(timed)
+                with timed.surviving():
+                    # NeMo makes this directory on every rank, and would fail alone.
+                    scratch = os.path.join(local.store.path, NEMO_WEIGHTS)
+                    timed.ranks.on_each(
+                        lambda: os.makedirs(scratch, exist_ok=True), doing=f"saving {timed.path}"
+                    )
+                    self.trainer.save_checkpoint(f"{local.store.path}.ckpt")
+        finally:
+            self._local = None
 
     def finish(self) -> None:
         self._checkpointer.poll(blocking=True)
@@ -69,6 +107,16 @@ class MegatronIO(Saver):
         self, sharded_state_dict: Any, checkpoint_dir: Any, sharded_strategy: Any, **options: Any
     ) -> Any:
         """Stands in for `dist_checkpointing.save`. NeMo's strategy holds the parallel-save settings."""
+        if (local := self._local) and (timed := self.clock.current):
+            request = local.write(sharded_state_dict, checkpoint_dir, sharded_strategy, **options)
+            with contextlib.suppress(FileNotFoundError):  # a local checkpoint is one directory
+                os.rmdir(checkpoint_dir)
+            if request:
+                request.add_finalize_fn(local.commit)
+                timed.conclude_with(request)
+            else:
+                local.commit()
+            return request
         with self.timing(super().location(f"{os.path.dirname(checkpoint_dir)}.ckpt")) as timed:
             request = self._checkpointer.save(sharded_state_dict, checkpoint_dir, sharded_strategy, **options)
             if request:

@@ -96,6 +96,10 @@ def resume_path(location: str) -> Any:
     return AutoResume(resume_from_path=location).get_trainer_ckpt_path()
 
 
+def uses_peft(trainer: Any) -> bool:
+    return any(_is(callback, _ADAPTER_IO[0], "PEFT") for callback in trainer.callbacks)
+
+
 def is_adapter(path: object) -> bool:
     return getattr(path, "base_model_path", None) is not None
 

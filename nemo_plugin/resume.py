@@ -9,7 +9,7 @@ from megatron_plugin.errors import LoadError
 from megatron_plugin.paths import is_url
 from megatron_plugin.ranks import Ranks
 from megatron_plugin.runs.choice import FALLBACK_OFF, NAMED, Choice, Wish
-from megatron_plugin.runs.resume import resume
+from megatron_plugin.runs.resume import NearerTier, resume
 from megatron_plugin.threads import within
 from megatron_plugin.timing.timed_save import size_on_storage
 
@@ -27,9 +27,11 @@ class Resume:
         self._started = 0.0
 
     def restore(self, original: Any, checkpoint_path: Any = None) -> None:
-        if not checkpoint_path:
-            return original(checkpoint_path)
         saver, trainer, ranks = self._saver, self._trainer, Ranks()
+        tier = saver.local_tier() if trainer.state.fn == "fit" else None
+        if not checkpoint_path:
+            self._restore_local(original, tier) if tier else original(checkpoint_path)
+            return
         location, continues = saver.location(checkpoint_path), trainer.state.fn == "fit"
         # NeMo presets the path that it has found. One from `fit(ckpt_path=...)` is the user's.
         found = continues and str(trainer.ckpt_path) == str(checkpoint_path)
@@ -42,7 +44,7 @@ class Resume:
             original(path)
             return path is not checkpoint_path
 
-        fell_back = self._through_loop(checkpoint_path, restore, no_fallback, continues=continues)
+        fell_back = self._through_loop(checkpoint_path, restore, no_fallback, continues=continues, tier=tier)
         if fell_back and owner:
             nemo_hooks.keep_as_last(owner, location, trainer.strategy)
 
@@ -65,13 +67,32 @@ class Resume:
             return load(checkpoint_path)
         return self._through_loop(checkpoint_path, load, NAMED, continues=False)  # such as a base model
 
+    def _restore_local(self, original: Any, tier: NearerTier) -> None:
+        """Before the first shared save, only the nodes may have a checkpoint."""
+        self._started, local = time.monotonic(), tier.find(Choice(), {})
+        self._chosen = local.path if local else None
+        try:
+            original(self._chosen)
+        finally:
+            self._chosen = None
+        tier.begin(local)
+
     def _through_loop(
-        self, path: Any, load: Callable[[Any], Any], no_fallback: str | None, *, continues: bool
+        self,
+        path: Any,
+        load: Callable[[Any], Any],
+        no_fallback: str | None,
+        *,
+        continues: bool,
+        tier: NearerTier | None = None,
     ) -> Any:
         saver, location = self._saver, self._saver.location(path)
 
         def load_choice(choice: Choice | None) -> Any:
-            chosen = path if not choice or choice.name == name else saver.resume_path(choice.path or "")
+            if choice and choice.local_step:
+                chosen: Any = choice.path
+            else:
+                chosen = path if not choice or choice.name == name else saver.resume_path(choice.path or "")
             outer, self._chosen = self._chosen, saver.location(chosen)
             try:
                 return load(chosen)
@@ -90,6 +111,7 @@ class Resume:
             ranks=Ranks(),
             own=saver.catalog(saver.run_directory),
             alert=lambda alert: saver.clock.report(alert, saver.run_directory),
+            tier=tier,
             preserve=preserve,
         )
 

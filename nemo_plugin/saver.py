@@ -5,12 +5,13 @@ import os
 from contextlib import AbstractContextManager
 from typing import Any
 
-from megatron_plugin.errors import FastCkptError, describe
+from megatron_plugin.errors import ConfigError, FastCkptError, describe
 from megatron_plugin.notices import warn_once
 from megatron_plugin.paths import absolute
 from megatron_plugin.ranks import Ranks
 from megatron_plugin.runs.catalog import Catalog
 from megatron_plugin.runs.namings import NemoNaming
+from megatron_plugin.runs.resume import NearerTier
 from megatron_plugin.stores import store_at
 from megatron_plugin.strategies.serving import served_store
 from megatron_plugin.timing.clock import Clock
@@ -46,6 +47,15 @@ class Saver:
         """Called before each `fit`, `validate`, `test` and `predict`."""
         strategy = self.trainer.strategy
         self.leave_alone(f"{type(strategy).__name__} with {type(strategy.checkpoint_io).__name__}")
+
+    def local_tier(self) -> NearerTier | None:
+        """Collective at its first use."""
+        if self.config.local_dir:
+            raise ConfigError("local_dir needs NeMo 2's MegatronStrategy, Megatron-LM or Megatron Bridge")
+        return None
+
+    def after_step(self) -> None:
+        """Collective."""
 
     def finish(self) -> None:
         """Collective. Commits the saves that are still in flight."""

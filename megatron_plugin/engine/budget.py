@@ -22,7 +22,12 @@ _LOCAL_RANK_VARIABLES = (
     "SLURM_NTASKS_PER_NODE",
 )
 # Writes in flight per rank and per node. Writers mostly wait, and longest for a network.
-_QUEUE_DEPTH = {Storage.LOCAL: (8, 32), Storage.NETWORK: (16, 64), Storage.UNKNOWN: (8, 32)}
+_QUEUE_DEPTH = {
+    Storage.LOCAL: (8, 32),
+    Storage.NETWORK: (16, 64),
+    Storage.UNKNOWN: (8, 32),
+    Storage.PEER: (8, 32),
+}
 _WRITERS_PER_CPU = 4
 _MIN_BUFFERED_FILE_BYTES = 32 << 20
 _MIN_DIRECT_FILE_BYTES = 1 << 30
@@ -79,12 +84,12 @@ def file_count(config: FastCkptConfig, target: Target, writers: int, nbytes: int
     return max(1, min(_MAX_DIRECT_FILES, math.ceil(nbytes / _MIN_DIRECT_FILE_BYTES)))
 
 
-def staging_limit(config: FastCkptConfig) -> int:
-    """Unless set, half of the free memory, shared among the node's ranks."""
+def staging_limit(config: FastCkptConfig, set_aside: int = 0) -> int:
+    """Unless set, half of the free memory that is not set aside, shared among the node's ranks."""
     if config.staging_limit is not None:
         return config.staging_limit
     free = [_field(Path("/proc/meminfo"), "MemAvailable:") * 1024 or 1 << 30, *_cgroup_free_memory()]
-    return max(0, min(free)) // 2 // local_ranks()
+    return max(0, min(free) - set_aside) // 2 // local_ranks()
 
 
 def _cgroups(controller: str) -> Iterator[Path]:

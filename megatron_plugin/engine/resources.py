@@ -25,6 +25,7 @@ class IoResources:
         self.device = Device()
         self.block_size = usable_block_size(config.block_size)
         self._max_slots = max(1, budget.staging_limit(config) // self.block_size)
+        self._set_aside = 0
         self._targets: dict[Hashable, Target] = {}
         self._workers: dict[Storage, Workers] = {}
         self.pool = Pool(self.block_size)
@@ -33,6 +34,11 @@ class IoResources:
     @property
     def staging_limit(self) -> int:
         return self._max_slots * self.block_size
+
+    def set_aside(self, nbytes: int) -> None:
+        """Memory of this node that a RAM disk will take."""
+        self._set_aside = nbytes
+        self._max_slots = max(1, budget.staging_limit(self.config, nbytes) // self.block_size)
 
     def target(self, store: Store) -> Target:
         """Create the store's directory if need be, and say how to write there. Probes once per filesystem."""
@@ -60,7 +66,9 @@ class IoResources:
     def slots(self, count: int, *, pinned: bool) -> list[Slot]:
         """`count` slots, or as many as `staging_limit` allows."""
         if count > self._max_slots and self.config.staging_limit is None:
-            self._max_slots = max(self._max_slots, budget.staging_limit(self.config) // self.block_size)
+            self._max_slots = max(
+                self._max_slots, budget.staging_limit(self.config, self._set_aside) // self.block_size
+            )
         return self.pool.first(min(count, self._max_slots), pin_for=self.device if pinned else None)
 
     def reserve(self, nbytes: int, *, pinned: bool) -> None:

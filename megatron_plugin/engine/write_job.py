@@ -9,7 +9,7 @@ import torch
 
 from ..errors import SaveError
 from ..format.layout import Layout
-from ..stores.base import Output, Store, Target
+from ..stores.base import Destination, Output, Store, Target
 from ..threads import in_thread
 from .resources import IoResources
 from .snapshot import SharedBlock, Snapshot, streaming_snapshot
@@ -32,7 +32,12 @@ class WriteJob:
     """
 
     def __init__(
-        self, resources: IoResources, snapshot: Snapshot, store: Store, target: Target, names: Sequence[str]
+        self,
+        resources: IoResources,
+        snapshot: Snapshot,
+        store: Destination,
+        target: Target,
+        names: Sequence[str],
     ) -> None:
         self.snapshot, self.backend = snapshot, target.backend
         self.error: BaseException | None = None

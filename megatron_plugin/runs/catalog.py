@@ -69,6 +69,11 @@ class Catalog:
         self._own_line: list[tuple[str, str | None]] = []
         self._has_compared = False
 
+    @property
+    def last_own(self) -> tuple[str | None, str | None]:
+        """The name and fingerprint of what this job has loaded or saved last."""
+        return self._own_line[0] if self._own_line else (None, None)
+
     def place(self, name: str) -> tuple[Store, str]:
         return self.series[series_of(name)], os.path.basename(name)
 

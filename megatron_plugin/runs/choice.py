@@ -29,6 +29,7 @@ class Choice:
     mark: str | None = None  # its fingerprint
     notes: list[str] = field(default_factory=list)  # what the user must be told
     fell_back: bool = False
+    local_step: int | None = None  # if `path` is on the local tier; then `name` is what that continues
 
 
 def choose(catalog: Catalog, wish: Wish, damaged: dict[str, str]) -> Choice:
@@ -59,7 +60,7 @@ def choose(catalog: Catalog, wish: Wish, damaged: dict[str, str]) -> Choice:
     else:
         view = catalog.view(newest=newest)
         if not newest and not choice.notes:
-            if view.present:
+            if view.present and catalog.naming.trackers:
                 last = max(view.present, key=view.order)
                 choice.notes.append(f"{catalog.run.path} holds {last}, but no tracker: it is not resumed")
             return choice

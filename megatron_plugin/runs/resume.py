@@ -1,8 +1,8 @@
 """The one resume loop: load the chosen checkpoint, and after damage the next one of its line."""
 
 import gc
-from collections.abc import Callable
-from typing import Any, TypeVar
+from collections.abc import Callable, Mapping
+from typing import Any, Protocol, TypeVar
 
 from ..errors import DamagedCheckpointError, LoadError, describe
 from ..notices import warn
@@ -10,10 +10,20 @@ from ..ranks import Ranks
 from ..timing.record import Alert
 from ..timing.reporter import reporter
 from .catalog import Catalog
-from .choice import Choice, Wish, choose
+from .choice import NAMED, Choice, Wish, choose
 from .replacing import replaced
 
 T = TypeVar("T")
+
+
+class NearerTier(Protocol):
+    """Holds steps that are newer than the run's own checkpoints. Its methods are collective."""
+
+    def find(self, shared: Choice | None, damaged: Mapping[str, str]) -> Choice | None: ...
+
+    def reject(self, choice: Choice, reason: str) -> None: ...
+
+    def begin(self, loaded: Choice | None) -> None: ...
 
 
 def resume(
@@ -24,6 +34,7 @@ def resume(
     ranks: Ranks,
     own: Catalog | None,
     alert: Callable[[Alert], None],
+    tier: NearerTier | None = None,
     preserve: Callable[[list[str]], str] = lambda paths: "",
 ) -> T:
     """Collective. `load` must raise `DamagedCheckpointError` on every rank or on none.
@@ -36,24 +47,39 @@ def resume(
     def on_first(action: Callable[[], Any]) -> Any:
         return ranks.on_first(action, doing=f"resuming from {source.run.path}", raises=LoadError)
 
+    def next_choice() -> Choice:
+        try:
+            shared = on_first(lambda: choose(source, wish, damaged))
+        except DamagedCheckpointError:
+            if nearer and (local := nearer.find(None, damaged)):
+                return local
+            raise
+        return (nearer and nearer.find(shared, damaged)) or shared
+
     def conclude() -> str:
-        if choice.name and source.fingerprint(choice.name) != choice.mark:  # a framework reads it in parts
-            raise replaced(source.path(choice.name))
-        _remember(source, own, {**damaged, **({choice.name: None} if choice.name else {})})
+        loaded = None if choice.local_step else choice.name
+        if loaded and source.fingerprint(loaded) != choice.mark:  # a framework reads it in parts
+            raise replaced(source.path(loaded))
+        _remember(source, own, {**damaged, **({loaded: None} if loaded else {})})
         if own and wish.continues and choice.name:
             own.continue_from(choice.name, choice.mark)
         return preserve([source.path(name) for name in damaged]) if choice.fell_back else ""
 
+    is_own_resume = tier and wish.continues and wish.no_fallback != NAMED
+    nearer = tier if is_own_resume and on_first(lambda: _is_same(own, source)) else None
     try:
         while True:
-            choice: Choice = on_first(lambda: choose(source, wish, damaged))
+            choice = next_choice()
             try:
                 result = load(choice)
                 break
             except DamagedCheckpointError as error:
-                if not choice.name or error.is_final:
+                if not choice.path or error.is_final:
                     raise
-                damaged[choice.name] = str(error)
+                if nearer and choice.local_step:
+                    nearer.reject(choice, str(error))
+                else:
+                    damaged[choice.name or ""] = str(error)
             gc.collect()  # the traceback's cycles hold the attempt's tensors, and two sets may not fit
     except DamagedCheckpointError as error:
         if not error.is_final:  # or a load inside this one, such as a teacher's, has said so
@@ -64,6 +90,8 @@ def resume(
             reporter.flush_before_failing()
         raise
     preserved = on_first(conclude)
+    if tier and wish.continues:
+        tier.begin(choice)
     if choice.fell_back:
         text = f"Resuming from {choice.path}: {'; '.join(choice.notes)}. Nothing was deleted. {preserved}"
         alert(Alert("Fell back to the newest whole checkpoint", text.strip()))
@@ -72,10 +100,14 @@ def resume(
     return result
 
 
+def _is_same(own: Catalog | None, source: Catalog) -> bool:
+    return own is not None and own.run.identity() == source.run.identity()
+
+
 def _remember(source: Catalog, own: Catalog | None, findings: dict[str, str | None]) -> None:
     """A run that this job only reads is never written to."""
     try:
-        if own and own.run.identity() == source.run.identity():
+        if own and _is_same(own, source):
             own.remember(findings)
     except (OSError, LoadError) as error:
         warn(f"could not note the damage in {source.run.path}: {describe(error)}")

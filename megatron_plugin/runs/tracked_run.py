@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from ..config import FastCkptConfig
 from ..errors import ConfigError, LoadError
 from ..format.trackers import Position
-from ..paths import Location
+from ..paths import Location, absolute
 from ..stores import store_at
 from .catalog import NON_PERSISTENT, Catalog, series_of
 from .choice import FALLBACK_OFF, NAMED, Choice, Wish
@@ -90,8 +90,17 @@ class Attempt:
     def __init__(self, catalog: Catalog, choice: Choice) -> None:
         self._catalog, self._choice, self._was_told = catalog, choice, False
 
+    @property
+    def local_directory(self) -> str | None:
+        """Takes the place of the run's, if the checkpoint is on the local tier."""
+        return os.path.dirname(self._choice.path or "") if self._choice.local_step else None
+
     def position(self, directory: Location) -> tuple[int, bool] | None:
         """None for a directory outside the run."""
+        if step := self._choice.local_step:
+            is_local = absolute(directory) == self.local_directory
+            self._was_told |= is_local
+            return (step if is_local else -1), False
         if (series := self._catalog.series_at(directory)) is None:
             return None
         position = position_in(series, self._choice)
@@ -99,7 +108,7 @@ class Attempt:
         return position
 
     def check_was_loaded(self, wish: Wish) -> None:
-        if self._choice.name and not wish.name and not self._was_told:
+        if self._choice.path and not wish.name and not self._was_told:
             raise LoadError(
                 f"the framework never looked for {self._choice.path}, and would start from scratch"
             )

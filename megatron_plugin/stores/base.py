@@ -20,6 +20,7 @@ class Storage(enum.Enum):
     LOCAL = enum.auto()
     NETWORK = enum.auto()
     MEMORY = enum.auto()
+    PEER = enum.auto()  # another node of the job
     UNKNOWN = enum.auto()  # FUSE too: it may accept a write out of order and lose it
 
 
@@ -48,6 +49,16 @@ class Output(Protocol):
         """Make it durable."""
 
     def abandon(self) -> None: ...
+
+
+class Destination(Protocol):
+    """All that writing a snapshot needs of a store."""
+
+    def path_of(self, name: str) -> str: ...
+
+    def create(self, name: str, size: int, target: Target) -> Output: ...
+
+    def remove(self, name: str) -> None: ...
 
 
 class Input(Protocol):

@@ -39,10 +39,10 @@ def exists(path: str) -> bool:
 class NewFile:
     """A file that did not exist. Threads may write to it at once."""
 
-    def __init__(self, path: str, *, direct: bool = False, reserve: int = 0) -> None:
+    def __init__(self, path: str, *, direct: bool = False, reserve: int = 0, mode: int = 0o666) -> None:
         self.path = path
         with naming(path):
-            self._fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
+            self._fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode)
             self.direct = False
             try:
                 if direct:

@@ -45,6 +45,9 @@ class InputFile:
         self._fill(content, offset, 0)
         return content
 
+    def read_into(self, memory: memoryview, offset: int) -> None:
+        self._fill(memory, offset, 0)
+
     def read_block(self, memory: memoryview, offset: int, count: int) -> memoryview:
         skip, done = offset % PAGE, 0
         if self._direct_fd is not None:

@@ -14,7 +14,7 @@ from ..format.metadata import DATA_SUFFIX, METADATA
 from ..paths import Location, absolute
 from ..threads import within
 from . import files, filesystems
-from .base import DELETING, Entry, Storage, Store, Target
+from .base import DELETING, Commit, Entry, Storage, Store, Target
 from .commit import PosixCommit
 from .input_file import InputFile, reading
 from .lock import DirectoryLock
@@ -78,7 +78,7 @@ class PosixStore(Store):
 
     def commit(
         self, contents: Mapping[str, bytes | None], data_files: Collection[str], own_files: Collection[str]
-    ) -> PosixCommit:
+    ) -> Commit:
         return PosixCommit(self.path, contents, data_files, own_files, self.timeout)
 
     def write(self, name: str, content: bytes) -> None:

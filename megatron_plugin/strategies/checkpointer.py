@@ -3,7 +3,7 @@
 import functools
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import ClassVar, NamedTuple
 
 import torch
@@ -16,6 +16,8 @@ from ..format.metadata import data_file_name, new_tag
 from ..format.unpickle import gc_paused
 from ..ranks import Ranks, attempt
 from ..stores import Store
+from ..stores.base import Destination
+from ..stores.peer import PEER_TARGET
 from ..timing.clock import Clock, timing_now
 from ..timing.reporter import reporter
 from ..timing.stopwatch import Phases
@@ -45,9 +47,11 @@ class Checkpointer:
     # Two in one process are no rival jobs: a save finishes the other's save of its directory first.
     _in_process: ClassVar[weakref.WeakSet["Checkpointer"]] = weakref.WeakSet()
 
-    def __init__(self, config: FastCkptConfig, clock: Clock | None = None) -> None:
+    def __init__(
+        self, config: FastCkptConfig, clock: Clock | None = None, resources: IoResources | None = None
+    ) -> None:
         self.config, self.clock = config, clock or Clock(config)
-        self.resources = IoResources(config)
+        self.resources = resources or IoResources(config)
         self.plans: list[Plan] = []  # the last one used comes first
         self.in_flight: list[RunningSave] = []  # in the order of their start, the same on every rank
         self._in_process.add(self)
@@ -68,9 +72,15 @@ class Checkpointer:
         self.resources.abandon()
 
     def start(
-        self, take: Callable[[], Contents], store: Store, ranks: Ranks, asynchronous: bool
+        self,
+        take: Callable[[], Contents],
+        store: Store,
+        ranks: Ranks,
+        asynchronous: bool,
+        *,
+        copies: Sequence[Destination] = (),
     ) -> RunningSave:
-        """Returns once the caller's tensors are no longer needed."""
+        """Returns once the caller's tensors are no longer needed. `copies` get this rank's files too."""
         started, timed, doing = time.monotonic(), timing_now(), f"saving {store.path}"
         prepared, error = attempt(functools.partial(self._prepare, take, store, ranks))
         failed = max((n for n, save in enumerate(self.in_flight, 1) if save.local_error), default=0)
@@ -100,7 +110,9 @@ class Checkpointer:
         save = RunningSave(store, plan, tag, ranks, self.config.timeout, timed, self._forget)
         self.in_flight.append(save)
         names = [data_file_name(ranks.rank, file, tag) for file in range(len(plan.layout.file_sizes))]
-        save.start(*attempt(functools.partial(self._write_job, plan, sources, store, names, asynchronous)))
+        save.start(
+            *attempt(functools.partial(self._write_jobs, plan, sources, store, copies, names, asynchronous))
+        )
         if asynchronous:
             save.wait_until_tensors_are_free()
         save.stage(prepared.contents.companions(), names)
@@ -130,9 +142,15 @@ class Checkpointer:
                 queued[0]()
         return time.monotonic() - started if saves else 0.0
 
-    def _write_job(
-        self, plan: Plan, sources: list[torch.Tensor], store: Store, names: list[str], asynchronous: bool
-    ) -> WriteJob:
+    def _write_jobs(
+        self,
+        plan: Plan,
+        sources: list[torch.Tensor],
+        store: Store,
+        copies: Sequence[Destination],
+        names: list[str],
+        asynchronous: bool,
+    ) -> list[WriteJob]:
         resources, target = self.resources, plan.context.target
         snapshot = (
             FullSnapshot(resources, plan.layout, sources)
@@ -141,7 +159,7 @@ class Checkpointer:
         )
         job = WriteJob(resources, snapshot, store, target, names)
         reporter.effective_settings = job.settings
-        return job
+        return [job, *(WriteJob(resources, snapshot, copy, PEER_TARGET, names) for copy in copies)]
 
     def _forget(self, save: RunningSave) -> None:
         self.in_flight.remove(save)

@@ -81,6 +81,9 @@ class Publishing:
         if self._timed.watch.phases.backend == "stock" and self._timed.config.backend != "stock":
             warn_once("this kind of checkpoint is written by the framework's own code, and only timed")
 
+    def finish(self, request: Any) -> None:
+        """After the call, with its request if the save is async."""
+
     def _checkpoint_name(self, *args: Any, **kwargs: Any) -> str:
         name = self._names["get_checkpoint_name"](*args, **kwargs)
         if not self._is_named:  # the first one that is asked for is the one that is saved
@@ -149,12 +152,15 @@ class Publishing:
         with self._committing():
             # With --freeze-all-layers the tracker counts steps, and there is no checkpoint.
             if not self._is_recorded and (self._run_config or self._checkpoint.exists("")):
-                if self._run_config and self._checkpoint.exists(self._run_config[0]):
-                    self._checkpoint.rename(*self._run_config)
+                self._name_run_config()
                 self._checkpoint.sync()
                 self._run.record(self._checkpoint.path)
                 self._is_recorded = True
             self._store_of(path).write(os.path.basename(path), content)
+
+    def _name_run_config(self) -> None:
+        if self._checkpoint and self._run_config and self._checkpoint.exists(self._run_config[0]):
+            self._checkpoint.rename(*self._run_config)
 
     def _store_of(self, file: str) -> Store:
         store = store_at(os.path.dirname(file) or ".", self._timed.config.timeout)

@@ -90,7 +90,7 @@ class SaveQueue:
     def finalize_oldest(self, blocking: bool) -> bool:
         entry = self._entries[0]
         try:
-            with entry.timed.blocking() if entry.timed else contextlib.nullcontext():
+            with entry.timed.surviving() if entry.timed else contextlib.nullcontext():
                 if not self._is_written(entry, blocking):
                     return False
                 _, error = attempt(lambda: [finalize() for finalize in entry.finalizers])
@@ -102,9 +102,13 @@ class SaveQueue:
             self._entries.popleft()
             raise
         self._entries.popleft()
-        if entry.timed:
+        if entry.timed and not entry.timed.error:
             entry.timed.conclude()
         return True
+
+    @property
+    def has_shared_save(self) -> bool:
+        return any(not entry.timed or entry.timed.local_copies is None for entry in self._entries)
 
     def get_num_unfinalized_calls(self) -> int:
         return len(self._entries)

@@ -45,7 +45,7 @@ class RunningSave:
         self._doing = f"saving {store.path}"
         self._failure: BaseException | None = None  # which every rank has
         self._own_error: BaseException | None = None
-        self._job: WriteJob | None = None
+        self._jobs: list[WriteJob] = []  # the store's, and then one for each copy
         self._commit: Commit | None = None
         self._task: concurrent.futures.Future[Any] | None = None  # the first rank's step on storage
         self._task_since = 0.0
@@ -55,11 +55,11 @@ class RunningSave:
     @property
     def local_error(self) -> BaseException | None:
         task_error = self._task.exception() if self._task and self._task.done() else None
-        return self._own_error or (self._job and self._job.error) or task_error
+        return self._own_error or next((job.error for job in self._jobs if job.error), None) or task_error
 
-    def start(self, job: WriteJob | None, error: BaseException | None) -> None:
-        """With this rank's job, or with what kept it from being made."""
-        self._job, self._own_error = job, error
+    def start(self, jobs: list[WriteJob] | None, error: BaseException | None) -> None:
+        """With this rank's jobs, or with what kept them from being made."""
+        self._jobs, self._own_error = jobs or [], error
 
     def metadata(self) -> bytes:
         assert self._plan.metadata
@@ -67,7 +67,15 @@ class RunningSave:
 
     def when_written(self, callback: Callable[[], object]) -> None:
         """Or has failed, on this rank. It may be called more than once, and on any thread."""
-        self._job.when_ended(callback) if self._job else callback()
+        jobs = self._jobs
+
+        def call_if_last() -> None:
+            if all(job.done for job in jobs) or any(job.error for job in jobs):
+                callback()
+
+        for job in jobs:
+            job.when_ended(call_if_last)
+        call_if_last()
 
     def hand_over(self, ranks: Ranks) -> None:
         """To a background thread, which will finish it with these ranks."""
@@ -107,7 +115,7 @@ class RunningSave:
             self.abort(error)
             raise
         started = time.monotonic()
-        job, self._job = self._job, None  # from here on, `.metadata` may name the files: never remove them
+        jobs, self._jobs = self._jobs, []  # from here on, `.metadata` may name the files: never remove them
         if self._commit:
             self._begin_task(self._commit.publish)
         self._take_turns(self._task_is_done, blocking=True)
@@ -115,8 +123,8 @@ class RunningSave:
         self._end()
         if self.after_commit:
             self._ranks.on_each(self.after_commit if self._ranks.is_first else tuple, doing=self._doing)
-        assert job
-        self._phases.note(job)
+        self._phases.note(jobs[0])
+        self._phases.written_at = max(job.finished_at for job in jobs)
         self._phases.commit_s = time.monotonic() - started
 
     def abort(self, cause: BaseException | None = None) -> None:
@@ -125,11 +133,13 @@ class RunningSave:
             return
         self._failure = cause or SaveError(f"{self._doing} was cancelled")
         self._end()
-        job, self._job = self._job, None
-        if job:
+        jobs, self._jobs = self._jobs, []
+        for job in jobs:
+            job.fail(self._failure)  # all first, as each waits for blocks that another may be sealing
+        for job in jobs:
             job.discard()
-            if self._task:
-                concurrent.futures.wait([in_thread(self._discard_commit)], self._turn_s)
+        if jobs and self._task:
+            concurrent.futures.wait([in_thread(self._discard_commit)], self._turn_s)
 
     def _end(self) -> None:
         atexit.unregister(self._name_as_unusable)
@@ -145,24 +155,26 @@ class RunningSave:
             self._task, self._task_since = in_thread(task), time.monotonic()
 
     def _advance_snapshot(self, seconds: float) -> bool:
-        if not self._job:
+        if not self._jobs:
             return False
-        self._job.snapshot.advance(seconds)
-        self._job.wait(0)
-        return self._job.snapshot.tensors_are_free
+        self._jobs[0].snapshot.advance(seconds)
+        for job in self._jobs:
+            job.wait(0)
+        return self._jobs[0].snapshot.tensors_are_free
 
     def _advance_writing(self, seconds: float) -> bool:
-        if not self._job:
+        if not self._jobs:
             return False
         deadline = time.monotonic() + seconds
-        self._job.snapshot.advance(seconds)
-        self._job.wait(deadline - time.monotonic())
-        return self._job.done and self._task_is_done(seconds)
+        self._jobs[0].snapshot.advance(seconds)
+        for job in self._jobs:
+            job.wait(deadline - time.monotonic())
+        return all(job.done for job in self._jobs) and self._task_is_done(seconds)
 
     def _task_is_done(self, seconds: float) -> bool:
         if not self._task or concurrent.futures.wait([self._task], seconds).done:
             return True
-        since = max(self._task_since, self._job.finished_at if self._job else 0.0)
+        since = max([self._task_since, *(job.finished_at for job in self._jobs)])
         if time.monotonic() - since > self.timeout:
             self._own_error = SaveError(f"no progress within the timeout committing {self.store.path}")
         return False

@@ -10,7 +10,7 @@ from typing import Any
 from ..config import FOLLOW_VARIABLE
 from ..errors import describe
 from ..notices import warn_once
-from ..timing.record import Alert, FailureRecord, LoadRecord, SaveRecord
+from ..timing.record import Alert, FailureRecord, LoadRecord, LocalSaveRecord, SaveRecord
 from ..timing.reporter import reporter
 from ..timing.sinks import LOG_NAME
 from ..timing.wandb_sink import WandbSink, active_run
@@ -18,7 +18,9 @@ from . import saves
 
 _LOOK_AGAIN_S = 1.0
 _MAX_LINE_BYTES = 1 << 20
-_KINDS: dict[str, Any] = {kind.event: kind for kind in (SaveRecord, LoadRecord, FailureRecord, Alert)}
+_KINDS: dict[str, Any] = {
+    kind.event: kind for kind in (SaveRecord, LocalSaveRecord, LoadRecord, FailureRecord, Alert)
+}
 
 
 def init_and_follow(original: Any, *args: Any, **kwargs: Any) -> Any:

@@ -50,8 +50,11 @@ def step_and_run(path: Location) -> tuple[int | None, str]:
 def timing(path: Location, ranks: Ranks) -> Iterator[TimedSave]:
     timer, (step, run) = clock(), step_and_run(path)
     switch_state.used = True
-    if timer.config.keep:
-        warn_once("the keep setting is for Megatron-LM and Bridge; this trainer decides what is kept")
+    for name in ("keep", "local_dir"):
+        if getattr(timer.config, name):
+            warn_once(
+                f"the {name} setting does nothing here, as this trainer's resume and retention are its own"
+            )
     step = next(_unnamed_saves) if step is None else step
     with timer.timing(step, absolute(path), ranks=ranks, run_directory=run) as timed:
         yield timed

@@ -2,6 +2,7 @@
 
 import contextlib
 import contextvars
+import dataclasses
 import functools
 import time
 from collections.abc import Callable, Iterator
@@ -36,6 +37,7 @@ class Clock:
         self.config = config
         self.current: TimedSave | None = None
         self._current_path = ""  # as it was given; a layer further in may know better
+        self.steps_spared: int | None = None  # by the local checkpoint that is being loaded
         self._after_each = after_each
         self._running = contextlib.ExitStack()
 
@@ -65,7 +67,7 @@ class Clock:
             with self._running:
                 self._running.enter_context(timed.blocking())
                 yield timed
-            if not timed.watch.asynchronous:  # or its request concludes it
+            if not timed.watch.asynchronous and not timed.error:  # or its request concludes it
                 timed.conclude()
         finally:
             _innermost.reset(token)
@@ -86,6 +88,9 @@ class Clock:
     ) -> None:
         """Collective, from each rank's own time and bytes."""
         record = load_record(step, path, seconds, nbytes, ranks)
+        if self.steps_spared is not None:
+            record = dataclasses.replace(record, tier="local", load_steps_spared=self.steps_spared)
+            self.steps_spared = None
         reporter.report(record, self.config, run_directory or "", is_first=ranks.is_first)
 
     def report(self, event: Event, run_directory: str | None) -> None:

@@ -8,8 +8,8 @@ PREFIX = "ckpt/"
 STEP_KEY = f"{PREFIX}step"
 
 
-def _metric() -> Any:
-    return dataclasses.field(metadata={"metric": True})
+def _metric(**default: Any) -> Any:
+    return dataclasses.field(**default, metadata={"metric": True})
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,12 +50,45 @@ class SaveRecord(Record):
     ranks: int
     backend: str  # direct, buffered or stock
     asynchronous: bool
+    tier: str = "shared"
 
     def __str__(self) -> str:
         slowest = f", slowest rank {self.slowest_rank} ({self.rank_skew:.2f}x)" if self.ranks > 1 else ""
         return (
             f"saved step {self.step}: {format_bytes(self.bytes)}, blocked {self.blocked_s:.3f} s, "
             f"durable after {self.durable_s:.3f} s, {self.throughput_gb_s:.2f} GB/s, {self.backend}{slowest}"
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class LocalSaveRecord(Record):
+    """One committed save to the local tier. It has keys of its own, so that the others keep their meaning."""
+
+    event: ClassVar[str] = "local_save"
+
+    local_blocked_s: float = _metric()
+    local_replicated_s: float = _metric()
+    local_bytes: int = _metric()
+    copies: int
+    ranks: int
+    asynchronous: bool
+    tier: str = "local"
+
+    @classmethod
+    def of(cls, save: SaveRecord, copies: int) -> "LocalSaveRecord":
+        figures = {
+            "local_blocked_s": save.blocked_s,
+            "local_replicated_s": save.durable_s,
+            "local_bytes": save.bytes,
+        }
+        same = {name: getattr(save, name) for name in ("step", "path", "ranks", "asynchronous")}
+        return cls(copies=copies, **figures, **same)  # type: ignore[arg-type]
+
+    def __str__(self) -> str:
+        return (
+            f"saved step {self.step} locally: {format_bytes(self.local_bytes)}, "
+            f"blocked {self.local_blocked_s:.3f} s, "
+            f"on {self.copies + 1} node(s) after {self.local_replicated_s:.3f} s"
         )
 
 
@@ -77,11 +110,17 @@ class LoadRecord(Record):
     load_s: float = _metric()
     load_bytes: int = _metric()
     load_throughput_gb_s: float = _metric()
+    load_steps_spared: int = _metric(default=0)
+    tier: str = "shared"
 
     def __str__(self) -> str:
         return (
             f"loaded step {self.step}: {format_bytes(self.load_bytes)} in {self.load_s:.3f} s, "
             f"{self.load_throughput_gb_s:.2f} GB/s"
+        ) + (
+            f", from the local tier, which spared {self.load_steps_spared} steps"
+            if self.tier == "local"
+            else ""
         )
 
 

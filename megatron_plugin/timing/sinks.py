@@ -9,7 +9,7 @@ import time
 from typing import Any
 
 from ..errors import printable
-from .record import Event, LoadRecord, Record, SaveRecord
+from .record import Event, LoadRecord, LocalSaveRecord, Record, SaveRecord
 
 LOG_NAME = "fast_ckpt_log.jsonl"
 LOG_FORMAT = 1
@@ -18,7 +18,7 @@ _ATTEMPT = secrets.token_hex(4)
 
 
 def to_console(event: Event) -> None:
-    stream = sys.stdout if isinstance(event, SaveRecord | LoadRecord) else sys.stderr
+    stream = sys.stdout if isinstance(event, SaveRecord | LocalSaveRecord | LoadRecord) else sys.stderr
     stream.write(f"fast-ckpt: {printable(event)}\n")
     stream.flush()
 

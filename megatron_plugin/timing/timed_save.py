@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from ..config import FastCkptConfig
-from ..errors import describe
+from ..errors import FastCkptError, describe
 from ..ranks import Ranks
 from ..threads import within
-from .record import FailureRecord, SaveRecord
+from .record import Alert, Event, FailureRecord, LocalSaveRecord, SaveRecord
 from .reporter import reporter
 from .stopwatch import Stopwatch
 
@@ -31,6 +31,7 @@ class TimedSave:
         self.watch = Stopwatch()
         self.ranks = ranks or Ranks()
         self.last_steps: list[Callable[[], object]] = []  # run once it is durable, while training waits
+        self.local_copies: int | None = None  # on other nodes, for a save to the local tier
         self.record: SaveRecord | None = None
         self.error: BaseException | None = None
 
@@ -41,6 +42,16 @@ class TimedSave:
             yield
 
     @contextlib.contextmanager
+    def surviving(self) -> Iterator[None]:
+        """Like `blocking`, but training goes on after a local save's failure that all ranks know of."""
+        try:
+            with self.blocking():
+                yield
+        except FastCkptError as error:
+            if self.local_copies is None or not error.is_on_every_rank:
+                raise
+
+    @contextlib.contextmanager
     def logging_failure(self) -> Iterator[None]:
         """An error is logged as this save's failure, and raised."""
         try:
@@ -48,9 +59,12 @@ class TimedSave:
         except BaseException as error:  # DCP's own errors are no Exceptions
             if not self.error:
                 self.error = error
-                failure = FailureRecord(step=self.step, path=self.path, error=describe(error))
-                reporter.report(failure, self.config, self._run_directory, is_first=self.ranks.is_first)
-                reporter.flush_before_failing()
+                failure: Event = FailureRecord(step=self.step, path=self.path, error=describe(error))
+                if self.local_copies is not None:
+                    failure = Alert("Local checkpoint failed", f"Step {self.step}: {describe(error)}")
+                self._report(failure)
+                if self.local_copies is None:
+                    reporter.flush_before_failing()
             raise
 
     def conclude_with(self, request: Any) -> None:
@@ -70,8 +84,15 @@ class TimedSave:
             if phases.written_at is None and not phases.bytes and self.ranks.is_first:
                 phases.bytes = size_on_storage(self.path, self.config.timeout)  # another writer does not tell
             self.record = self.watch.stop(self.step, self.path, self.ranks)
-            reporter.report(self.record, self.config, self._run_directory, is_first=self.ranks.is_first)
+            self._report(
+                self.record
+                if self.local_copies is None
+                else LocalSaveRecord.of(self.record, self.local_copies)
+            )
         return self.record
+
+    def _report(self, event: Event) -> None:
+        reporter.report(event, self.config, self._run_directory, is_first=self.ranks.is_first)
 
     def __call__(self) -> None:
         """So that it can be an async request's last finalizer."""

@@ -14,7 +14,17 @@ from collections.abc import Callable
 from typing import Any
 
 from ..notices import warn
-from .record import PREFIX, STEP_KEY, Alert, Event, FailureRecord, LoadRecord, Record, SaveRecord
+from .record import (
+    PREFIX,
+    STEP_KEY,
+    Alert,
+    Event,
+    FailureRecord,
+    LoadRecord,
+    LocalSaveRecord,
+    Record,
+    SaveRecord,
+)
 from .sink_thread import SinkThread
 
 _STEP_POLL_S = 0.25
@@ -76,7 +86,7 @@ class WandbSink:
 
     def _define_metrics(self) -> None:
         self.run.define_metric(STEP_KEY)
-        for kind in (SaveRecord, LoadRecord, FailureRecord):
+        for kind in (SaveRecord, LocalSaveRecord, LoadRecord, FailureRecord):
             # Exact keys: a glob would lose against Lightning's `*`.
             for key in set(kind.metric_keys().values()) - {STEP_KEY}:
                 self.run.define_metric(key, step_metric=STEP_KEY)
@@ -126,7 +136,7 @@ class WandbSink:
 
         A host that logs under its iteration never returns to a step below one that it has saved.
         """
-        if not (self._steps_are_iterations and isinstance(row, SaveRecord)):
+        if not (self._steps_are_iterations and isinstance(row, SaveRecord | LocalSaveRecord)):
             return False
         if self._open_step is None or self._open_step >= row.step:
             return False

@@ -88,6 +88,7 @@ class Hooks:
 
         self._route(training, "train", Saving.train)
         self._route(training, "save_checkpoint_and_time", Saving.save_checkpoint_and_time)
+        self._route(training, "checkpoint_and_decide_exit", Saving.after_step)
         self._route(checkpointing, "save_checkpoint", Saving.save_checkpoint)
         self._route(one_logger_utils, "on_save_checkpoint_end", Saving.report_to_one_logger)
         self._route(async_utils, "init_persistent_async_worker", Saving.start_queue)
@@ -97,6 +98,7 @@ class Hooks:
         self._route(training, "get_wandb_writer", Saving.wandb_writer, everywhere=False)
 
         self._route(checkpointing, "load_checkpoint", Loading.load_checkpoint)
+        self._route(checkpointing, "_load_base_checkpoint", Loading.find_base)
         self._route(checkpointing, "_load_global_dist_base_checkpoint", Loading.load_base)
         self._route(checkpointing, "read_metadata", Loading.read_text_tracker)
         self._route(checkpointing, "_get_non_persistent_iteration", Loading.non_persistent_step)

@@ -53,14 +53,21 @@ class Loading:
                 given.get("load_dir", job.option(given.get("load_arg", "load"))), option
             )
             alert = functools.partial(self._checkpointer.clock.report, run_directory=job.log_directory)
-            own = job.run.catalog
-            result = resume(catalog, wish, load, ranks=ranks, own=own, alert=alert) if catalog else load(None)
+            own, tier = job.run.catalog, job.tier if ranks.size == Ranks().size else None
+            result = (
+                resume(catalog, wish, load, ranks=ranks, own=own, alert=alert, tier=tier)
+                if catalog
+                else load(None)
+            )
         finally:
             self._attempt, self._ranks = outer
         if path := self._checkpointer.last_loaded:
             seconds, nbytes = time.monotonic() - started, self._checkpointer.bytes_read
             self._checkpointer.clock.report_load(self._step, path, seconds, nbytes, ranks, job.log_directory)
         return result
+
+    def find_base(self, original: Any, load_dir: Any, *args: Any, **kwargs: Any) -> Any:
+        return original((self._attempt and self._attempt.local_directory) or load_dir, *args, **kwargs)
 
     def load_base(
         self,

@@ -9,11 +9,14 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
-from megatron.training import async_utils
+from megatron.training import async_utils, training
 
 from ..format.trackers import Position
+from ..local.publishing import LocalPublishing
+from ..local.save import LocalSave
 from ..rebind import Overlay, rebound
 from ..strategies import compat
+from ..strategies.estimate import expected_bytes
 from ..strategies.publishing import Publishing
 from ..timing.timed_save import TimedSave
 from . import internals
@@ -21,7 +24,6 @@ from .job import Job
 
 _NVRX_REQUESTS = "nvidia_resiliency_ext.checkpointing.async_ckpt.core"
 _CHECKPOINT_UTILS = "megatron.training.utils.checkpoint_utils"
-_ADAM_BYTES_PER_PARAMETER = 12  # an fp32 copy and two moments
 
 
 class Saving:
@@ -32,16 +34,34 @@ class Saving:
         self._clock, self._queue = job.checkpointer.clock, job.checkpointer.queue
         self._queue.make_stock_queue = internals.new_stock_queue
         self._deferred_finish: Callable[[], Any] | None = None
+        self._local: LocalSave | None = None  # while the save that Megatron is making is a local one
+        self._last_saved: int | None = None
 
     def train(self, original: Any, *args: Any, **kwargs: Any) -> Any:
         option = self._job.option
         _ = self._job.run  # settings that can't work there fail now, not at the first save
+        given = inspect.signature(original).bind(*args, **kwargs).arguments
+        with_adam = not option("no_save_optim") and option("save_optim") is not False
+        nbytes = expected_bytes(given["model"], with_adam and given["optimizer"] is not None)
+        if tier := self._job.tier:
+            tier.expect(nbytes)
         if option("async_save") and option("save") and self._job.config.keep_staging:
-            given = inspect.signature(original).bind(*args, **kwargs).arguments
-            with_adam = not option("no_save_optim") and option("save_optim") is not False
-            nbytes = _expected_bytes(given["model"], with_adam and given["optimizer"] is not None)
             self._checkpointer.reserve(nbytes, pinned=torch.cuda.is_initialized())
         return original(*args, **kwargs)
+
+    def after_step(self, original: Any, *args: Any, **kwargs: Any) -> Any:
+        """Not Megatron's own non-persistent schedule, after which an exit makes no shared save."""
+        exits, tier = original(*args, **kwargs), self._job.tier
+        if tier and not exits:
+            given = inspect.signature(original).bind(*args, **kwargs).arguments
+            given.pop("callback_manager", None)  # its callbacks expect a checkpoint in --save
+            self._local = tier.save_at(given["iteration"]) if given["iteration"] != self._last_saved else None
+            try:
+                if self._local:
+                    training.save_checkpoint_and_time(**given, non_persistent_ckpt=True)
+            finally:
+                self._local = None
+        return exits
 
     def save_checkpoint_and_time(self, original: Any, iteration: int, *args: Any, **kwargs: Any) -> Any:
         with self._timing(iteration):
@@ -49,11 +69,18 @@ class Saving:
 
     def save_checkpoint(self, original: Any, iteration: int, *args: Any, **kwargs: Any) -> Any:
         """Some saves come here directly: the final one up to 0.17, and those during set-up."""
+        self._last_saved, names = iteration, inspect.unwrap(original).__globals__
         with self._timing(iteration) as timed:
             requests: list[Any] = []
-            publishing = Publishing(timed, self._job.run, inspect.unwrap(original).__globals__)
-            with publishing.sharing_failures():
-                result = self._ours(original, timed, publishing, requests)(iteration, *args, **kwargs)
+            publishing = Publishing(timed, self._job.run, names)
+            if self._local:
+                publishing = LocalPublishing(timed, self._job.run, names, self._local)
+                kwargs["non_persistent_ckpt"] = False
+            result = None
+            with timed.surviving():
+                with publishing.sharing_failures():
+                    result = self._ours(original, timed, publishing, requests)(iteration, *args, **kwargs)
+                publishing.finish(requests[-1] if requests else None)
             if requests:
                 timed.conclude_with(requests[-1])
                 internals.set_queue(self._queue)
@@ -130,32 +157,10 @@ class Saving:
             upload = names["wandb_utils"].on_save_checkpoint_success
             timed.last_steps.append(functools.partial(upload, *args, **kwargs))
 
-        replacements = publishing.replacements()
+        replacements = {"dist_checkpointing": self._checkpointer.as_dist_checkpointing()}
         if "wandb_utils" in names:
             replacements["wandb_utils"] = Overlay(
                 names["wandb_utils"], on_save_checkpoint_success=upload_last
             )
-        return rebound(
-            original,
-            importer=importer,
-            dist_checkpointing=self._checkpointer.as_dist_checkpointing(),
-            schedule_async_save=requests.append,
-            **replacements,
-        )
-
-
-def _expected_bytes(model: Any, with_adam: bool) -> int:
-    """A guess at this rank's share of a checkpoint. The pool grows if it is short."""
-    from megatron.core import parallel_state
-
-    if not parallel_state.is_initialized():  # the script has process groups of its own
-        return 0
-    dense_ranks = parallel_state.get_data_parallel_world_size(with_context_parallel=True)
-    expert_ranks = parallel_state.get_expert_data_parallel_world_size()
-    return sum(
-        weight.numel()
-        * (weight.element_size() + _ADAM_BYTES_PER_PARAMETER * (with_adam and weight.requires_grad))
-        // max(1, dense_ranks if getattr(weight, "allreduce", True) else expert_ranks)
-        for chunk in model
-        for weight in chunk.parameters()
-    )
+        replacements |= publishing.replacements()
+        return rebound(original, importer=importer, schedule_async_save=requests.append, **replacements)

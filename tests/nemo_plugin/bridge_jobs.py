@@ -21,6 +21,7 @@ def train(
     *,
     register: bool = True,
     until: int | None = None,
+    killed_after: int | None = None,
     **checkpoint: Any,
 ) -> None:
     from megatron.bridge.training import checkpointing
@@ -30,6 +31,8 @@ def train(
     def forward_step(state: Any, data_iterator: Any, model: Any, return_schedule_plan: bool = False) -> Any:
         if state.train_state.step == 5:  # after two polls of the first save
             faults.release.set()
+        if state.train_state.step == killed_after:
+            faults.die_together()
         return example.forward_step(state, data_iterator, model, return_schedule_plan)
 
     watch_attempts(checkpointing, "_load_base_checkpoint", seen.setdefault("alive", []).append)

@@ -3,11 +3,14 @@
 import errno
 import os
 import pickle
+import signal
 import sys
 import threading
 import time
 import zipfile
 from pathlib import Path
+
+import torch
 
 # A job sets this to let held writes go on.
 release = threading.Event()
@@ -50,6 +53,11 @@ def install(
     if own_directories:
         os.mkdir(f"disk{rank}")
         os.chdir(f"disk{rank}")
+
+
+def die_together() -> None:
+    torch.distributed.barrier()
+    signal.raise_signal(signal.SIGKILL)
 
 
 def flip_weight(checkpoint: Path, key: str = "") -> None:

@@ -24,8 +24,12 @@ on_cpu.install()
 
 
 class Observer(Callback):
-    def __init__(self, seen: dict[str, Any]) -> None:
-        self.seen = seen
+    def __init__(self, seen: dict[str, Any], killed_after: int | None) -> None:
+        self.seen, self.killed_after = seen, killed_after
+
+    def on_train_batch_start(self, trainer: Any, *args: Any, **kwargs: Any) -> None:
+        if trainer.global_step == self.killed_after:
+            faults.die_together()
 
     def on_train_start(self, trainer: Any, model: Any) -> None:
         self.seen["first_step"] = trainer.global_step
@@ -62,6 +66,7 @@ def train(
     wandb: bool = True,
     saves: bool = True,
     link: bool = False,
+    killed_after: int | None = None,
     recipe: bool = False,
     own_io: bool = False,
     peft_on: str | None = None,
@@ -79,7 +84,7 @@ def train(
         trainer.strategy = nemo_run.Config(nl.MegatronStrategy, ddp="megatron", **strategy)
         trainer.callbacks.append(nemo_run.Config(FastCheckpointCallback, backend="buffered"))
         arguments["trainer"] = fiddle.build(trainer)
-    arguments["trainer"].callbacks.append(Observer(seen))
+    arguments["trainer"].callbacks.append(Observer(seen, killed_after))
     arguments["log"].wandb = arguments["log"].wandb if wandb else None
     arguments["log"].ckpt.save_last = "link" if link else saves
     if not saves:  # stock's first save takes longer than the rest of a run

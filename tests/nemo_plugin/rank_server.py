@@ -19,6 +19,7 @@ from typing import Any
 import torch
 
 from tests.nemo_plugin import faults
+from tests.support.nodes import become_node
 
 HANG_S = 180
 _USED_BY_EVERY_RANK = ("wandb", "torch._dynamo", "torch.distributed.checkpoint.state_dict")
@@ -31,6 +32,8 @@ def _free_port() -> int:
 
 
 def _become_rank(jobs: Any, request: dict[str, Any], rank: int, port: int) -> None:
+    if request["nodes"]:
+        become_node(*request["nodes"][rank])
     output = Path(request["output"])
     log = os.open(output / f"rank{rank}.log", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
     os.dup2(log, 1)

@@ -100,6 +100,7 @@ class Runner:
         plugin: bool = True,
         variables: dict[str, str] | None = None,
         faults: dict[str, Any] | None = None,
+        nodes: list[tuple[str, str]] | None = None,
         **options: Any,
     ) -> Run:
         """Calls `job(directory, plugin, seen, **options)` on each rank. Only `plugin` lets it import us."""
@@ -108,7 +109,7 @@ class Runner:
         output = Path(tempfile.mkdtemp(prefix="ranks-", dir=directory))
         request = {"directory": str(directory), "output": str(output), "job": job, "options": options}
         request |= {"ranks": ranks, "plugin": plugin, "variables": variables or {}, "faults": faults or {}}
-        print(json.dumps(request), file=self._server.stdin, flush=True)
+        print(json.dumps(request | {"nodes": nodes}), file=self._server.stdin, flush=True)
         answer = self._server.stdout.readline()
         assert answer, "the rank server has ended: see the captured stderr"
         statuses = json.loads(answer)

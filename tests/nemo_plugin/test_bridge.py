@@ -1,6 +1,7 @@
 """Megatron Bridge's real `pretrain` on two ranks, with our checkpoint manager."""
 
 import contextlib
+import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -168,6 +169,21 @@ def test_a_save_lands_where_the_kernel_goes_or_is_refused(bridge: Runner, tmp_pa
 
     apart = {"faults": {"own_directories": True}, "variables": {"FAST_CKPT_TIMEOUT": "4"}}
     assert all("same shared storage" in e for e in bridge(tmp_path, ranks=2, save="own", **apart).errors)
+
+
+@pytest.mark.parametrize("options", [{}, {"async_save": True, "save_interval": 100}], ids=["sync", "async"])
+def test_it_recovers_from_a_lost_node(
+    bridge: Runner, runs: dict[str, Run], tmp_path: Path, options: dict
+) -> None:
+    local = str(tmp_path / "local")
+    options |= {"variables": {"FAST_CKPT_LOCAL_DIR": local, "FAST_CKPT_LOCAL_INTERVAL": "1"}, "ranks": 2}
+    nodes = [(str(tmp_path / name), local) for name in "ab"]
+    assert bridge(tmp_path / "job", nodes=nodes, killed_after=5, **options).statuses == [-9, -9]
+    shutil.rmtree(tmp_path / "a")
+    run = bridge(tmp_path / "job", nodes=nodes, **options).succeeded()
+    (load,) = run.log("load")
+    assert load["tier"] == "local" and load["step"] in ((4, 5) if "async_save" in options else (5,))
+    assert host_rows(run, "lm loss") == host_rows(runs["sync"], "lm loss")[load["step"] :]
 
 
 def test_the_switch_attaches_the_manager(bridge: Runner, tmp_path: Path) -> None:

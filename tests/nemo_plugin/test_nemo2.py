@@ -1,6 +1,7 @@
 """NeMo 2's real `llm.train` with `MegatronStrategy`."""
 
 import contextlib
+import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -138,6 +139,25 @@ def test_an_unknown_io_is_only_timed(nemo: Runner, tmp_path: Path) -> None:
     assert_logged(run, [2, 2])
     assert not ranks_with_our_files(run.last / "weights")
     assert run.outputs[0].count("with OwnIO is not a way of saving that fast-ckpt knows") == 1
+
+
+@pytest.mark.parametrize("options", [SYNC, {"saves": False}], ids=["sync", "async and nothing shared"])
+def test_it_recovers_from_a_lost_node(
+    nemo: Runner, stock: dict[int, Run], tmp_path: Path, options: dict
+) -> None:
+    local = str(tmp_path / "local")
+    options = (
+        options | TP2 | {"settings": {"local_dir": local, "local_interval": 1}, "steps": 7, "wandb": False}
+    )
+    nodes = [(str(tmp_path / name), local) for name in "ab"]
+    assert nemo(tmp_path / "job", nodes=nodes, killed_after=5, **options).statuses == [-9, -9]
+    shutil.rmtree(tmp_path / "a")
+    run = nemo(tmp_path / "job", nodes=nodes, **options)
+    assert_same_weights(run, stock[2])
+    (load,) = run.log("load")
+    assert load["tier"] == "local" and run.seen[0]["first_step"] == load["step"] >= 4 + (
+        "saves" not in options
+    )
 
 
 def test_the_switch_attaches_the_callback(nemo: Runner, tmp_path: Path) -> None:

@@ -1,4 +1,4 @@
-"""Runs the example's real `pretrain()` on two gloo ranks, and reads what the run left behind."""
+"""Runs the example's real `pretrain()` on gloo ranks, and reads what the run left behind."""
 
 import contextlib
 import json
@@ -122,9 +122,15 @@ class Pretrain:
         plugin: bool = True,
         script: Path | None = None,
         variables: Mapping[str, str] | None = None,
+        ranks: int = RANKS,
+        nodes: list[tuple[str, str]] | None = None,
         **faults: Any,
     ) -> Run:
-        """Runs `python [-m megatron_plugin] SCRIPT ...` on each rank. For `faults`, see `probes.install`."""
+        """Runs `python [-m megatron_plugin] SCRIPT ...` on each rank. For `faults`, see `probes.install`.
+
+        `nodes` has a disk and its mount point for each rank.
+        """
+        ranks = len(nodes) if nodes else ranks
         directory.mkdir(parents=True, exist_ok=True)
         command = [
             *(["-m", "megatron_plugin"] if plugin else []),
@@ -132,10 +138,16 @@ class Pretrain:
             *run_on_cpu.pretrain_arguments(directory),
             *shlex.split(arguments),
         ]
-        job = {"directory": str(directory), "ranks": RANKS, "command": command, "faults": faults}
+        job = {
+            "directory": str(directory),
+            "ranks": ranks,
+            "nodes": nodes,
+            "command": command,
+            "faults": faults,
+        }
         print(json.dumps(job | {"variables": variables or {}}), file=self._server.stdin, flush=True)
         statuses = json.loads(self._server.stdout.readline())
-        outputs = [(directory / f"rank{rank}.log").read_text() for rank in range(RANKS)]
+        outputs = [(directory / f"rank{rank}.log").read_text() for rank in range(ranks)]
         return Run(directory, statuses, outputs)
 
     def resume_with_stock(self, checkpoints: Path, directory: Path, step: int, arguments: str = "") -> Run:

@@ -6,6 +6,7 @@ import importlib.util
 import itertools
 import json
 import os
+import re
 import signal
 import sys
 import time
@@ -14,6 +15,7 @@ from functools import wraps
 from pathlib import Path
 from typing import Any
 
+from tests.nemo_plugin.faults import die_together
 from tests.support.attempts import watch_attempts
 
 Note = Callable[..., None]
@@ -32,6 +34,8 @@ def install(
     watch_loads: bool = False,
     refuse_directory_renames: bool = False,
     own_directories: bool = False,
+    kill_at_step: int | None = None,
+    full_at: tuple[int, str] | None = None,
 ) -> None:
     from megatron.training import checkpointing, one_logger_utils, training
 
@@ -60,6 +64,12 @@ def install(
         watch_attempts(checkpointing, "_load_base_checkpoint", lambda alive: note("attempt", alive=alive))
     if refuse_directory_renames:
         _before(os, "rename", lambda source, _: os.path.isdir(source) and _unsupported())
+    if kill_at_step:  # counted from this job's first
+        begun = itertools.count(1)
+        _before(training, "train_step", lambda *_: next(begun) == kill_at_step and die_together())
+    if full_at and full_at[0] == rank:
+        is_full = re.compile(full_at[1]).search
+        _before(os, "pwrite", lambda fd, *_: is_full(os.readlink(f"/proc/self/fd/{fd}")) and _no_space())
     if own_directories:
         os.mkdir(own := notes.parent / f"disk{rank}")
         os.chdir(own)

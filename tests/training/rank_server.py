@@ -17,6 +17,7 @@ import torch.utils.tensorboard  # noqa: F401
 import wandb  # noqa: F401
 
 from examples.megatron import on_cpu
+from tests.support.nodes import become_node
 from tests.training import probes
 
 HANG_S = 240
@@ -30,6 +31,8 @@ def _free_port() -> int:
 
 def _become_rank(job: dict[str, Any], rank: int, port: int) -> None:
     directory = Path(job["directory"])
+    if job["nodes"]:
+        become_node(*job["nodes"][rank])
     log = os.open(directory / f"rank{rank}.log", os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_APPEND)
     os.dup2(log, 1)
     os.dup2(log, 2)

@@ -128,6 +128,7 @@ def test_an_async_save_needs_no_global_model_parallel_state(pretrain: Pretrain, 
 def test_a_load_works_in_a_fake_process_group(pretrain: Pretrain, tmp_path: Path) -> None:
     saved = pretrain(tmp_path / "saved", f"{ONE_SAVE} --fast-ckpt").succeeded()
     arguments = f"{ONE_SAVE} --load {saved.checkpoints} --save '' --fake-process-group"
+    arguments += " --no-ckpt-load-validate-sharding-integrity"  # which needs the other ranks
     for name, flag in (("stock", ""), ("ours", "--fast-ckpt")):
         run = pretrain(tmp_path / name, f"{arguments} {flag}", plugin=bool(flag)).succeeded()
         assert "successfully loaded checkpoint" in run.output

@@ -1,0 +1,1 @@
+"""The local tier: checkpoints on the nodes themselves, with copies on other nodes."""

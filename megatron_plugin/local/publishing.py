@@ -1,0 +1,54 @@
+"""Turns one call of Megatron-LM's or Bridge's `save_checkpoint` into a local save."""
+
+from typing import Any
+
+from ..rebind import Overlay
+from ..runs.tracked_run import TrackedRun
+from ..strategies.publishing import Publishing
+from ..timing.timed_save import TimedSave
+from .save import LocalSave
+
+# What tells of a checkpoint in the shared directory, or belongs only there.
+_FUNCTIONS = (
+    "print_rank_0",
+    "append_to_progress_log",
+    "save_tokenizer_assets",
+    "_save_hf_weights",
+    "cleanup_old_non_persistent_checkpoint",
+    "ensure_directory_exists",
+)
+_UPLOADERS = ("wandb_utils", "mlflow_utils", "comet_utils")
+
+
+class LocalPublishing(Publishing):
+    """It moves no tracker and deletes nothing."""
+
+    def __init__(self, timed: TimedSave, run: TrackedRun, names: dict[str, Any], local: LocalSave) -> None:
+        super().__init__(timed, run, names)
+        self._checkpoint, self._local = local.store, local
+        local.watch(timed)
+
+    def replacements(self) -> dict[str, Any]:
+        names = self._names
+        silent = {name: _nothing for name in _FUNCTIONS if name in names}
+        uploaders = {
+            n: Overlay(names[n], on_save_checkpoint_success=_nothing) for n in _UPLOADERS if n in names
+        }
+        writer = Overlay(names["dist_checkpointing"], save=self._local.write)
+        return super().replacements() | silent | uploaders | {"dist_checkpointing": writer}
+
+    def finish(self, request: Any) -> None:
+        request.add_finalize_fn(self._local.commit) if request else self._local.commit()
+
+    def _checkpoint_name(self, *args: Any, **kwargs: Any) -> str:
+        return self._local.store.path
+
+    def _previous_step(self, tracker: str) -> int:
+        return 0
+
+    def _write_tracker(self, path: str, content: bytes) -> None:
+        self._name_run_config()
+
+
+def _nothing(*args: Any, **kwargs: Any) -> None:
+    pass
