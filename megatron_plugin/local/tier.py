@@ -127,10 +127,12 @@ class LocalTier:
             for held in inventory
             if held.manifest and held.manifest.token == token and held.manifest.step > shared_step
         }
-        candidates = []
+        candidates, recorded = [], run.view().lineage.nodes if damaged else {}
         for _, manifest in sorted(manifests.items(), reverse=True):
             is_base = shared and (manifest.base, manifest.base_mark) == (shared.name, shared.mark)
-            if is_base or manifest.base in damaged:
+            node = recorded.get(manifest.base or "")
+            is_lost_base = manifest.base in damaged and (not node or node.fingerprint == manifest.base_mark)
+            if is_base or is_lost_base:
                 files = [
                     [f for held in each if held.name == manifest.name for f in held.files]
                     for each in inventories

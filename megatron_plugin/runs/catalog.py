@@ -153,7 +153,7 @@ class Catalog:
         """This job has loaded the checkpoint with this name and fingerprint, here or from a copy."""
         view = self.view()
         node = view.lineage.nodes.get(name)
-        self._follow(view, name if node and name in view.present and node.fingerprint == mark else None)
+        self._follow(view, name if node and node.fingerprint == mark else None)
 
     def record(self, name: str) -> None:
         """Note that this job has committed `name`. Call it before a tracker names that."""

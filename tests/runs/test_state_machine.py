@@ -1,5 +1,7 @@
 """Two jobs save, die, roll back and resume in one run directory, against a plain model of it.
 
+The first job has a local tier, and the second has none.
+
 For a long run: RUN_HISTORIES=2000 pytest tests/runs/test_state_machine.py -s --timeout 0
 """
 
@@ -29,6 +31,7 @@ from megatron.core import dist_checkpointing
 
 from megatron_plugin import DamagedCheckpointError, FastCkptError
 from megatron_plugin.format.trackers import STATE_TRACKER
+from megatron_plugin.local.manifest import MANIFEST
 from megatron_plugin.runs.lineage import LINEAGE_FILE
 from tests.support import faults
 from tests.support.checkpoints import read_index
@@ -52,7 +55,8 @@ class Save:
 @dataclass
 class Job:
     trainer: Trainer
-    last: Save | None
+    last: Save | None  # on shared storage
+    step: int
 
 
 @contextlib.contextmanager
@@ -83,15 +87,31 @@ def dying_after(count, root):
 class Run(RuleBasedStateMachine):
     def __init__(self):
         super().__init__()
-        self.directory = Path(tempfile.mkdtemp())
+        self.root = Path(tempfile.mkdtemp())
+        self.directory = self.root / "run"
         self.on_disk: dict[int, Save] = {}
         self.tracked: Save | None = None
+        self.on_nodes: list[Save] = []  # those that a resume may take; `parent` is the shared one
+        self.tiers = []
         self.jobs: list[Job | None] = [None, None]
         self.versions = itertools.count(1)
         seen["histories"] += 1
 
     def teardown(self):
-        shutil.rmtree(self.directory)
+        for tier in self.tiers:
+            tier.nodes.close()
+            tier._space.wait()
+        shutil.rmtree(self.root)
+
+    def trainer(self, job):
+        trainer = Trainer(
+            self.directory, keep=self.keep, local_interval=1, local_dir=None if job else self.root / "node"
+        )
+        self.tiers += filter(None, [trainer.tier])
+        return trainer
+
+    def local_path(self, save):
+        return Path(self.tiers[-1].nodes.root.path) / self.path(save.step).name
 
     def path(self, step):
         return self.directory / f"iter_{step:07d}"
@@ -115,13 +135,24 @@ class Run(RuleBasedStateMachine):
 
     @rule(job=JOBS)
     def restart(self, job):
-        trainer = Trainer(self.directory, keep=self.keep)
+        trainer = self.trainer(job)
         line, by_number = self.line(self.tracked)
         expected = next((save for save in line if not save.damaged), None)
+        tried = line[: line.index(expected) + 1] if expected else line
+        local = [save for save in self.on_nodes if not (job or save.damaged)]
+        due = [save for save in local if save.parent is self.tracked or save.parent in tried]
         try:
             version = trainer.resume()
+            if taken := next((save for save in local if save.version == version), None):
+                assert taken is due[-1] if due else taken.parent.step < by_number
+                self.on_nodes, self.jobs[job] = [taken], Job(trainer, taken.parent, taken.step)
+                self.note_damage(
+                    itertools.takewhile(lambda save: save is not taken.parent, tried), taken.parent
+                )
+                seen["local resumes"] += 1
+                return
         except DamagedCheckpointError:
-            assert self.tracked and not expected
+            assert self.tracked and not expected and not due
             loaded, self.jobs[job] = None, None
             seen["refused resumes"] += 1
         else:
@@ -129,23 +160,55 @@ class Run(RuleBasedStateMachine):
             assert bool(loaded) == bool(self.tracked) and not (loaded and loaded.damaged)
             assert loaded is expected or (not expected and loaded.step < by_number)
             assert loaded is self.tracked or trainer.alerts
-            self.jobs[job] = Job(trainer, loaded)
+            assert not due or (loaded and loaded.step < by_number)
+            self.go_on_from(job, trainer, loaded)
             seen["resumes" if loaded is self.tracked else "fallbacks"] += 1
-        for passed_over in itertools.takewhile(lambda save: save.damaged, line):
-            passed_over.damage_shows = True
+        self.note_damage(tried)
+
+    def note_damage(self, tried, base=None):
+        for save in tried if base is None or base is not self.tracked else ():
+            save.damage_shows |= save.damaged
+
+    def go_on_from(self, job, trainer, save):
+        self.jobs[job] = Job(trainer, save, save.step if save else 0)
+        self.on_nodes = self.on_nodes if job else []
+
+    @precondition(lambda self: self.jobs[0])
+    @rule(asynchronous=st.booleans(), dies=st.none() | st.integers(0, 30), restarts=st.booleans())
+    def save_locally(self, asynchronous, dies, restarts):
+        job = self.jobs[0]
+        save = Save(job.step + 1, next(self.versions), job.last)
+        with dying_after(10**6 if dies is None else dies, self.root) as renamed:
+            job.trainer.save_locally(save.step, save.version, asynchronous=asynchronous)
+        previous, job.step = self.on_nodes[-1:], save.step
+        self.on_nodes += [save] * (MANIFEST in renamed)
+        self.on_nodes = [save for save in self.on_nodes if (self.local_path(save) / MANIFEST).exists()]
+        assert self.on_nodes == [save] or (
+            ("killed" in renamed and {*previous, save} & set(self.on_nodes)) or not previous
+        )
+        self.jobs[0] = None if "killed" in renamed else job
+        seen["local kills" if "killed" in renamed else "local saves"] += 1
+        if restarts:
+            self.restart(0)
+
+    @precondition(lambda self: self.on_nodes)
+    @rule()
+    def damage_locally(self):
+        os.truncate(next(self.local_path(self.on_nodes[-1]).glob("*.distcp")), 100)
+        self.on_nodes[-1].damaged = True
 
     @precondition(lambda self: self.on_disk)
     @rule(job=JOBS, data=st.data())
     def roll_back(self, job, data):
         save = self.on_disk[data.draw(st.sampled_from(sorted(self.on_disk)))]
-        trainer = Trainer(self.directory, keep=self.keep)
+        trainer = self.trainer(job)
         if save.damaged:
             with pytest.raises(DamagedCheckpointError, match="by name"):
                 trainer.resume(save.step)
             save.damage_shows = True
         else:
             assert trainer.resume(save.step) == save.version
-            self.jobs[job] = Job(trainer, save)
+            self.go_on_from(job, trainer, save)
             seen["rollbacks"] += 1
 
     @precondition(lambda self: self.on_disk)
@@ -178,15 +241,15 @@ class Run(RuleBasedStateMachine):
     def save(self, index, stride, asynchronous, dies):
         index = index if self.jobs[index] else 1 - index
         job = self.jobs[index]
-        save = Save((job.last.step if job.last else 0) + stride, next(self.versions), job.last)
-        with dying_after(10**6 if dies is None else dies, self.directory) as renamed:
+        save = Save(job.step + stride, next(self.versions), job.last)
+        with dying_after(10**6 if dies is None else dies, self.root) as renamed:
             try:
                 job.trainer.save(save.step, save.version, asynchronous=asynchronous)
             except (FastCkptError, OSError):
                 assert "killed" in renamed
         killed = "killed" in renamed
         seen["kills" if killed else "saves"] += 1
-        job.last, self.jobs[index] = save, None if killed else job
+        job.last, job.step, self.jobs[index] = save, save.step, None if killed else job
 
         if self.stock_finds(save.step) == save.version:
             self.on_disk[save.step], save.recorded = save, LINEAGE_FILE in renamed
@@ -230,4 +293,7 @@ def test_a_resume_takes_the_newest_whole_checkpoint_of_its_line_and_retention_sp
     )
     run_state_machine_as_test(Run, settings=chosen)
     print(dict(seen))
-    assert all(seen[what] for what in ("kills", "fallbacks", "rollbacks", "deletions", "refused resumes"))
+    assert all(
+        seen[what]
+        for what in ("kills", "fallbacks", "rollbacks", "deletions", "refused resumes", "local resumes")
+    )

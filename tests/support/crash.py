@@ -19,7 +19,7 @@ def recording(root, journal):
             path = os.path.join(path_of(dir_fd), path) if dir_fd is not None else path
             result = real(target, *rest, **keywords, **({} if dir_fd is None else {"dir_fd": dir_fd}))
             details = {"pwrite": lambda: (bytes(rest[0][:result]), rest[1]), "symlink": lambda: (target,)}
-            details["replace"] = lambda: (os.path.relpath(rest[0], root),)
+            details["replace"] = details["rename"] = lambda: (os.path.relpath(rest[0], root),)
             if f"{path}/".startswith(f"{root}/") and (call != "open" or rest[0] & os.O_CREAT):
                 os.write(fd, pickle.dumps((call, os.path.relpath(path, root), *details.get(call, tuple)())))
             return result
@@ -27,7 +27,7 @@ def recording(root, journal):
         return intercept(call, run, where=bool)
 
     with contextlib.ExitStack() as stack:
-        for call in ("open", "pwrite", "fsync", "replace", "unlink", "mkdir", "rmdir", "symlink"):
+        for call in ("open", "pwrite", "fsync", "replace", "rename", "unlink", "mkdir", "rmdir", "symlink"):
             stack.enter_context(note(call))
         yield lambda *mark: os.write(fd, pickle.dumps(("mark", *mark)))
 
@@ -67,7 +67,7 @@ class Disk:
         elif call == "fsync":
             node = self._find(path)
             node.synced, node.history = node.now, []
-        elif call == "replace":
+        elif call in ("replace", "rename"):
             self._set(details[0], self._find(path))
             self._set(path, None)
         elif call in ("unlink", "rmdir"):

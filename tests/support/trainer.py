@@ -4,6 +4,7 @@ import torch
 
 from megatron_plugin import FastCkptConfig
 from megatron_plugin.format.trackers import STATE_TRACKER, TEXT_TRACKER, Position
+from megatron_plugin.local.tier import LocalTier
 from megatron_plugin.ranks import Ranks
 from megatron_plugin.runs.namings import MegatronNaming
 from megatron_plugin.runs.resume import resume
@@ -21,10 +22,11 @@ class Trainer:
     """Each save holds the weights of one `version`, so that a load shows which save it came from."""
 
     def __init__(self, directory, **settings):
-        self.config = FastCkptConfig(block_size="64KiB", log_file="/dev/null", **settings)
+        self.config = FastCkptConfig(**{"block_size": "64KiB", "log_file": "/dev/null"} | settings)
         self.directory, self.alerts = directory, []
         self.checkpointer = MegatronCheckpointer(self.config)
         self.run = TrackedRun(RunOptions(directory, MegatronNaming()), self.config)
+        self.tier = LocalTier(self.checkpointer, self.run.catalog) if self.config.local_dir else None
 
     def save(self, step, version, *, asynchronous=False):
         path = str(self.directory / Position(step).name)
@@ -44,6 +46,20 @@ class Trainer:
                 names["torch"].distributed.barrier()
         self.run._retention.wait()
 
+    def save_locally(self, step, version, *, asynchronous=False):
+        local, queue = self.tier.save_at(step), self.checkpointer.queue
+        with self.checkpointer.clock.timing(step, local.store.path) as timed:
+            local.watch(timed)
+            with timed.surviving():
+                state = {**split(model(version, ROWS)), "version": version}
+                if request := local.write(state, None, async_sharded_save=asynchronous):
+                    request.add_finalize_fn(local.commit)
+                    timed.conclude_with(request)
+                    queue.schedule_async_request(request)
+                else:
+                    local.commit()
+        queue.maybe_finalize_async_calls(blocking=True)
+
     def resume(self, step=None):
         """The version that it loaded, or None."""
 
@@ -56,4 +72,6 @@ class Trainer:
             return version
 
         wish, catalog = wish_for(step, resumes=True, config=self.config), self.run.catalog
-        return resume(catalog, wish, load, ranks=Ranks(), own=catalog, alert=self.alerts.append)
+        return resume(
+            catalog, wish, load, ranks=Ranks(), own=catalog, alert=self.alerts.append, tier=self.tier
+        )

@@ -129,8 +129,9 @@ def test_a_load_works_in_a_fake_process_group(pretrain: Pretrain, tmp_path: Path
     saved = pretrain(tmp_path / "saved", f"{ONE_SAVE} --fast-ckpt").succeeded()
     arguments = f"{ONE_SAVE} --load {saved.checkpoints} --save '' --fake-process-group"
     arguments += " --no-ckpt-load-validate-sharding-integrity"  # which needs the other ranks
+    one_of_two = {"ranks": 1, "variables": {"WORLD_SIZE": "2"}}
     for name, flag in (("stock", ""), ("ours", "--fast-ckpt")):
-        run = pretrain(tmp_path / name, f"{arguments} {flag}", plugin=bool(flag)).succeeded()
+        run = pretrain(tmp_path / name, f"{arguments} {flag}", plugin=bool(flag), **one_of_two).succeeded()
         assert "successfully loaded checkpoint" in run.output
 
 
