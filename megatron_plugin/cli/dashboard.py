@@ -5,7 +5,7 @@ import re
 from typing import Any
 
 from ..errors import FastCkptError, describe
-from ..timing.record import STEP_KEY, FailureRecord, LoadRecord, SaveRecord
+from ..timing.record import STEP_KEY, FailureRecord, LoadRecord, LocalSaveRecord, SaveRecord
 from .terminal import say, show_table
 
 _TITLE = "Checkpoints"
@@ -20,6 +20,11 @@ _SECTIONS: dict[str, dict[str, tuple[str, ...]]] = {
     },
     "Storage": {"Throughput (GB/s)": ("throughput_gb_s",), "Size (bytes)": ("bytes",)},
     "Ranks": {"Slowest rank": ("slowest_rank",), "Slowest rank over median": ("rank_skew",)},
+    "Local tier": {
+        "Local blocked and replicated time (s)": ("local_blocked_s", "local_replicated_s"),
+        "Local size (bytes)": ("local_bytes",),
+        "Steps spared by a resume": ("load_steps_spared",),
+    },
     "Failures and loads": {
         "Failed saves": ("failed",),
         "Load time (s)": ("load_s",),
@@ -27,7 +32,12 @@ _SECTIONS: dict[str, dict[str, tuple[str, ...]]] = {
         "Load size (bytes)": ("load_bytes",),
     },
 }
-_KEYS = SaveRecord.metric_keys() | FailureRecord.metric_keys() | LoadRecord.metric_keys()
+_KEYS = (
+    SaveRecord.metric_keys()
+    | LocalSaveRecord.metric_keys()
+    | FailureRecord.metric_keys()
+    | LoadRecord.metric_keys()
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

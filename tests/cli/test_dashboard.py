@@ -11,9 +11,10 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from megatron_plugin.cli import main
-from megatron_plugin.timing.record import STEP_KEY, FailureRecord, LoadRecord, SaveRecord
+from megatron_plugin.timing.record import STEP_KEY, FailureRecord, LoadRecord, LocalSaveRecord, SaveRecord
 
-KEYS = {key for kind in (SaveRecord, FailureRecord, LoadRecord) for key in kind.metric_keys().values()}
+KINDS = (SaveRecord, LocalSaveRecord, FailureRecord, LoadRecord)
+KEYS = {key for kind in KINDS for key in kind.metric_keys().values()}
 # One process, as importing W&B takes seconds.
 CLIENT = """
 import sys

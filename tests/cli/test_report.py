@@ -1,6 +1,7 @@
 import dataclasses
 import json
 import statistics
+import time
 from html.parser import HTMLParser
 
 import pytest
@@ -9,11 +10,13 @@ import torch.distributed as dist
 import wandb
 from megatron.core.dist_checkpointing import ShardedTensor
 
-from megatron_plugin import FastSaveStrategy, async_save_and_time, save_and_time
+from megatron_plugin import FastCkptConfig, FastSaveStrategy, async_save_and_time, save_and_time
 from megatron_plugin.cli import main
-from megatron_plugin.timing.record import Alert, FailureRecord, LoadRecord
+from megatron_plugin.timing.record import Alert, FailureRecord, LoadRecord, LocalSaveRecord
 from megatron_plugin.timing.reporter import reporter
 from megatron_plugin.timing.sinks import LOG_NAME
+from megatron_plugin.timing.stopwatch import Stopwatch
+from megatron_plugin.timing.timed_save import TimedSave
 from tests.support.records import save_record
 from tests.support.wandb_file import read_run
 
@@ -27,6 +30,11 @@ def saves(steps=(100, 200, 300), attempt="a", **figures):
     """Steps take one second each."""
     records = [save_record("run", step, **figures) for step in steps]
     return "".join(line(r, r.step + n * r.blocked_s + r.durable_s, attempt) for n, r in enumerate(records))
+
+
+def local_saves(steps):
+    records = [save_record("local", step, blocked_s=0.5, durable_s=3.0) for step in steps]
+    return "".join(line(LocalSaveRecord.of(record, copies=1), record.step) for record in records)
 
 
 def write(directory, text, encoding="utf-8"):
@@ -123,6 +131,52 @@ def test_restarts_and_torn_lines_are_counted(tmp_path, report):
     assert run.items() >= {"saves": 3, "failures": 1, "restarts": 1, "loads": 1, "median_load_s": 5}.items()
     assert run["overhead_pct"] == pytest.approx(100 * 6 / (100 + 400)) and run["median_step_s"] == 1
     assert [warning[:6] for warning in run["warnings"]] == ["the sa", "Line 4", "Line 7"]
+
+
+def test_the_tiers_are_shown_apart_and_summed(tmp_path, report, capsys):
+    load = LoadRecord(step=250, path="p", load_s=5.0, load_bytes=1, load_throughput_gb_s=1.0)
+    load = dataclasses.replace(load, tier="local", load_steps_spared=50)
+    log = saves([100, 200], overhead_pct=3.0) + local_saves([50, 120, 140, 160, 250]) + line(load, 900, "b")
+    (run,) = report(write(tmp_path, log))
+    shared = {"saves": 2, "median_blocked_s": 2, "total_blocked_s": 4, "loads": 0}
+    local = {"local_saves": 5, "median_local_replicated_s": 3, "total_local_blocked_s": 2.5, "local_loads": 1}
+    assert run.items() >= (shared | local | {"both_tiers_blocked_s": 6.5, "total_steps_spared": 50}).items()
+    # By the last shared save, 4 s and 2 s had been 3% of the time.
+    assert (run["overhead_pct"], run["both_tiers_overhead_pct"]) == pytest.approx((2, 3))
+    assert run["median_step_s"] == (100 - 1.5) / 100 and not run["warnings"]
+    assert main(["report", str(tmp_path)]) == 0
+    assert "Both tiers blocked, in all 6.500 s" in " ".join(capsys.readouterr().out.split())
+
+
+def test_the_logged_share_of_wall_time_is_split_between_the_tiers(tmp_path, report, one_rank, monkeypatch):
+    monkeypatch.setattr(Stopwatch, "_blocked_so_far_s", 0.0)
+    for step, copies in enumerate([1, None]):
+        timed = TimedSave(step, str(tmp_path / f"iter_{step:07d}"), FastCkptConfig())
+        timed.local_copies = copies
+        with timed.blocking():
+            time.sleep(0.01)
+        record = timed.conclude()
+    reporter.flush()
+    (run,) = report(tmp_path)
+    local_s = run["total_local_blocked_s"]
+    assert Stopwatch._blocked_so_far_s == pytest.approx(record.blocked_s + local_s)
+    assert run["overhead_pct"] < run["both_tiers_overhead_pct"] == pytest.approx(record.overhead_pct)
+
+
+def test_a_log_of_local_saves_alone_is_reported_and_plotted(tmp_path, report):
+    page = tmp_path / "page.html"
+    (run,) = report(write(tmp_path, local_saves([2, 4])), "--mtbf", "1h", "--html", page)
+    assert (run["saves"], run["local_saves"], run["both_tiers_blocked_s"]) == (0, 2, 1)
+    assert run["findings"][0] == "No shared save was committed." and Page(page).tags.count("svg") == 2
+
+
+def test_a_log_that_names_no_tier_is_all_shared(tmp_path, report):
+    log = saves() + line(LoadRecord(step=1, path="p", load_s=5.0, load_bytes=1, load_throughput_gb_s=1.0))
+    older = log.replace(', "tier": "shared"', "").replace(', "load_steps_spared": 0', "")
+    assert "tier" not in older and "spared" not in older
+    (run,) = report(write(tmp_path, older))
+    assert [run] == report(write(tmp_path, log)) and (run["saves"], run["loads"]) == (3, 1)
+    assert not [key for key in run if "local" in key or "tier" in key]
 
 
 def test_a_restart_with_another_writer_is_a_run_of_its_own(tmp_path, report):

@@ -30,7 +30,7 @@ def format_seconds(seconds: float) -> str:
 
 def bottleneck(run: Run) -> str:
     if not run.saves:
-        return "No save was committed."
+        return "No shared save was committed." if run.local_saves else "No save was committed."
     blocked_s = run.median("blocked_s")
     if run.backend == "stock":
         return (
@@ -57,6 +57,15 @@ def bottleneck(run: Run) -> str:
         hint = laggard
     share = f"{format_seconds(min(seconds, blocked_s))} of the {format_seconds(blocked_s)}"
     return f"The bottleneck is {cause}, with {share} that a save blocks training: {hint}."
+
+
+def local_cost(run: Run) -> str | None:
+    if not run.local_saves:
+        return None
+    local, both = (
+        format_seconds(run.figures[key]) for key in ("total_local_blocked_s", "both_tiers_blocked_s")
+    )
+    return f"Local saves account for {local} of the {both} that saving blocked training."
 
 
 def _laggard(run: Run) -> str | None:

@@ -22,6 +22,17 @@ _ROWS: list[tuple[str, str, Callable[[float], str]]] = [
     ("Throughput, median", "median_throughput_gb_s", "{:.2f} GB/s".format),
     ("Slowest rank over median", "median_rank_skew", "{:.2f}x".format),
     ("Load, median", "median_load_s", format_seconds),
+    ("Local saves", "local_saves", str),
+    ("Local size, median", "median_local_bytes", format_bytes),
+    ("Local copies, median", "median_copies", "{:g}".format),
+    ("Local blocked, median", "median_local_blocked_s", format_seconds),
+    ("Local blocked, in all", "total_local_blocked_s", format_seconds),
+    ("Local replicated after, median", "median_local_replicated_s", format_seconds),
+    ("Local loads", "local_loads", str),
+    ("Local load, median", "median_local_load_s", format_seconds),
+    ("Steps spared by local loads", "total_steps_spared", str),
+    ("Both tiers blocked, in all", "both_tiers_blocked_s", format_seconds),
+    ("Both tiers' share of wall time", "both_tiers_overhead_pct", "{:.2f}%".format),
 ]
 
 
@@ -37,7 +48,11 @@ def table(runs: Sequence[Run]) -> list[list[str]]:
 
 
 def findings(run: Run, runs: Sequence[Run], mtbf_s: float | None) -> list[str]:
-    sentences = [advice.comparison(run, advice.baseline(runs)), advice.bottleneck(run)]
+    sentences = [
+        advice.comparison(run, advice.baseline(runs)),
+        advice.bottleneck(run),
+        advice.local_cost(run),
+    ]
     if mtbf_s and (advised := advice.interval(run, mtbf_s)):
         sentences.append(advice.recommendation(advised, mtbf_s))
     return [sentence for sentence in sentences if sentence]

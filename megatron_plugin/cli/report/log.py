@@ -10,10 +10,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ...errors import FastCkptError
-from ...timing.record import Alert, Event, FailureRecord, LoadRecord, SaveRecord
+from ...timing.record import Alert, Event, FailureRecord, LoadRecord, LocalSaveRecord, SaveRecord
 from ...timing.sinks import LOG_FORMAT, LOG_NAME
 
-_KINDS: dict[str, type[Event]] = {kind.event: kind for kind in (SaveRecord, FailureRecord, LoadRecord, Alert)}
+_KINDS: dict[str, type[Event]] = {
+    kind.event: kind for kind in (SaveRecord, LocalSaveRecord, FailureRecord, LoadRecord, Alert)
+}
+_OPTIONAL = ("tier", "load_steps_spared")  # older logs lack them
 _PLACES = (LOG_NAME, f"*/{LOG_NAME}")
 _NOTES_SHOWN = 5
 _CHARACTERS_SHOWN = 10_000
@@ -100,7 +103,8 @@ def _entry(text: str) -> Entry:
         raise ValueError(f"it is in format {version}, and this version reads format {LOG_FORMAT}")
     if not (kind := _KINDS.get(_value(line, "event", str))):
         raise ValueError(f"the event {line['event'][:40]!r} is unknown")
-    event = kind(**{f.name: _value(line, f.name, f.type) for f in dataclasses.fields(kind)})
+    fields = [f for f in dataclasses.fields(kind) if f.name in line or f.name not in _OPTIONAL]
+    event = kind(**{f.name: _value(line, f.name, f.type) for f in fields})
     return Entry(_value(line, "time", float), _value(line, "attempt", str), event)
 
 

@@ -2,16 +2,18 @@
 
 from collections.abc import Sequence
 
-from ...timing.record import SaveRecord
+from ...timing.record import LocalSaveRecord, Record, SaveRecord
 from . import content, plots
 from .plots import escape
 from .runs import PHASES, Run
 
-_PLOTS = {
-    "blocked_s": "Training blocked (s)",
-    "durable_s": "Until durable (s)",
-    "throughput_gb_s": "Throughput (GB/s)",
-}
+_PLOTS: list[tuple[type[Record], str, str]] = [
+    (SaveRecord, "blocked_s", "Training blocked (s)"),
+    (SaveRecord, "durable_s", "Until durable (s)"),
+    (SaveRecord, "throughput_gb_s", "Throughput (GB/s)"),
+    (LocalSaveRecord, "local_blocked_s", "Local saves: training blocked (s)"),
+    (LocalSaveRecord, "local_replicated_s", "Local saves: until replicated (s)"),
+]
 _HEAD = """<!doctype html>
 <html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">
 <meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
@@ -35,12 +37,12 @@ svg text { font-size: 11px; fill: currentColor } .grid { stroke: #8883 }
 
 def render(runs: Sequence[Run], mtbf_s: float | None) -> str:
     sections = [_table(runs), "".join(_findings(number, runs, mtbf_s) for number in range(len(runs)))]
-    timed = [(plots.color(number), run) for number, run in enumerate(runs) if run.saves]
-    if timed:
-        for field, title in _PLOTS.items():
-            series = [plots.Series(run.name, ink, _stretches(run, field)) for ink, run in timed]
+    inked = [(plots.color(number), run) for number, run in enumerate(runs)]
+    for kind, field, title in _PLOTS:
+        if timed := [(ink, run) for ink, run in inked if run.events(kind)]:
+            series = [plots.Series(run.name, ink, _stretches(run, kind, field)) for ink, run in timed]
             sections.append(f"<h2>{title}</h2>{_legend(timed)}{plots.lines(series)}")
-    if ours := [(ink, run) for ink, run in timed if run.backend != "stock"]:
+    if ours := [(ink, run) for ink, run in inked if run.saves and run.backend != "stock"]:
         phases = {name.removesuffix("_s"): [(ink, run.median(name)) for ink, run in ours] for name in PHASES}
         title = "Phases, median (s; stage and write overlap)"
         sections.append(f"<h2>{title}</h2>{_legend(ours)}{plots.bars(phases)}")
@@ -73,9 +75,9 @@ def _findings(number: int, runs: Sequence[Run], mtbf_s: float | None) -> str:
     )
 
 
-def _stretches(run: Run, field: str) -> list[list[tuple[float, float]]]:
+def _stretches(run: Run, kind: type[Record], field: str) -> list[list[tuple[float, float]]]:
     """One per attempt, as a restart may go back to an earlier step."""
     return [
-        [(event.step, getattr(event, field)) for _, _, event in entries if isinstance(event, SaveRecord)]
+        [(event.step, getattr(event, field)) for _, _, event in entries if isinstance(event, kind)]
         for entries in run.attempts
     ]

@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import TypeVar
 
 from ...errors import FastCkptError
-from ...timing.record import FailureRecord, LoadRecord, SaveRecord
+from ...timing.record import FailureRecord, LoadRecord, LocalSaveRecord, SaveRecord
 from .log import Entry, Log
 
 T = TypeVar("T")
@@ -34,18 +34,28 @@ class Run:
     def saves(self) -> list[SaveRecord]:
         return self.events(SaveRecord)
 
+    @cached_property
+    def local_saves(self) -> list[LocalSaveRecord]:
+        return self.events(LocalSaveRecord)
+
     def median(self, field: str) -> float:
         return statistics.median(getattr(save, field) for save in self.saves)
 
     @cached_property
     def figures(self) -> dict[str, float]:
         """Without those that the log has nothing for."""
+        loads = [load for load in self.events(LoadRecord) if load.tier != "local"]
+        local_loads = [load for load in self.events(LoadRecord) if load.tier == "local"]
         figures: dict[str, float] = {
             "saves": len(self.saves),
             "failures": len(self.events(FailureRecord)),
             "restarts": len(self.attempts) - 1,
-            "loads": len(loads := self.events(LoadRecord)),
+            "loads": len(loads),
         }
+        if local_loads:
+            figures["local_loads"] = len(local_loads)
+            figures["median_local_load_s"] = statistics.median(load.load_s for load in local_loads)
+            figures["total_steps_spared"] = sum(load.load_steps_spared for load in local_loads)
         if loads:
             figures["median_load_s"] = statistics.median(load.load_s for load in loads)
         if self.saves:
@@ -53,24 +63,46 @@ class Run:
             figures |= {f"median_{field}": self.median(field) for field in _MEDIANS}
             figures |= {"first_blocked_s": blocked[0], "max_blocked_s": max(blocked)}
             figures |= {"total_blocked_s": sum(blocked), "overhead_pct": self._overhead_pct()}
+        if self.local_saves:
+            figures |= self._local_figures()
         if step_times := list(self._step_times()):
             figures["median_step_s"] = statistics.median(step_times)
         return figures
 
-    def _overhead_pct(self) -> float:
-        """An attempt's last share gives its wall time. Time between attempts is not counted."""
+    def _local_figures(self) -> dict[str, float]:
+        figures: dict[str, float] = {"local_saves": len(self.local_saves)}
+        for field in ("local_bytes", "local_blocked_s", "local_replicated_s", "copies"):
+            figures[f"median_{field}"] = statistics.median(getattr(save, field) for save in self.local_saves)
+        figures["total_local_blocked_s"] = local_s = sum(save.local_blocked_s for save in self.local_saves)
+        figures["both_tiers_blocked_s"] = local_s + sum(save.blocked_s for save in self.saves)
+        if self.saves:  # only their records tell the wall time
+            figures["both_tiers_overhead_pct"] = self._overhead_pct(with_local=True)
+        return figures
+
+    def _overhead_pct(self, *, with_local: bool = False) -> float:
+        """An attempt's last share, which counts both tiers, gives its wall time up to that save.
+
+        Time between attempts is not counted.
+        """
         blocked_s = wall_s = 0.0
-        for saves in map(_saves, self.attempts):
-            if saves and (share := saves[-1][1].overhead_pct / 100):
-                blocked_s += (seconds := sum(save.blocked_s for _, save in saves))
-                wall_s += seconds / share
+        for entries in self.attempts:
+            if (saves := _saves(entries)) and (share := saves[-1][1].overhead_pct / 100):
+                shared_s, local_s = sum(save.blocked_s for _, save in saves), _local_blocked_s(entries)[-1]
+                blocked_s += shared_s + (local_s if with_local else 0.0)
+                wall_s += (shared_s + local_s) / share
         return 100 * blocked_s / wall_s if wall_s else 0.0
 
     def _step_times(self) -> Iterator[float]:
         """Training time per step between the starts of two saves."""
-        for saves in map(_saves, self.attempts):
-            for (ended, save), (next_ended, following) in itertools.pairwise(saves):
+        for entries in self.attempts:
+            pairs = zip(
+                itertools.pairwise(_saves(entries)),
+                itertools.pairwise(_local_blocked_s(entries)),
+                strict=True,
+            )
+            for ((ended, save), (next_ended, following)), (local_s, next_local_s) in pairs:
                 seconds = (next_ended - following.durable_s) - (ended - save.durable_s) - save.blocked_s
+                seconds -= next_local_s - local_s
                 if following.step > save.step and seconds > 0:
                     yield seconds / (following.step - save.step)
 
@@ -102,3 +134,14 @@ def way_of_saving(backend: str, asynchronous: bool) -> str:
 
 def _saves(entries: list[Entry]) -> list[tuple[float, SaveRecord]]:
     return [(entry.time, entry.event) for entry in entries if isinstance(entry.event, SaveRecord)]
+
+
+def _local_blocked_s(entries: list[Entry]) -> list[float]:
+    """For each shared save, how long the local saves had blocked training by then."""
+    totals, so_far_s = [], 0.0
+    for _, _, event in entries:
+        if isinstance(event, LocalSaveRecord):
+            so_far_s += event.local_blocked_s
+        elif isinstance(event, SaveRecord):
+            totals.append(so_far_s)
+    return totals
