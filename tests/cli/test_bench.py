@@ -26,17 +26,21 @@ def test_two_ranks_give_every_ratio_as_json(tmp_path, capfd):
     ours, stock = (rows["save", name]["later"]["seconds"] for name in ("ours", "stock"))
     assert state["ratios"]["save_vs_stock"] == stock / ours
     assert {"stall_over_one_copy", "cold_load_vs_stock", "save_over_device_limit"} < set(state["ratios"])
+    assert rows["local", "ours, replicated async save"]["checked"]
+    assert {"local_stall_over_async", "local_copy_over_bare_tcp"} < set(state["ratios"])
     assert os.listdir(tmp_path) == []
 
 
 def test_without_megatron_it_compares_plain_dcp(tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(apis, "is_installed", lambda module: False)
-    assert main(["bench", str(tmp_path), *TINY, "--parts", "save,load"]) == 0
+    assert main(["bench", str(tmp_path), *TINY, "--parts", "save,local,load"]) == 0
     output = capsys.readouterr().out
     assert "dcp.save with FastWriter" in output and "times as fast as stock" in output
+    assert "over a bare TCP copy" in output
 
 
-def test_wrong_output_fails_the_run(tmp_path, capsys, monkeypatch):
+@pytest.mark.parametrize("part", ["save", "local"])
+def test_wrong_output_fails_the_run(tmp_path, capsys, monkeypatch, part):
     pairs = Copier.pairs
 
     def wrong(*arguments):
@@ -44,7 +48,7 @@ def test_wrong_output_fails_the_run(tmp_path, capsys, monkeypatch):
         return targets, [-source if source.is_floating_point() else source for source in sources]
 
     monkeypatch.setattr(Copier, "pairs", wrong)
-    assert main(["bench", str(tmp_path), *TINY, "--parts", "save"]) == 2
+    assert main(["bench", str(tmp_path), *TINY, "--parts", part]) == 2
     assert "gave wrong values" in capsys.readouterr().err
 
 

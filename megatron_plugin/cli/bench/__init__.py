@@ -17,7 +17,7 @@ from ...errors import FastCkptError
 from ...timing.record import format_bytes
 from ..options import typed
 
-_STATES, _PARTS = ("dense", "moe"), ("save", "async", "load", "file")
+_STATES, _PARTS = ("dense", "moe"), ("save", "async", "local", "load", "file")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -36,7 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--states", type=_some_of((*_STATES, "none")), default=_STATES, help="dense,moe or none"
     )
-    parser.add_argument("--parts", type=_some_of(_PARTS), default=_PARTS, help="any of save,async,load,file")
+    parser.add_argument("--parts", type=_some_of(_PARTS), default=_PARTS, help=f"any of {','.join(_PARTS)}")
     parser.add_argument("--repeats", type=count, help="runs after the first (default 3, or 1 with --quick)")
     parser.add_argument("--without-peers", action="store_true", help="only ours and the machine's limits")
 
@@ -71,7 +71,9 @@ def _check(arguments: argparse.Namespace) -> None:
         raise FastCkptError("there is no state to run: give --size, or --states dense,moe")
     if min(map(len, chosen)) < arguments.ranks:
         raise FastCkptError(f"a state has fewer shards than the {arguments.ranks} ranks; raise --shards")
-    needed, free = 2 * max(map(workloads.total_bytes, chosen)), shutil.disk_usage(arguments.directory).free
+    # The checkpoint that is loaded may still be there during a save and its copy.
+    held = 3 if {"load", "local"} <= set(arguments.parts) else 2
+    needed, free = held * max(map(workloads.total_bytes, chosen)), shutil.disk_usage(arguments.directory).free
     if needed > free:
         raise FastCkptError(
             f"{arguments.directory} has {format_bytes(free)} free; this needs {format_bytes(needed)}"

@@ -12,7 +12,7 @@ import torch.distributed.checkpoint as dcp
 from ...config import FastCkptConfig
 from ...strategies.dcp_reader import FastReader
 from ...strategies.dcp_writer import FastWriter
-from .contender import State
+from .contender import State, blank
 
 Action = Callable[[], Any]
 
@@ -45,6 +45,10 @@ class PlainDcp:
 
     def stock_load(self, state: State, directory: str) -> Action:
         return lambda: dcp.load(state, storage_reader=dcp.FileSystemReader(directory))
+
+    def stock_reads(self, state: State, directory: str) -> State:
+        self.stock_load(targets := blank(state), directory)()
+        return targets
 
 
 class Megatron(PlainDcp):

@@ -27,6 +27,11 @@ class Contender:
     close: Callable[[], object] | None = None
 
 
+def turn_directory(scratch: str) -> str:
+    """What `ready` gets, emptied before each contender."""
+    return os.path.join(scratch, "checkpoint")
+
+
 def rank_file(directory: str, suffix: str) -> str:
     return os.path.join(directory, f"rank{torch.distributed.get_rank()}{suffix}")
 

@@ -14,7 +14,7 @@ from .contender import State, rank_file
 _BLOCK, _THREADS = 4 << 20, 8
 
 
-def _warm_blocks() -> list[memoryview]:
+def warm_blocks() -> list[memoryview]:
     memory = mmap.mmap(-1, _BLOCK * _THREADS, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     with contextlib.suppress(OSError):
         memory.madvise(mmap.MADV_HUGEPAGE)
@@ -29,7 +29,7 @@ def _in_threads(task: Callable[[int], None]) -> None:
 
 def raw_write(directory: str, nbytes: int) -> Callable[[], None]:
     """As many bytes from warm memory, with no copy and no CRC, then fsync."""
-    direct, blocks = filesystems.choose(directory, "auto").backend == "direct", _warm_blocks()
+    direct, blocks = filesystems.choose(directory, "auto").backend == "direct", warm_blocks()
     count = -(-nbytes // _BLOCK)
 
     def into_one_file() -> None:
@@ -59,7 +59,7 @@ def _data_files(directory: str) -> Iterator[str]:
 def raw_read(directory: str) -> Callable[[], None]:
     # Probed beside the checkpoint, which the other ranks are listing.
     flags = os.O_DIRECT if filesystems.choose(os.path.dirname(directory), "auto").backend == "direct" else 0
-    blocks = _warm_blocks()
+    blocks = warm_blocks()
 
     def read(thread: int) -> None:
         for path in _data_files(directory):

@@ -12,7 +12,7 @@ import torch
 
 from ...engine.resources import IoResources
 from ...engine.torch_file import save_file
-from . import limits, peers, switched
+from . import limits, local, peers, switched
 from .apis import Action, Megatron, PlainDcp
 from .contender import Contender, Figures, State, blank, rank_file, state_bytes
 
@@ -21,11 +21,11 @@ _STEP_S = 0.05  # between two polls of the busy loop
 
 
 def save(state: State, api: PlainDcp, scratch: str) -> Iterator[Contender]:
-    yield Contender("save", "ours", api.saver(state), functools.partial(_stock_reads, state, api))
+    yield Contender("save", "ours", api.saver(state), functools.partial(api.stock_reads, state))
     yield Contender("save", "stock", api.stock_saver(state, None))
     for threads in _STOCK_THREADS:
         yield Contender("save", f"stock, {threads} threads", api.stock_saver(state, threads))
-    yield from switched.saves(state, api, functools.partial(_stock_reads, state, api))
+    yield from switched.saves(state, api, functools.partial(api.stock_reads, state))
     yield peers.torch_save(state)
     yield from peers.fast_persist(state)
     yield Contender("save", "device limit", lambda directory: limits.raw_write(directory, state_bytes(state)))
@@ -48,7 +48,7 @@ def async_save(state: State, api: PlainDcp, scratch: str) -> Iterator[Contender]
             return lambda: functools.partial(_spin_until_saved, start(), idle_rate)
 
         copy = limits.one_copy(state)
-        yield Contender("async", "ours", idle, functools.partial(_stock_reads, state, api), strategy.close)
+        yield Contender("async", "ours", idle, functools.partial(api.stock_reads, state), strategy.close)
         yield Contender("async", "ours, beside a busy loop", busy)
         yield switched.async_save(state)
         yield from peers.dcp_async(state)
@@ -86,13 +86,7 @@ def single_file(state: State, api: PlainDcp, scratch: str) -> Iterator[Contender
         yield from rivals
 
 
-PARTS = {"save": save, "async": async_save, "load": load, "file": single_file}
-
-
-def _stock_reads(state: State, api: PlainDcp, directory: str) -> State:
-    targets = blank(state)
-    api.stock_load(targets, directory)()
-    return targets
+PARTS = {"save": save, "async": async_save, "local": local.contenders, "load": load, "file": single_file}
 
 
 def _spin(seconds: float) -> tuple[int, float]:

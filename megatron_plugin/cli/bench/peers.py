@@ -3,6 +3,7 @@
 import os
 import resource
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -116,10 +117,12 @@ def _awaiting(response: Any) -> Action:
     return getattr(response, "upload_completion", response).result
 
 
+def _has_nvrx(api: Megatron) -> bool:
+    return api.compat.VERSION >= (0, 20) and is_installed("nvidia_resiliency_ext")
+
+
 def nvrx(state: State, api: PlainDcp) -> Iterator[Contender]:
-    if not (
-        isinstance(api, Megatron) and api.compat.VERSION >= (0, 20) and is_installed("nvidia_resiliency_ext")
-    ):
+    if not (isinstance(api, Megatron) and _has_nvrx(api)):
         return
     on_cpu, queues = all(tensor.is_cpu for tensor in state.values()), list[Any]()
     strategy = api.compat.StockSaveStrategy(
@@ -146,3 +149,29 @@ def nvrx(state: State, api: PlainDcp) -> Iterator[Contender]:
         return start
 
     yield Contender("async", "Megatron with NVRx", ready, close=lambda: [queue.close() for queue in queues])
+
+
+def nvrx_local(state: State, api: Megatron) -> Iterator[Contender]:
+    """Its sync save, as the async one needs a GPU. Only pairs of ranks can keep each other's copies."""
+    if not _has_nvrx(api):
+        return
+    from nvidia_resiliency_ext.checkpointing.local.basic_state_dict import BasicTensorAwareStateDict
+    from nvidia_resiliency_ext.checkpointing.local.ckpt_managers.local_manager import LocalCheckpointManager
+    from nvidia_resiliency_ext.checkpointing.local.replication.strategies import CliqueReplicationStrategy
+
+    paired = torch.distributed.get_world_size() % 2 == 0
+    replication = CliqueReplicationStrategy.from_replication_params(1, 2) if paired else None
+
+    def ready(directory: str) -> Action:
+        manager = LocalCheckpointManager(root := rank_file(directory, ""), repl_strategy=replication)
+        wrapped = BasicTensorAwareStateDict({})
+        wrapped.state_dict = dict(state)  # the constructor takes only CUDA tensors
+
+        def save() -> None:
+            manager.save(wrapped, 1)
+            for path in Path(root).rglob("*.pt"):
+                files.sync_file(str(path))
+
+        return save
+
+    yield Contender("local", f"NVRx local, sync, {'replicated' if paired else 'no copy'}", ready)

@@ -18,6 +18,8 @@ from ...config import FastCkptConfig
 from ...stores.filesystems import filesystem_of
 from . import apis, lineup, runner, summary, workloads
 
+_NOT_PEERS = ("ours", "one copy", "device", "bare")
+
 
 def chosen_workloads(options: argparse.Namespace) -> dict[str, workloads.Workload]:
     standard = {
@@ -65,7 +67,7 @@ def _measure(options: argparse.Namespace, scratch: str, device: torch.device) ->
             for part in options.parts:
                 contenders = list(lineup.PARTS[part](state, api, scratch))
                 if options.without_peers:
-                    contenders = [c for c in contenders if c.name.startswith(("ours", "one copy", "device"))]
+                    contenders = [c for c in contenders if c.name.startswith(_NOT_PEERS)]
                 rows += runner.compete(contenders, state, scratch, options.repeats, advance)
                 del contenders
             size = {"shards": len(workload), "bytes": workloads.total_bytes(workload)}

@@ -18,7 +18,7 @@ import torch.distributed as dist
 from torch.distributed.checkpoint import CheckpointException
 
 from ...errors import FastCkptError, describe
-from .contender import Contender, Figures, State
+from .contender import Contender, Figures, State, turn_directory
 
 
 def compete(
@@ -31,7 +31,7 @@ def compete(
     """One row per contender. `advance` gets what runs next, and the share of the work that it is."""
     runs: dict[int, list[Figures]] = {index: [] for index in range(len(contenders))}
     failures: dict[int, str] = {}
-    directory = os.path.join(scratch, "checkpoint")
+    directory = turn_directory(scratch)
     for turn in range(1 + repeats):
         # Each turn starts elsewhere, so that no contender always follows the same one.
         for index in sorted(runs, key=lambda index: (index - turn) % len(runs)):

@@ -19,6 +19,10 @@ _RATIO_LABELS = {
     "durable_vs_best_peer": "async: times as soon durable as the best peer",
     "busy_durable_vs_best_peer": "async: the same beside a busy loop",
     "busy_loop_rate": "async: share of its rate that the busy loop keeps",
+    "local_stall_over_async": "local: a replicated save's stall over a plain async save's",
+    "local_copy_over_bare_tcp": "local: the peer copy's time over a bare TCP copy's",
+    "local_save_over_bare_tcp": "local: the whole replicated save's time over a bare TCP copy's",
+    "local_memory_over_async": "local: a replicated save's added memory over a plain async save's",
     "switch_over_save_and_time": "switch: dist_checkpointing.save's time over save_and_time's",
     "switch_vs_dcp_save": "switch: dcp.save, times as fast as stock's",
     "switch_stall_over_tuned": "switch: dcp.async_save's stall over stock's tuned one",
@@ -44,6 +48,8 @@ def ratios(rows: list[dict[str, Any]]) -> dict[str, float]:
     ours, busy = figure("save", "ours"), "ours, beside a busy loop"
     best_peer, lost = best("async", ("dcp", "Megatron"), "durable_s"), figure("async", busy, "loop_rate_lost")
     switched, tuned = "switch: dcp.async_save", "dcp.async_save, tuned"
+    plain, replicated = "ours, async save", "ours, replicated async save"
+    bare = figure("local", "bare TCP copy")
     quotients = {
         "save_vs_stock": (figure("save", "stock"), ours),
         "save_vs_best_stock": (best("save", ("stock",), "seconds"), ours),
@@ -55,6 +61,13 @@ def ratios(rows: list[dict[str, Any]]) -> dict[str, float]:
         "durable_vs_best_peer": (best_peer, figure("async", "ours", "durable_s")),
         "busy_durable_vs_best_peer": (best_peer, figure("async", busy, "durable_s")),
         "busy_loop_rate": (None if lost is None else 1 - lost, 1.0),
+        "local_stall_over_async": (figure("local", replicated), figure("local", plain)),
+        "local_copy_over_bare_tcp": (figure("local", "ours, peer copy alone"), bare),
+        "local_save_over_bare_tcp": (figure("local", replicated, "durable_s"), bare),
+        "local_memory_over_async": (
+            figure("local", replicated, "added_memory"),
+            figure("local", plain, "added_memory"),
+        ),
         "switch_over_save_and_time": (figure("save", "switch: dist_checkpointing.save"), ours),
         "switch_vs_dcp_save": (figure("save", "dcp.save"), figure("save", "switch: dcp.save")),
         "switch_stall_over_tuned": (figure("async", switched), figure("async", tuned)),
