@@ -5,11 +5,14 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 NOX := .nox/runner/bin/nox
 PINS := pyproject.toml constraints.txt
 
-.PHONY: demo test lint test-matrix test-versions test-install clean
+.PHONY: demo demo-local test lint test-matrix test-versions test-install clean
 .NOTPARALLEL:
 
 demo: .venv/.megatron
 	$(BIN)/python examples/demo.py $(ARGS)
+
+demo-local: $(NOX)
+	$(NOX) --sessions demo-local -- $(ARGS)
 
 test: .venv/.test
 	$(BIN)/python -m pytest --require nemo3,torchao $(ARGS)

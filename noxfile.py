@@ -27,6 +27,7 @@ MEGATRON_WITH_VERLS_QUEUE = "0.16.1"
 
 # Where releases differ most: timing, the async queue, the trackers and falling back.
 MAIN_FLAG_TESTS = "(test_saving and not parallel) or test_async or test_commit or cost"
+MAIN_FLAG_TESTS += " or two_ranks_a_node or rollback or unusual_one"
 
 
 @dataclass(frozen=True)
@@ -201,3 +202,9 @@ def install(session: nox.Session, source: str) -> None:
                 )
                 environment.install_changing_nothing(*plugin)
             environment.run("python", "examples/demo.py", "--layers=2", "--hidden-size=64")
+
+
+@nox.session(name="demo-local", default=False)
+def demo_local(session: nox.Session) -> None:
+    """Train on three nodes, lose one and resume. Arguments after `--` go to the script."""
+    with_megatron(session, MEGATRON).run("python", "examples/megatron/lose_a_node.py", *session.posargs)
