@@ -1,6 +1,7 @@
 """The few collectives that saving and loading need. All run on the calling thread."""
 
-import itertools
+import collections
+import contextlib
 import socket
 import time
 from collections.abc import Callable, Sequence
@@ -11,6 +12,7 @@ import torch
 import torch.distributed as dist
 
 from .errors import DamagedCheckpointError, FastCkptError, SaveError, describe
+from .notices import warn
 from .torch_private import rendezvous_store
 
 T = TypeVar("T")
@@ -21,7 +23,9 @@ _FAILURES_SHOWN = 4
 _ROLL_CALL_S = 3.0
 # A rank whose storage hangs gives up after the timeout, and must still find the others waiting.
 _GRACE_S = 5.0
-_roll_calls = itertools.count()
+# Where no timeout applies, the ranks that are waited for are named before NCCL's watchdog ends the job.
+_PATIENCE_S = 120.0
+_collectives = collections.Counter[str]()  # by group, so the same on all of its ranks
 
 
 def rank() -> int:
@@ -148,21 +152,42 @@ class Ranks:
     def _run(
         self, collective: Any, *arguments: Any, doing: str, timeout: float | None, raises: type[FastCkptError]
     ) -> None:
+        _collectives[self.name] += 1
+        key = f"fast_ckpt/roll_call/{self.name}/{_collectives[self.name]}"
         try:
             work = collective(*arguments, group=self._group, async_op=True)
-            work.wait() if timeout is None else work.wait(timedelta(seconds=timeout + _GRACE_S))
+            if _is_on_device(arguments[0]):
+                self._poll(work, key, doing, timeout)
+            work.wait() if timeout is None or _is_on_device(arguments[0]) else work.wait(_with_grace(timeout))
         except RuntimeError as error:
-            cause = f"{self._roll_call()} ({str(error).splitlines()[0]})"
+            self._answer_roll_call(key)
+            time.sleep(_ROLL_CALL_S)
+            cause = f"{self._absent(key)} ({str(error).splitlines()[0]})"
             raise on_every_rank(raises(f"{doing} failed: {cause}")) from error
 
-    def _roll_call(self) -> str:
-        """Name the ranks that are gone. A broken collective can't, but the rendezvous store still works."""
-        key = f"megatron_fast_ckpt/roll_call/{next(_roll_calls)}"
+    def _poll(self, work: Any, key: str, doing: str, timeout: float | None) -> None:
+        """NCCL's own wait aborts the communicator at a timeout, and without one does not wait at all."""
+        started, has_answered, has_warned = time.monotonic(), False, False
+        while not work.is_completed():
+            waited = time.monotonic() - started
+            if waited > _ROLL_CALL_S and not has_answered:  # early, so that one that came late is not blamed
+                has_answered = True
+                self._answer_roll_call(key)
+            if timeout is not None and waited > timeout + _GRACE_S:
+                raise RuntimeError(f"waited {waited:.0f} s, past the timeout setting")
+            if timeout is None and waited > _PATIENCE_S and not has_warned and self.is_first:
+                has_warned = True
+                warn(f"{doing} is still waiting: {self._absent(key)}")
+            time.sleep(min(0.01, waited / 16))
+
+    def _answer_roll_call(self, key: str) -> None:
+        """A broken collective can't name the ranks that are gone, but the rendezvous store still works."""
+        with contextlib.suppress(RuntimeError):
+            rendezvous_store().append(key, f"{rank()},")
+
+    def _absent(self, key: str) -> str:
         try:
-            store: Any = rendezvous_store()
-            store.append(key, f"{rank()},")
-            time.sleep(_ROLL_CALL_S)
-            present = {int(name) for name in store.get(key).decode().split(",") if name}
+            present = {int(name) for name in rendezvous_store().get(key).decode().split(",") if name}
         except RuntimeError:
             return "no answer from the rendezvous store, which rank 0 or its launcher hosts"
         missing = [f"rank {n}" for n in dist.get_process_group_ranks(self._group) if n not in present]
@@ -194,6 +219,14 @@ def shared_failure(
 def on_every_rank(error: FastCkptError) -> FastCkptError:
     error.is_on_every_rank = True
     return error
+
+
+def _is_on_device(tensor: torch.Tensor) -> bool:
+    return not tensor.is_cpu
+
+
+def _with_grace(timeout: float) -> timedelta:
+    return timedelta(seconds=timeout + _GRACE_S)
 
 
 def _is_distributed() -> bool:

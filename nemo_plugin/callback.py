@@ -5,6 +5,7 @@ from typing import Any
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from megatron_plugin.config import FastCkptConfig
+from megatron_plugin.engine import budget
 from megatron_plugin.notices import warn_once
 from megatron_plugin.ranks import Ranks
 from megatron_plugin.timing.clock import Clock
@@ -43,6 +44,7 @@ class FastCheckpointCallback(Callback):
         if trainer.world_size != Ranks().size:
             warn_once("the trainer's ranks are not those of torch.distributed, so the callback does nothing")
             return
+        budget.assumed_local_ranks = trainer.num_devices
         if not self._saver or self._saver.trainer is not trainer:
             self._loggers = Loggers(trainer)
             self._saver = _choose(trainer)(trainer, Clock(self.config, self._deliver_outside_run))

@@ -32,6 +32,8 @@ _WRITERS_PER_CPU = 4
 _MIN_BUFFERED_FILE_BYTES = 32 << 20
 _MIN_DIRECT_FILE_BYTES = 1 << 30
 _MAX_DIRECT_FILES = 4
+# For a launcher that sets no variable, as Lightning's own.
+assumed_local_ranks = 1
 
 
 class Threads(NamedTuple):
@@ -43,7 +45,7 @@ def local_ranks() -> int:
     for variable in _LOCAL_RANK_VARIABLES:
         if match := re.match(r"[1-9]\d*", os.environ.get(variable, "")):  # Slurm writes `8(x4)`
             return int(match[0])
-    return 1
+    return assumed_local_ranks
 
 
 def cpu_share() -> tuple[int, int]:

@@ -52,6 +52,7 @@ class FastLoadStrategy(compat.StockLoadStrategy):
         self, config: FastCkptConfig | None = None, *, collective: bool = False, **stock_options: Any
     ) -> None:
         super().__init__(**stock_options)
+        self.cache_metadata = False  # which would need NVRx, for a reader that we replace
         compat.before_each_load(_note_start)
         self._began: Began | None = None
         self.config = config or FastCkptConfig()

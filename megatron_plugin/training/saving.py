@@ -39,13 +39,13 @@ class Saving:
 
     def train(self, original: Any, *args: Any, **kwargs: Any) -> Any:
         option = self._job.option
-        _ = self._job.run  # settings that can't work there fail now, not at the first save
+        run = self._job.run  # settings that can't work there fail now, not at the first save
         given = inspect.signature(original).bind(*args, **kwargs).arguments
         with_adam = not option("no_save_optim") and option("save_optim") is not False
         nbytes = expected_bytes(given["model"], with_adam and given["optimizer"] is not None)
         if tier := self._job.tier:
             tier.expect(nbytes)
-        if option("async_save") and option("save") and self._job.config.keep_staging:
+        if option("async_save") and option("save") and run.writes_shards and self._job.config.keep_staging:
             self._checkpointer.reserve(nbytes, pinned=torch.cuda.is_initialized())
         return original(*args, **kwargs)
 

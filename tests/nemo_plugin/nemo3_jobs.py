@@ -60,6 +60,9 @@ def train(
     model.on_train_start = lambda: seen.update(first_step=trainer.global_step)
     watch_attempts(dcp, "load", seen.setdefault("alive", []).append)
     trainer.fit(model, ckpt_path=ckpt_path)
+    if budget := sys.modules.get("megatron_plugin.engine.budget"):
+        del os.environ["LOCAL_WORLD_SIZE"]  # which Lightning's own launcher does not set
+        seen["local_ranks"] = budget.local_ranks()
     weights = model.state_dict().items()
     seen["weights"] = {name: getattr(value, "full_tensor", value.clone)() for name, value in weights}
     if save_to:

@@ -119,6 +119,7 @@ def test_saves_inside_a_save_get_records_of_their_own(nemo: Runner, tmp_path: Pa
     more += ["exp_manager.checkpoint_callback_params.save_top_k=0", *DDP["overrides"]]
     run = nemo(tmp_path, ranks=2, steps=2, overrides=more, faults={"delay_s": 0.3}).succeeded()
     assert_logged(run, [2] * 5)
+    assert run.seen[0]["local_ranks"] == 2
     export, _, ema, outer, _ = saves = run.log("save")
     assert [Path(save["path"]).suffix for save in saves] == [".nemo", ".nemo", ".ckpt", ".ckpt", ".nemo"]
     assert ema["path"] == outer["path"].replace(".ckpt", "-EMA.ckpt")

@@ -5,7 +5,6 @@ import threading
 import pytest
 import torch.distributed as dist
 from megatron.core import dist_checkpointing
-from megatron.core.dist_checkpointing.strategies.async_utils import AsyncCallsQueue
 
 from megatron_plugin import DamagedCheckpointError, FastSaveStrategy, install, save_and_time
 from megatron_plugin.strategies import compat
@@ -55,7 +54,7 @@ def test_stock_strategies_get_our_writer_and_each_save_one_record(tmp_path):
 
 def in_megatrons_queue(rank, run):
     install()
-    go, queue = threading.Event(), AsyncCallsQueue()
+    go, queue = threading.Event(), compat.stock_queue()
     with without_gpu(), faults.before_writes(lambda: go.wait(60)):
         request = dist_checkpointing.save(
             whole(model(1)), str(run / "iter_0000001"), stock_strategy(), async_sharded_save=True
