@@ -18,7 +18,7 @@ from megatron_plugin.config import FastCkptConfig
 from megatron_plugin.errors import LoadError
 from megatron_plugin.local.publishing import LocalPublishing
 from megatron_plugin.local.save import LocalSave
-from megatron_plugin.local.tier import LocalTier
+from megatron_plugin.local.tier import LocalTier, start_tier
 from megatron_plugin.paths import absolute
 from megatron_plugin.ranks import Ranks
 from megatron_plugin.rebind import check_can_rebind, rebound
@@ -122,9 +122,7 @@ class FastCheckpointManager(checkpointing.DefaultCheckpointManager):
     @functools.cached_property
     def _tier(self) -> LocalTier | None:
         """Collective at its first use."""
-        if not self._config.local_dir:
-            return None
-        return LocalTier(self._checkpointer, self._run.catalog, writes_shards=self._run.writes_shards)
+        return start_tier(self._checkpointer, self._run.catalog, writes_shards=self._run.writes_shards)
 
     def _after_step(self, original: Any, *args: Any, **kwargs: Any) -> bool:
         exits, given = original(*args, **kwargs), inspect.signature(original).bind(*args, **kwargs).arguments

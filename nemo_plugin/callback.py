@@ -34,6 +34,8 @@ class FastCheckpointCallback(Callback):
                 "the keep setting is for Megatron-LM and Bridge; in NeMo, save_top_k decides what is kept"
             )
         nemo_hooks.watch_exp_manager()
+        if self.config.local_dir:
+            nemo_hooks.watch_auto_resume()
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy belongs to no trainer."""

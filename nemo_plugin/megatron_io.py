@@ -1,12 +1,13 @@
 """NeMo 2's `MegatronStrategy`: a directory with Megatron's checkpoint in `weights/`."""
 
 import contextlib
+import functools
 import os
 from typing import Any
 
 from megatron_plugin.format.names import NEMO_WEIGHTS
 from megatron_plugin.local.save import LocalSave
-from megatron_plugin.local.tier import LocalTier
+from megatron_plugin.local.tier import LocalTier, start_tier
 from megatron_plugin.notices import warn_once
 from megatron_plugin.runs.kinds import says_zarr
 from megatron_plugin.stores import store_at
@@ -26,23 +27,21 @@ class MegatronIO(Saver):
         super().__init__(trainer, clock)
         self._checkpointer = MegatronCheckpointer(self.config, clock)
         self._known = False
-        self._tier: LocalTier | None = None
         self._local: LocalSave | None = None  # while the save that NeMo is making is a local one
 
     def attach(self) -> None:
         """Nothing yet: PEFT replaces the IO object during set-up, so each save and load looks for itself."""
 
     def local_tier(self) -> LocalTier | None:
-        if self.config.local_dir and not self._tier:
-            self._attach_io()
-            is_plain = (
-                self._known and self.config.backend != "stock" and not nemo_hooks.uses_peft(self.trainer)
-            )
-            self._tier = LocalTier(
-                self._checkpointer, self.catalog(self.run_directory), writes_shards=is_plain
-            )
-            self._tier.expect(expected_bytes([self.trainer.lightning_module], with_adam=True))
-        return self._tier
+        return self._tier if self.config.local_dir else None
+
+    @functools.cached_property
+    def _tier(self) -> LocalTier | None:
+        self._attach_io()
+        is_plain = self._known and self.config.backend != "stock" and not nemo_hooks.uses_peft(self.trainer)
+        if tier := start_tier(self._checkpointer, self.catalog(self.run_directory), writes_shards=is_plain):
+            tier.expect(expected_bytes([self.trainer.lightning_module], with_adam=True))
+        return tier
 
     def after_step(self) -> None:
         tier = self.local_tier()

@@ -16,6 +16,7 @@ _MEGATRON_STRATEGY = "nemo.lightning.pytorch.strategies.megatron_strategy", "Meg
 _NEMO_2_CHECKPOINTER = "nemo.lightning.pytorch.callbacks.model_checkpoint", "ModelCheckpoint"
 _EXP_MANAGER_CHECKPOINTER = "nemo.utils.callbacks.nemo_model_checkpoint", "NeMoModelCheckpoint"
 _ADAPTER_IO = "nemo.lightning.pytorch.callbacks.peft", "WrappedAdapterIO"
+_LOOKED = "_fast_ckpt_resume_if_exists"
 _NAMED = "_fast_ckpt_resume_from_checkpoint"
 
 
@@ -64,6 +65,25 @@ def watch_exp_manager() -> None:
 
     if module := sys.modules.get("nemo.utils.exp_manager"):
         intercept(module, "check_resume", check_resume)
+
+
+def watch_auto_resume() -> None:
+    """Where it finds nothing, `AutoResume` leaves no sign of having looked, so note it on the trainer."""
+    kind: Any = getattr(sys.modules.get("nemo.lightning.resume"), "AutoResume", None)
+    if not kind or hasattr(kind.setup, _LOOKED):
+        return
+
+    @functools.wraps(original := kind.setup)
+    def setup(resume: Any, trainer: Any, *args: Any, **kwargs: Any) -> Any:
+        setattr(trainer, _LOOKED, resume.resume_if_exists)
+        return original(resume, trainer, *args, **kwargs)
+
+    setattr(setup, _LOOKED, True)
+    kind.setup = setup
+
+
+def wants_to_resume(trainer: Any) -> bool:
+    return getattr(trainer, _LOOKED, False)
 
 
 def owner_of_found_checkpoint(trainer: Any, location: str) -> Any:

@@ -11,6 +11,7 @@ from megatron_plugin.ranks import Ranks
 from megatron_plugin.runs.choice import FALLBACK_OFF, NAMED, Choice, Wish
 from megatron_plugin.runs.resume import NearerTier, resume
 from megatron_plugin.threads import within
+from megatron_plugin.timing.record import Alert
 from megatron_plugin.timing.timed_save import size_on_storage
 
 from . import nemo_hooks
@@ -30,7 +31,8 @@ class Resume:
         saver, trainer, ranks = self._saver, self._trainer, Ranks()
         tier = saver.local_tier() if trainer.state.fn == "fit" else None
         if not checkpoint_path:
-            self._restore_local(original, tier) if tier else original(checkpoint_path)
+            is_wanted = nemo_hooks.wants_to_resume(trainer)
+            self._restore_local(original, tier) if tier and is_wanted else original(checkpoint_path)
             return
         location, continues = saver.location(checkpoint_path), trainer.state.fn == "fit"
         # NeMo presets the path that it has found. One from `fit(ckpt_path=...)` is the user's.
@@ -69,13 +71,21 @@ class Resume:
 
     def _restore_local(self, original: Any, tier: NearerTier) -> None:
         """Before the first shared save, only the nodes may have a checkpoint."""
-        self._started, local = time.monotonic(), tier.find(Choice(), {})
-        self._chosen = local.path if local else None
-        try:
-            original(self._chosen)
-        finally:
-            self._chosen = None
-        tier.begin(local)
+        saver, self._started = self._saver, time.monotonic()
+
+        def load(choice: Choice) -> None:
+            self._chosen = choice.path
+            try:
+                original(choice.path)
+            finally:
+                self._chosen = None
+
+        run = saver.catalog(saver.run_directory)
+        assert run
+        resume(run, Wish(), load, ranks=Ranks(), own=run, alert=self._alert, tier=tier)
+
+    def _alert(self, alert: Alert) -> None:
+        self._saver.clock.report(alert, self._saver.run_directory)
 
     def _through_loop(
         self,
@@ -110,7 +120,7 @@ class Resume:
             load_choice,
             ranks=Ranks(),
             own=saver.catalog(saver.run_directory),
-            alert=lambda alert: saver.clock.report(alert, saver.run_directory),
+            alert=self._alert,
             tier=tier,
             preserve=preserve,
         )

@@ -41,7 +41,7 @@ class WriteJob:
     ) -> None:
         self.snapshot, self.backend = snapshot, target.backend
         self.error: BaseException | None = None
-        self.write_s = 0.0
+        self.write_s, self.timeout = 0.0, resources.config.timeout
         self.finished_at = self._writing_since = time.monotonic()
         self._resources, self._store, self._target = resources, store, target
         self._workers = resources.workers(target.storage)
@@ -79,7 +79,7 @@ class WriteJob:
             with self._changed:
                 self._changed.wait_for(lambda: self.done or self.error, seconds)
         idle = time.monotonic() - max(self.snapshot.moved_at, self._workers.last_progress)
-        if idle > self._resources.config.timeout and not self.done and not self.error:
+        if idle > self.timeout and not self.done and not self.error:
             stuck = next((file for file in self._files if file.written < file.size), self._files[0])
             path = self._store.path_of(stuck.name)
             self.fail(SaveError(f"no progress for {idle:.0f} s (the timeout setting) writing {path}"))

@@ -64,7 +64,7 @@ class Recovery:
             for name, held in whole.items()
             if nodes.own not in held
         }
-        return NodeStore(store.path, store.timeout or 0, elsewhere)
+        return NodeStore(store.path, store.timeout, elsewhere)
 
     def _from_leaders(self, action: Callable[[], list[T]]) -> list[list[T]]:
         """By node, on the first rank. A node whose disk fails holds nothing."""
@@ -84,11 +84,9 @@ class Recovery:
                     raise DamagedCheckpointError(f"there is no whole copy of {name}")
                 with contextlib.suppress(LoadError):
                     self._fetch(sources.pop(own % len(sources)), manifest, name)
-        content = manifest.content()
-        if failure := receive_file(
-            store.path_of(MANIFEST), len(content), lambda to, at: _copy(to, content, at)
-        ):
-            raise failure
+        if read_manifest(store) != manifest:  # a spare, so a full disk does without
+            content = manifest.content()
+            receive_file(store.path_of(MANIFEST), len(content), lambda to, at: _copy(to, content, at))
 
     def _whole_files(self, manifest: Manifest) -> list[str]:
         checkup = examine(self._root, manifest.name, contents=True)

@@ -34,7 +34,7 @@ class LocalSave:
     ) -> None:
         self._step, self._nodes, self._writer = step, nodes, writer
         self._describe, self._on_commit, self._name = describe, on_commit, Position(step).name
-        self.store = NodeStore(nodes.root.path_of(self._name), writer.config.timeout)
+        self.store = NodeStore(nodes.root.path_of(self._name), nodes.root.timeout)
         self._peers = [nodes.directory(node, self._name) for node in nodes.keepers(nodes.own)]
         self._timed: TimedSave | None = None
 

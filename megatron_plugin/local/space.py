@@ -2,12 +2,16 @@
 
 import concurrent.futures
 import contextlib
+import json
 import os
 import shutil
 from collections.abc import Iterator
+from pathlib import Path
 
 from ..errors import FastCkptError, describe
+from ..format.trackers import TEXT_TRACKER
 from ..notices import warn_once
+from ..runs.catalog import Catalog
 from ..runs.namings import MegatronNaming
 from ..stores.posix import PosixStore
 from ..threads import in_thread
@@ -15,7 +19,7 @@ from ..timing.record import format_bytes
 from .manifest import read_token
 from .nodes import ROOT_PREFIX, Nodes
 
-_OWNER = "owner"  # the token, and the run's directory
+_OWNER = "owner"  # the token, the run's directory, and where that is mounted
 STEPS_HELD = 2  # the newest whole one, and the one that is being written
 
 
@@ -27,20 +31,28 @@ class Space:
         self._reclaiming: list[concurrent.futures.Future[object]] = []
 
     def claim(self, run: str, token: str) -> None:
-        """Also removes what runs left that have since been deleted, or have gone on without this node."""
+        """Also removes what other runs have left, once they are deleted or have got further."""
         if not self._nodes.is_leader:
             return
         parent = PosixStore(os.path.dirname(self._root.path), self._root.timeout)
         with self._tolerating():
-            self._root.write(_OWNER, os.fsencode(f"{token} {run}"))
+            mount = next(
+                path for path in (Path(run).resolve(), *Path(run).resolve().parents) if path.is_mount()
+            )
+            self._root.write(_OWNER, json.dumps([token, run, str(mount)]).encode())
+            self.add_tracker()
             for name in parent.entries() or ():
                 if name.startswith(ROOT_PREFIX) and parent.path_of(name) != self._root.path:
-                    with contextlib.suppress(FastCkptError, ValueError):  # whose it is can't be told
-                        theirs, directory = os.fsdecode(parent.read(f"{name}/{_OWNER}", 5000)).split(" ", 1)
-                        is_mounted = os.path.isdir(os.path.dirname(directory))
-                        if is_mounted and read_token(PosixStore(directory, parent.timeout)) != theirs:
-                            parent.retire(name)
+                    with contextlib.suppress(
+                        FastCkptError, ValueError, TypeError
+                    ):  # whose it is can't be told
+                        _reclaim_if_outdated(parent, name)
             parent.reclaim()
+
+    def add_tracker(self) -> None:
+        """Older releases of Megatron look for it before they ask what it says."""
+        if self._nodes.is_leader and not self._root.exists(TEXT_TRACKER):
+            self._root.write(TEXT_TRACKER, b"0")
 
     def keep_only(self, name: str | None) -> None:
         if self._nodes.is_leader:
@@ -73,3 +85,18 @@ class Space:
             yield
         except (OSError, FastCkptError) as error:
             warn_once(f"could not tidy {self._root.path}: {describe(error)}", key="tidy")
+
+
+def _reclaim_if_outdated(parent: PosixStore, name: str) -> None:
+    root, naming = parent.child(name), MegatronNaming()
+    token, directory, mount = json.loads(root.read(_OWNER, 1 << 16))
+    if not os.path.ismount(mount):  # so a deleted run can't be told from one that this job does not see
+        return
+    if read_token(run := PosixStore(directory, parent.timeout)) != token:
+        return parent.retire(name)
+    lineage = Catalog(run, naming).recorded()
+    shared_step = lineage.nodes[lineage.head].step if lineage.head else None
+    for local in naming.names(root):
+        if (naming.step(root, local) or 0) <= (shared_step or 0):
+            root.retire(local)
+    root.reclaim()

@@ -5,8 +5,7 @@ import secrets
 from collections.abc import Callable, Mapping
 from typing import TypeVar
 
-from ..errors import ConfigError, DamagedCheckpointError, LoadError
-from ..format.trackers import TEXT_TRACKER
+from ..errors import ConfigError, DamagedCheckpointError, LoadError, SaveError
 from ..ranks import Ranks, attempt, some
 from ..runs.catalog import Catalog
 from ..runs.choice import Choice
@@ -22,17 +21,12 @@ from .save import LocalSave
 from .space import STEPS_HELD, Space
 
 T = TypeVar("T")
+_MOST_SKIPPED = 31
 
 
 class LocalTier:
-    def __init__(
-        self, shared: MegatronCheckpointer, run: Catalog | None, *, writes_shards: bool = True
-    ) -> None:
+    def __init__(self, shared: MegatronCheckpointer, run: Catalog) -> None:
         config, ranks = shared.config, Ranks()
-        if not run or not writes_shards:
-            raise ConfigError(
-                "local_dir needs a save directory that is a path, and our writer for torch_dist"
-            )
         self._shared, self._run, self._ranks = shared, run, ranks
         # Its failures must not reach a shared save, but its blocks are the same, so the state is held once.
         self._writer = Checkpointer(config, shared.clock, shared.resources)
@@ -40,6 +34,7 @@ class LocalTier:
         self._space, self._recovery = Space(self.nodes), Recovery(self.nodes)
         self._token: str | None = None  # until the job has begun its line
         self._newest: str | None = None
+        self._is_uncommitted, self._failures, self._to_skip = False, 0, 0
         self._found: Manifest | None = None
         self._rejected: dict[int, str] = {}  # why, by step
         self._reading = contextlib.ExitStack()
@@ -69,12 +64,15 @@ class LocalTier:
         if queue.has_shared_save:
             return None
         queue.maybe_finalize_async_calls(blocking=True)
+        if self._is_pausing():
+            return None
         if not self._token:
             self.begin(None)
         self._space.keep_only(self._newest)  # a save that failed may have left files
         self._space.wait()
         # No rank may start on a directory that its leader is still to tidy.
         self._ranks.agree(None, doing=f"saving step {step} locally")
+        self._is_uncommitted = True
         return LocalSave(step, self.nodes, self._writer, self._describe, self._committed)
 
     def find(self, shared: Choice | None, damaged: Mapping[str, str]) -> Choice | None:
@@ -89,8 +87,7 @@ class LocalTier:
                 continue
             try:
                 store = self._recovery.restore(manifest, holders)
-                # Older releases of Megatron look for it before they ask what it says.
-                self._ranks.on_each(self._write_tracker, doing="resuming", raises=DamagedCheckpointError)
+                self._ranks.on_each(self._space.add_tracker, doing="resuming", raises=DamagedCheckpointError)
             except DamagedCheckpointError as error:
                 self._rejected[manifest.step] = str(error)
                 continue
@@ -115,6 +112,14 @@ class LocalTier:
         if reasons := [why for step, why in self._rejected.items() if not found or step > found.step]:
             source = loaded.path if loaded and loaded.path else "the start"
             self._report(Alert("Local checkpoints are missing", f"Going on from {source}: {some(reasons)}."))
+
+    def _is_pausing(self) -> bool:
+        """Each failure may cost a wait, so after several in a row ever more saves are left out."""
+        if self._is_uncommitted:
+            self._is_uncommitted, self._failures = False, self._failures + 1
+            self._to_skip = min(_MOST_SKIPPED, 2 ** (self._failures - 1) - 1)
+        self._to_skip -= 1
+        return self._to_skip >= 0
 
     def _candidates(
         self, inventories: list[list[Held]], shared: Choice | None, damaged: Mapping[str, str]
@@ -153,7 +158,7 @@ class LocalTier:
         return Manifest(step, self._token or "", *self._run.last_own, data_files, small_files)
 
     def _committed(self, name: str) -> None:
-        self._newest = name
+        self._newest, self._is_uncommitted, self._failures = name, False, 0
         self._space.keep_only(name)
 
     def _new_token(self) -> str:
@@ -161,12 +166,21 @@ class LocalTier:
         self._run.run.write(TOKEN_FILE, (token := secrets.token_hex(16)).encode())
         return token
 
-    def _write_tracker(self) -> None:
-        if self.nodes.is_leader:
-            self.nodes.root.write(TEXT_TRACKER, b"0")
-
     def _on_first(self, action: Callable[[], T]) -> T:
         return self._ranks.on_first(action, doing=f"the local tier of {self._run.run.path}", raises=LoadError)
 
     def _report(self, alert: Alert) -> None:
         self._shared.clock.report(alert, self._run.run.path)
+
+
+def start_tier(shared: MegatronCheckpointer, run: Catalog | None, *, writes_shards: bool) -> LocalTier | None:
+    """None if it is not asked for, or with an alert if a node's disk or network does not allow it."""
+    if not shared.config.local_dir:
+        return None
+    if not run or not writes_shards:
+        raise ConfigError("local_dir needs a save directory that is a path, and our writer for torch_dist")
+    try:
+        return LocalTier(shared, run)
+    except SaveError as error:
+        shared.clock.report(Alert("Local checkpoint failed", f"This job makes none: {error}"), run.run.path)
+        return None

@@ -67,19 +67,23 @@ def resume(
 
     is_own_resume = tier and wish.continues and wish.no_fallback != NAMED
     nearer = tier if is_own_resume and on_first(lambda: _is_same(own, source)) else None
+    failure = ""
     try:
         while True:
             choice = next_choice()
+            if failure and not choice.path:  # the model holds a part of what failed to load
+                raise DamagedCheckpointError(f"there is nothing else to resume from: {failure}")
             try:
                 result = load(choice)
                 break
-            except DamagedCheckpointError as error:
-                if not choice.path or error.is_final:
-                    raise
-                if nearer and choice.local_step:
-                    nearer.reject(choice, str(error))
+            except (DamagedCheckpointError, LoadError) as error:
+                is_damage = isinstance(error, DamagedCheckpointError) and not error.is_final
+                if nearer and choice.local_step and (is_damage or error.is_on_every_rank):
+                    nearer.reject(choice, failure := str(error))
+                elif is_damage and choice.name:
+                    damaged[choice.name] = failure = str(error)
                 else:
-                    damaged[choice.name or ""] = str(error)
+                    raise
             gc.collect()  # the traceback's cycles hold the attempt's tensors, and two sets may not fit
     except DamagedCheckpointError as error:
         if not error.is_final:  # or a load inside this one, such as a teacher's, has said so

@@ -14,7 +14,7 @@ class NodeStore(PosixStore):
     """It is new for each save, and a manifest marks it as whole, so its own commit has no rules."""
 
     def __init__(
-        self, path: str, timeout: float, elsewhere: Mapping[str, PeerDirectory] | None = None
+        self, path: str, timeout: float | None, elsewhere: Mapping[str, PeerDirectory] | None = None
     ) -> None:
         super().__init__(path, timeout)
         self.data_files: list[str] = []  # of all ranks, once the first has staged its commit

@@ -158,7 +158,7 @@ class Checkpointer:
             else streaming_snapshot(resources, plan.layout, sources, resources.workers(target.storage))
         )
         job = WriteJob(resources, snapshot, store, target, names)
-        reporter.effective_settings = job.settings
+        job.timeout, reporter.effective_settings = store.timeout or job.timeout, job.settings
         return [job, *(WriteJob(resources, snapshot, copy, PEER_TARGET, names) for copy in copies)]
 
     def _forget(self, save: RunningSave) -> None:

@@ -71,7 +71,7 @@ class DcpContents:
         for key, value in self._planner.state_dict.items():
             if type(value) is torch.Tensor or type(value) is torch.nn.Parameter:
                 traits.append(_tensor_traits(value))
-            elif type(value) is DTensor:
+            elif type(value) is DTensor and not hasattr(value.to_local(), "__create_write_items__"):
                 traits.append(
                     (value.shape, value.placements, value.device_mesh, _tensor_traits(value.to_local()))
                 )

@@ -63,10 +63,10 @@ class FastReader(FileSystemReader):
         return super().read_metadata(*args, **kwargs)
 
     def prepare_local_plan(self, plan: LoadPlan) -> LoadPlan:
-        return dataclasses.replace(plan, storage_data=self._began and self._began.mark)
+        return dataclasses.replace(plan, storage_data=(str(self.path), self._began and self._began.mark))
 
     def prepare_global_plan(self, plans: list[LoadPlan]) -> list[LoadPlan]:
-        if len({plan.storage_data for plan in plans}) > 1:
+        if len(seen := {plan.storage_data for plan in plans}) > len(dict(seen)):  # one path with two saves
             raise LoadError(
                 f"the ranks see different checkpoints in {self.path}, as when it is being replaced"
             )

@@ -59,6 +59,7 @@ def _watch_imports() -> None:
     _route("megatron.bridge.training.checkpointing", "create_checkpoint_manager", "adapters.bridge_manager")
     after_import("megatron.training", lambda _: _ours("adapters.attach_flag")())
     after_import("nemo.utils.exp_manager", lambda _: _ours("adapters.watch_exp_manager")())
+    after_import("nemo.lightning.resume", lambda _: _ours("adapters.watch_auto_resume")())
     if os.environ.get("FAST_CKPT_FOLLOW", "").strip():
         _route("wandb.sdk.wandb_init", "init", "follow.init_and_follow")
 

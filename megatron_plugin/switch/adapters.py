@@ -25,6 +25,12 @@ def watch_exp_manager() -> None:
     nemo_hooks.watch_exp_manager()
 
 
+def watch_auto_resume() -> None:
+    from nemo_plugin import nemo_hooks
+
+    nemo_hooks.watch_auto_resume()
+
+
 def with_callback(original: Any, trainer: Any, *args: Any, **kwargs: Any) -> Any:
     """Stands in for Lightning's call of `setup`."""
     will_save = trainer.state.fn == "fit" and trainer.checkpoint_callbacks

@@ -53,9 +53,9 @@ def time_only(theirs: Future[Any], timed: TimedSave) -> Future[Any]:
 
 def wait_for_all() -> bool:
     """Whether one of our saves was still running. Its failure is its future's to tell."""
-    running = [future for future in _ours if not future.done()]
+    running = [future for future in list(_ours) if not future.done()]
     concurrent.futures.wait(running)
-    _ours.clear()
+    _ours.difference_update([future for future in list(_ours) if future.done()])
     return bool(running)
 
 

@@ -1,6 +1,5 @@
 """Stand-ins for `dcp.save`, `async_save` and `load`. Each gets torch's own as `original`."""
 
-import functools
 import pickle
 import time
 from collections.abc import Callable
@@ -24,7 +23,7 @@ from ..torch_private import stages_in_background
 from . import background, saves
 
 
-@functools.cache
+@saves.per_thread
 def checkpointer() -> Checkpointer:
     return Checkpointer(saves.clock().config, saves.clock())
 
@@ -92,8 +91,7 @@ def load(original: Any, *args: Any, **options: Any) -> Any:
 class _Call:
     def __init__(self, state: Any, options: dict[str, Any], storage: Any, path: str) -> None:
         self.state, self.options, self.storage, self.path = state, options, storage, path
-        is_alone = options.get("no_dist") or not options.get("use_collectives", True)
-        self.ranks = Ranks(options.get("process_group"), alone=bool(is_alone))
+        self.ranks = Ranks(options.get("process_group"), alone=bool(options.get("no_dist")))
 
     @classmethod
     def of(cls, args: tuple[Any, ...], given: dict[str, Any], storage_name: str) -> "_Call | None":

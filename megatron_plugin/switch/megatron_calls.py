@@ -1,6 +1,5 @@
 """Stand-ins for `dist_checkpointing.save` and `load`. Each gets Megatron's own as `original`."""
 
-import functools
 import inspect
 from typing import Any
 
@@ -17,7 +16,7 @@ from . import saves
 _TORCH_DIST = (None, ("torch_dist", 1))
 
 
-@functools.cache
+@saves.per_thread
 def _checkpointer() -> MegatronCheckpointer:
     return MegatronCheckpointer(saves.clock().config, saves.clock())
 

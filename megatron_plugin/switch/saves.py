@@ -5,8 +5,10 @@ import functools
 import itertools
 import os
 import re
+import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import TypeVar
 
 from .. import switch_state
 from ..config import FastCkptConfig, is_enabled_by_variable
@@ -16,6 +18,8 @@ from ..paths import Location, absolute
 from ..ranks import Ranks
 from ..timing.clock import Clock
 from ..timing.timed_save import TimedSave
+
+T = TypeVar("T")
 
 _STEP = re.compile(r"(?:tmp[_-])?(?:global[_-]?step|step|checkpoint|iter)[-_=]?([0-9]{1,18})")
 _unnamed_saves = itertools.count(1)
@@ -42,8 +46,16 @@ def step_and_run(path: Location) -> tuple[int | None, str]:
     parts = absolute(path).split("/")
     for depth in reversed(range(len(parts))):
         if match := _STEP.fullmatch(parts[depth]):
-            return int(match[1]), "/".join(parts[:depth]) or "/"
+            # Accelerate reads a number from every name in that directory.
+            is_accelerates = parts[depth - 1] == "checkpoints" and parts[depth].startswith("checkpoint_")
+            return int(match[1]), "/".join(parts[: depth - is_accelerates]) or "/"
     return None, os.path.dirname(absolute(path))
+
+
+def per_thread(make: Callable[[], T]) -> Callable[[], T]:
+    """Like `functools.cache`, for what two threads that save at once must not share."""
+    kept = threading.local()
+    return lambda: vars(kept).get("value") or vars(kept).setdefault("value", make())
 
 
 @contextlib.contextmanager

@@ -4,6 +4,7 @@ import contextlib
 import contextvars
 import dataclasses
 import functools
+import threading
 import time
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
@@ -32,7 +33,9 @@ def is_timing() -> bool:
     return timing_now() is not None
 
 
-class Clock:
+class Clock(threading.local):
+    """Each thread has its own state."""
+
     def __init__(self, config: FastCkptConfig, after_each: Callable[[], None] = lambda: None) -> None:
         self.config = config
         self.current: TimedSave | None = None

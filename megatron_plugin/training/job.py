@@ -7,7 +7,7 @@ from typing import Any
 from megatron.training import global_vars
 
 from ..config import FastCkptConfig
-from ..local.tier import LocalTier
+from ..local.tier import LocalTier, start_tier
 from ..runs.tracked_run import RunOptions, TrackedRun
 from ..strategies.megatron_checkpointer import MegatronCheckpointer
 from ..timing.reporter import reporter
@@ -36,10 +36,8 @@ class Job:
     @functools.cached_property
     def tier(self) -> LocalTier | None:
         """Collective at its first use."""
-        if not self.config.local_dir:
-            return None
         writes_shards = self.run.writes_shards and not self.option("freeze_all_layers")
-        return LocalTier(self.checkpointer, self.run.catalog, writes_shards=writes_shards)
+        return start_tier(self.checkpointer, self.run.catalog, writes_shards=writes_shards)
 
     @property
     def log_directory(self) -> str:

@@ -1,5 +1,7 @@
 """Two ranks, each a node with a directory of its own."""
 
+import contextlib
+import errno
 import json
 import os
 import shutil
@@ -156,12 +158,67 @@ def test_a_ram_disk_counts_against_the_memory_budget(root, one_rank):
         shutil.rmtree(ram)
 
 
-def test_another_runs_steps_are_never_loaded_and_go_once_that_run_is_deleted(root, one_rank):
+def test_another_runs_steps_are_never_loaded_and_go_once_that_run_is_deleted_or_further(root, one_rank):
     def start(run):
         trainer = Trainer(root / run, local_dir=root / "a", local_interval=1)
         return trainer, trainer.resume()
 
-    start("first")[0].save_locally(1, 7)
+    (first := start("old/first")[0]).save_locally(1, 7)
     assert start("second")[1] is None and local_steps(root / "a") == [1]
-    shutil.rmtree(root / "first")
+    first.save(2, 8)
+    assert start("second")[1] is None and local_steps(root / "a") == []
+    first.save_locally(3, 9)
+    shutil.rmtree(root / "old")
     assert start("second")[1] is None and len(os.listdir(root / "a")) == 1 and local_steps(root / "a") == []
+
+
+def restart_on_a_bad_disk(rank, root, call, code):
+    trainer = node(rank, root)
+    trainer.resume()
+    trainer.save(1, 1)
+    trainer.save_locally(2, 2)
+    trainer.tier._space.wait()
+    restarted = node(rank, root) if code != errno.EROFS else None
+    if call == "preadv":  # only once the check has passed
+        load = restarted.checkpointer.load
+        restarted.checkpointer.load = lambda *arguments: (armed.append(1), load(*arguments))[1]
+    armed = [] if call == "preadv" else [1]
+    with faults.failing(call, code, where=lambda path: armed and path.startswith(f"{root}/b")):
+        version = (restarted or node(rank, root)).resume()
+    reporter.flush()
+    return version
+
+
+@pytest.mark.parametrize(
+    ("call", "code", "step", "alert"),
+    [
+        ("pwrite", errno.ENOSPC, 2, None),
+        ("preadv", errno.EIO, 1, "Local checkpoints are missing"),
+        ("chmod", errno.EROFS, 1, "This job makes none"),
+    ],
+    ids=["full", "unreadable", "read-only"],
+)
+def test_one_bad_disk_stops_no_resume(root, call, code, step, alert):
+    assert on_ranks(restart_on_a_bad_disk, 2, root, call, code) == [step, step]
+    assert [alert in text for text in alerts(root)] == [True] * bool(alert)
+
+
+def with_a_hung_disk(rank, root):
+    trainer, never = node(rank, root, timeout=2), threading.Event()
+    trainer.resume()
+    trainer.save_locally(1, 1)
+    is_hung = {"where": lambda path: path.startswith(f"{root}/b")}
+    with contextlib.ExitStack() as hung:
+        for call in ("scandir", "mkdir"):
+            hung.enter_context(faults.intercept(call, lambda *_: never.wait(), **is_hung))
+        for step in (2, 3):
+            trainer.save_locally(step, step)
+        assert trainer.tier.save_at(4) is None
+        trainer.save(5, 5)
+    reporter.flush()
+
+
+def test_a_hung_disk_is_an_alert_and_is_then_tried_less_often(root, one_rank):
+    on_ranks(with_a_hung_disk, 2, root)
+    assert [text[:31] for text in alerts(root)] == [f"Local checkpoint failed: Step {n}" for n in (2, 3)]
+    assert Trainer(root / "run").resume() == 5

@@ -66,6 +66,7 @@ def train(
     wandb: bool = True,
     saves: bool = True,
     link: bool = False,
+    resumes: bool = True,
     killed_after: int | None = None,
     recipe: bool = False,
     own_io: bool = False,
@@ -89,6 +90,7 @@ def train(
     arguments["log"].ckpt.save_last = "link" if link else saves
     if not saves:  # stock's first save takes longer than the rest of a run
         arguments["log"].ckpt._every_n_epochs = 0
+    arguments["resume"].resume_if_exists, arguments["log"].use_datetime_version = resumes, False
     arguments["resume"].resume_from_path = resume_from_path
     watch_attempts(nl.MegatronStrategy, "load_checkpoint", seen.setdefault("alive", []).append)
     if own_io:

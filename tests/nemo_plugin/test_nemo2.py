@@ -160,6 +160,13 @@ def test_it_recovers_from_a_lost_node(
     )
 
 
+def test_a_fresh_start_takes_no_local_checkpoint(nemo: Runner, tmp_path: Path) -> None:
+    settings = {"local_dir": str(tmp_path / "local"), "local_interval": 1}
+    options = {"settings": settings, "steps": 2, "wandb": False, "saves": False, **SYNC}
+    assert nemo(tmp_path / "job", **options).succeeded().log("local_save")
+    assert nemo(tmp_path / "job", resumes=False, **options).succeeded().seen[0]["first_step"] == 0
+
+
 def test_the_switch_attaches_the_callback(nemo: Runner, tmp_path: Path) -> None:
     run = nemo(tmp_path, plugin=False, steps=2, variables={"FAST_CKPT": "1"}).succeeded()
     assert_logged(run, [2, 2])

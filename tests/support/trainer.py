@@ -4,7 +4,7 @@ import torch
 
 from megatron_plugin import FastCkptConfig
 from megatron_plugin.format.trackers import STATE_TRACKER, TEXT_TRACKER, Position
-from megatron_plugin.local.tier import LocalTier
+from megatron_plugin.local.tier import start_tier
 from megatron_plugin.ranks import Ranks
 from megatron_plugin.runs.namings import MegatronNaming
 from megatron_plugin.runs.resume import resume
@@ -26,7 +26,7 @@ class Trainer:
         self.directory, self.alerts = directory, []
         self.checkpointer = MegatronCheckpointer(self.config)
         self.run = TrackedRun(RunOptions(directory, MegatronNaming()), self.config)
-        self.tier = LocalTier(self.checkpointer, self.run.catalog) if self.config.local_dir else None
+        self.tier = start_tier(self.checkpointer, self.run.catalog, writes_shards=True)
 
     def save(self, step, version, *, asynchronous=False):
         path = str(self.directory / Position(step).name)

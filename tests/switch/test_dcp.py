@@ -4,6 +4,7 @@ import errno
 import json
 import pickle
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import pytest
@@ -12,7 +13,8 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.tensor import Replicate, Shard, distribute_tensor
+from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor._shards_wrapper import LocalShardsWrapper
 
 from megatron_plugin import FastCkptError, install
 from megatron_plugin.timing.reporter import reporter
@@ -109,6 +111,8 @@ def in_groups(rank, run):
         )
         assert loaded["rank2"].tolist() == [2, 2, 2]
     dcp.save(state, checkpoint_id=run / f"alone{rank}/a", no_dist=True)
+    dcp.load(state, checkpoint_id=run / f"alone{rank}/a")
+    dcp.save(state, checkpoint_id=run / "apart/step-1", use_collectives=False)
     dist.barrier()
     dist.destroy_process_group()
     dcp.async_save(state, checkpoint_id=run / f"alone{rank}/b").result()
@@ -118,6 +122,7 @@ def in_groups(rank, run):
 def test_the_callers_group_is_honoured_and_so_is_none(tmp_path):
     on_ranks(in_groups, 3, tmp_path)
     assert [(line["step"], line["ranks"]) for line in log(tmp_path / "pair")] == [(7, 2), (8, 2)]
+    assert [line["ranks"] for line in log(tmp_path / "apart")] == [3]
     for rank in range(3):
         assert [(line["step"], line["ranks"]) for line in log(tmp_path / f"alone{rank}")] == [(1, 1), (2, 1)]
         faults.assert_our_writer_ran(path := tmp_path / f"alone{rank}/b")
@@ -244,3 +249,36 @@ def load_damaged(rank, path):
 
 def test_a_load_finds_the_damage_that_stock_lets_through(tmp_path):
     on_ranks(load_damaged, 1, tmp_path)
+
+
+def from_threads(rank, run):
+    install()
+
+    def save(step):
+        dcp.save({"a": torch.full((99_999,), step)}, checkpoint_id=run / f"step-{step}", no_dist=True)
+
+    with ThreadPoolExecutor(3) as threads:
+        list(threads.map(save, range(18)))
+    reporter.flush()
+
+
+def test_threads_that_save_at_once_get_a_record_each(tmp_path):
+    on_ranks(from_threads, 1, tmp_path)
+    assert sorted(line["step"] for line in log(tmp_path)) == list(range(18))
+
+
+def with_moving_shards(rank, run):
+    install()
+    mesh = init_device_mesh("cpu", (1,))
+    for step, rows in enumerate([(0, 2), (2, 0)]):
+        local = LocalShardsWrapper(
+            [torch.full((2, 2), float(n)) for n in range(2)], [(row, 0) for row in rows]
+        )
+        state = {"a": DTensor.from_local(local, mesh, [Shard(0)], shape=torch.Size([4, 2]), stride=(2, 1))}
+        dcp.save(state, checkpoint_id=run / f"step-{step}")
+        dcp.load(loaded := {"a": torch.zeros(4, 2)}, checkpoint_id=run / f"step-{step}")
+        assert loaded["a"][rows[1], 0] == 1
+
+
+def test_shards_that_move_inside_a_dtensor_get_a_new_plan(tmp_path):
+    on_ranks(with_moving_shards, 1, tmp_path)

@@ -93,6 +93,7 @@ def test_a_driver_gets_its_workers_rows_into_its_wandb_run(tmp_path):
         ("/r/global_step_10/actor/dist_ckpt", (10, "/r")),
         ("/r/step-10/", (10, "/r")),
         ("/r/checkpoint-10/pytorch_model_fsdp_0", (10, "/r")),
+        ("/r/checkpoints/checkpoint_3/optimizer_0", (3, "/r")),
         ("/r/iter_0000010", (10, "/r")),
         ("/r/tmp_step_10/policy/weights", (10, "/r")),
         ("/step-5/r/step-0", (0, "/step-5/r")),
