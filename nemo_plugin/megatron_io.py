@@ -5,6 +5,7 @@ import functools
 import os
 from typing import Any
 
+from megatron_plugin.errors import FastCkptError
 from megatron_plugin.format.names import NEMO_WEIGHTS
 from megatron_plugin.local.save import LocalSave
 from megatron_plugin.local.tier import LocalTier, start_tier
@@ -74,7 +75,7 @@ class MegatronIO(Saver):
 
     def loader(self, original: Any, path: Any) -> Any:
         self._attach_io()
-        return original
+        return functools.partial(_load_keeping_our_errors, original)
 
     def knows(self, location: str) -> bool:
         return self._known and os.path.isdir(location)
@@ -133,3 +134,13 @@ class MegatronIO(Saver):
         loaded = self._checkpointer.load(sharded_state_dict, checkpoint_dir, sharded_strategy, **options)
         self.bytes_read += self._checkpointer.bytes_read
         return loaded
+
+
+def _load_keeping_our_errors(original: Any, *args: Any, **kwargs: Any) -> Any:
+    """NeMo turns a failed load into a bare `RuntimeError`, which would hide damage from the resume loop."""
+    try:
+        return original(*args, **kwargs)
+    except RuntimeError as error:
+        if type(error) is RuntimeError and isinstance(error.__context__, FastCkptError):
+            raise error.__context__ from None
+        raise
