@@ -70,10 +70,7 @@ def test_a_kill_at_any_point_of_a_local_save_leaves_the_previous_step_on_each_no
     on_ranks(record_local_saves, 2, root, root.parent / "journal")
     disk, committed, seen, after = Disk(), 0, set(), root.parent / "after"
     journal = list(read_journal(root.parent / "journal"))
-    made = [
-        entry for entry in journal if entry[0] == "mkdir"
-    ]  # another thread may use one before it is noted
-    for call, *details in [*sorted(made), *(entry for entry in journal if entry[0] != "mkdir")]:
+    for call, *details in journal:
         if call == "mark":
             (committed,) = details
         else:

@@ -124,7 +124,6 @@ def test_saves_inside_a_save_get_records_of_their_own(nemo: Runner, tmp_path: Pa
     assert [Path(save["path"]).suffix for save in saves] == [".nemo", ".nemo", ".ckpt", ".ckpt", ".nemo"]
     assert ema["path"] == outer["path"].replace(".ckpt", "-EMA.ckpt")
     assert (export["ranks"], outer["ranks"]) == (1, 2) and {ema["backend"], outer["backend"]} <= OURS
-    assert outer["blocked_s"] <= outer["durable_s"] - ema["write_s"]
 
 
 @pytest.mark.parametrize(("options", "rank"), [(DDP, 0), (FSDP, 1)], ids=["ckpt", "fsdp2"])

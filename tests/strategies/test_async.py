@@ -233,8 +233,9 @@ def memory_and_waiting(_, directory):
     prepared = strategy._checkpointer.resources.pool.first(len(strategy._checkpointer.resources.pool))
     with held_writes() as gate:
         first = async_save_and_time(whole(state), directory / "1", step=1, strategy=strategy)
-        threading.Timer(1.0, gate.set).start()
-        second = async_save_and_time(whole(model(2, rows=4800)), directory / "2", step=2, strategy=strategy)
+        later = whole(model(2, rows=4800))
+        threading.Timer(1.5, gate.set).start()
+        second = async_save_and_time(later, directory / "2", step=2, strategy=strategy)
     assert first.wait().durable_s >= 1.0 and second.wait().blocked_s >= second.wait().wait_s > 0.3
     assert_same_bits(load_like(state, directory / "1"), state)
     assert (

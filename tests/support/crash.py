@@ -1,8 +1,10 @@
 """Records file operations, and rebuilds what a kill or a power loss after any of them would leave."""
 
 import contextlib
+import fcntl
 import os
 import pickle
+import threading
 from dataclasses import dataclass, field
 
 from .faults import intercept, path_of
@@ -10,10 +12,21 @@ from .faults import intercept, path_of
 
 @contextlib.contextmanager
 def recording(root, journal):
-    """All ranks and threads append to one journal, each after its operation has succeeded."""
-    fd = os.open(journal, os.O_WRONLY | os.O_APPEND | os.O_CREAT)
+    """All ranks and threads append to one journal, in the order in which their operations succeeded."""
+    fd, threads = os.open(journal, os.O_WRONLY | os.O_APPEND | os.O_CREAT), threading.Lock()
+
+    @contextlib.contextmanager
+    def alone():
+        """Or another thread could use a new name before the journal has it."""
+        with threads:
+            fcntl.flock(fd, fcntl.LOCK_EX)
+            try:
+                yield
+            finally:
+                fcntl.flock(fd, fcntl.LOCK_UN)
 
     def note(call):
+        @alone()
         def run(real, target, *rest, dir_fd=None, **keywords):
             path = path_of(rest[0] if call == "symlink" else target)
             path = os.path.join(path_of(dir_fd), path) if dir_fd is not None else path

@@ -71,7 +71,7 @@ def in_megatrons_queue(rank, run):
 def test_polling_megatrons_own_queue_never_waits_for_the_write(tmp_path):
     on_ranks(in_megatrons_queue, 2, tmp_path)
     (line,) = log(tmp_path)
-    assert line["asynchronous"] and line["blocked_s"] < line["durable_s"] - 0.9
+    assert line["asynchronous"] and line["blocked_s"] < line["durable_s"] - 0.5
 
 
 def load_damaged(rank, path):

@@ -10,6 +10,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from torch.utils.tensorboard import SummaryWriter
 
 from megatron_plugin import FastCkptConfig, SaveRecord, add_sink
+from megatron_plugin.timing.clock import Clock
 from megatron_plugin.timing.reporter import reporter
 from megatron_plugin.timing.sinks import LOG_NAME, to_tensorboard
 from megatron_plugin.timing.timed_save import TimedSave
@@ -51,6 +52,13 @@ def test_an_async_save_is_blocked_only_inside_its_calls(tmp_path):
         time.sleep(0.05)
     record = timed.conclude()
     assert 0.04 <= record.blocked_s <= record.durable_s - 0.1
+
+
+def test_a_save_inside_another_stops_the_others_clock(tmp_path):
+    clock = Clock(FastCkptConfig())
+    with clock.timing(1, str(tmp_path / "outer")) as outer, clock.timing(1, str(tmp_path / "inner")) as inner:
+        time.sleep(0.1)
+    assert inner.record.blocked_s >= 0.1 and outer.record.blocked_s <= outer.record.durable_s - 0.1
 
 
 def test_a_failure_is_raised_and_logged_once(tmp_path, capsys):
