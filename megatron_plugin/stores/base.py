@@ -109,6 +109,10 @@ class Store(ABC):
             raise DamagedCheckpointError(f"{self.path_of(METADATA)} has {size} bytes, and exceeds {limit}")
         return self.read(METADATA, MAX_METADATA_BYTES)
 
+    def link(self, name: str, source: "Store", source_name: str) -> bool:
+        """Durably give a finished file of `source` a second name here. False if it has no such links."""
+        return False
+
     @abstractmethod
     def child(self, name: str) -> "Store": ...
 

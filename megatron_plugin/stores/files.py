@@ -154,6 +154,18 @@ def publish(temporary: str, path: str) -> None:
         remove(temporary)
 
 
+def link(source: str, path: str) -> bool:
+    """False if the filesystem has no hard links between the two. The directory is not synced."""
+    try:
+        os.link(source, path)
+    except OSError as error:
+        if error.errno not in UNSUPPORTED:
+            raise
+        return False
+    sync_file(path)  # its count of names
+    return True
+
+
 def replace_durably(path: str, content: bytes) -> None:
     """After a crash at any instant, `path` has its old content or the new."""
     temporary = temporary_name(path)

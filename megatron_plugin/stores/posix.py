@@ -76,6 +76,11 @@ class PosixStore(Store):
     def create(self, name: str, size: int, target: Target) -> files.NewFile:
         return files.NewFile(self.path_of(name), direct=target.backend == "direct", reserve=size)
 
+    def link(self, name: str, source: Store, source_name: str) -> bool:
+        return isinstance(source, PosixStore) and self._bounded(
+            name, lambda path: files.link(source.path_of(source_name), path)
+        )
+
     def commit(
         self, contents: Mapping[str, bytes | None], data_files: Collection[str], own_files: Collection[str]
     ) -> Commit:
