@@ -21,6 +21,9 @@ T = TypeVar("T")
 _AGREEMENT_WIDTH = 5
 _FAILURES_SHOWN = 4
 _ROLL_CALL_S = 3.0
+# A rank that is writing meets the others every 15 s, and may then wait a while before it answers.
+_LATEST_ARRIVAL_S = 20.0
+_GLOO_WAIT = timedelta(seconds=0.25)
 # A rank whose storage hangs gives up after the timeout, and must still find the others waiting.
 _GRACE_S = 5.0
 # Where no timeout applies, the ranks that are waited for are named before NCCL's watchdog ends the job.
@@ -153,19 +156,21 @@ class Ranks:
         self, collective: Any, *arguments: Any, doing: str, timeout: float | None, raises: type[FastCkptError]
     ) -> None:
         _collectives[self.name] += 1
-        key = f"fast_ckpt/roll_call/{self.name}/{_collectives[self.name]}"
+        key, started = f"fast_ckpt/roll_call/{self.name}/{_collectives[self.name]}", time.monotonic()
         try:
             work = collective(*arguments, group=self._group, async_op=True)
-            if _is_on_device(arguments[0]):
-                self._poll(work, key, doing, timeout)
-            work.wait() if timeout is None or _is_on_device(arguments[0]) else work.wait(_with_grace(timeout))
+            self._poll(work, key, doing, timeout, on_device=_is_on_device(arguments[0]))
+            work.wait()
         except RuntimeError as error:
             self._answer_roll_call(key)
             time.sleep(_ROLL_CALL_S)
+            # One rank is enough to break a collective, and the others may still be busy with their writes.
+            while len(self._missing(key) or ()) > 1 and time.monotonic() - started < _LATEST_ARRIVAL_S:
+                time.sleep(_ROLL_CALL_S)
             cause = f"{self._absent(key)} ({str(error).splitlines()[0]})"
             raise on_every_rank(raises(f"{doing} failed: {cause}")) from error
 
-    def _poll(self, work: Any, key: str, doing: str, timeout: float | None) -> None:
+    def _poll(self, work: Any, key: str, doing: str, timeout: float | None, *, on_device: bool) -> None:
         """NCCL's own wait aborts the communicator at a timeout, and without one does not wait at all."""
         started, has_answered, has_warned = time.monotonic(), False, False
         while not work.is_completed():
@@ -178,19 +183,28 @@ class Ranks:
             if timeout is None and waited > _PATIENCE_S and not has_warned and self.is_first:
                 has_warned = True
                 warn(f"{doing} is still waiting: {self._absent(key)}")
-            time.sleep(min(0.01, waited / 16))
+            if on_device:
+                time.sleep(min(0.01, waited / 16))
+            else:
+                with contextlib.suppress(RuntimeError):  # gloo's harms nothing, and a failure is raised again
+                    work.wait(_GLOO_WAIT)
 
     def _answer_roll_call(self, key: str) -> None:
         """A broken collective can't name the ranks that are gone, but the rendezvous store still works."""
         with contextlib.suppress(RuntimeError):
             rendezvous_store().append(key, f"{rank()},")
 
-    def _absent(self, key: str) -> str:
+    def _missing(self, key: str) -> list[str] | None:
+        """None if the store is gone too."""
         try:
             present = {int(name) for name in rendezvous_store().get(key).decode().split(",") if name}
         except RuntimeError:
+            return None
+        return [f"rank {n}" for n in dist.get_process_group_ranks(self._group) if n not in present]
+
+    def _absent(self, key: str) -> str:
+        if (missing := self._missing(key)) is None:
             return "no answer from the rendezvous store, which rank 0 or its launcher hosts"
-        missing = [f"rank {n}" for n in dist.get_process_group_ranks(self._group) if n not in present]
         return f"no answer from {some(missing)}" if missing else "a collective broke, but all ranks are alive"
 
     def _shared_failure(
@@ -223,10 +237,6 @@ def on_every_rank(error: FastCkptError) -> FastCkptError:
 
 def _is_on_device(tensor: torch.Tensor) -> bool:
     return not tensor.is_cpu
-
-
-def _with_grace(timeout: float) -> timedelta:
-    return timedelta(seconds=timeout + _GRACE_S)
 
 
 def _is_distributed() -> bool:

@@ -1,5 +1,6 @@
 """Waiting for a collective as on NCCL, where a wait with a timeout aborts training's own communicator."""
 
+import os
 import time
 from unittest import mock
 
@@ -51,3 +52,24 @@ def one_is_slow(rank):
 
 def test_a_step_without_a_timeout_names_the_rank_that_it_waits_for_and_goes_on():
     assert "hashing is still waiting: no answer from rank 1" in on_ranks(one_is_slow, 2)[0]
+
+
+def one_dies_and_one_is_late(rank, on_device):
+    if on_device:
+        as_on_nccl()
+    ranks._ROLL_CALL_S, ranks._LATEST_ARRIVAL_S = 0.3, 100
+    together = ranks.Ranks()
+    dist.barrier()
+    if rank == 1:
+        time.sleep(1)  # until the others have left the barrier
+        os._exit(1)
+    time.sleep(1.5 * rank)
+    with pytest.raises(SaveError) as caught:
+        together.agree(None, doing="writing", timeout=5)
+    return str(caught.value)
+
+
+@pytest.mark.parametrize("on_device", [False, True], ids=["gloo", "as on NCCL"])
+def test_when_a_death_breaks_a_collective_at_once_a_late_rank_is_not_blamed(on_device):
+    first, _, late = on_ranks(one_dies_and_one_is_late, 3, on_device, dying=[1])
+    assert "no answer from rank 1 (" in first and "no answer from rank 1 (" in late
