@@ -33,7 +33,14 @@ class Device:
             warn_once(f"cannot pin staging memory (CUDA error {code}); copies from the GPU will be slower")
             _clear_last_error()
             return None
-        return lambda: runtime.cudaHostUnregister(address)
+        index = torch.cuda.current_device()
+
+        def unpin() -> None:
+            # Whichever thread lets go of the memory last runs this, and must not make a context on GPU 0.
+            with torch.cuda.device(index):
+                runtime.cudaHostUnregister(address)
+
+        return unpin
 
     def copy(self, targets: list[torch.Tensor], sources: list[torch.Tensor]) -> Callable[[], None]:
         """Start the copies, and return what waits until they have landed."""
