@@ -30,6 +30,7 @@ from megatron_plugin.runs.tracked_run import Attempt, RunOptions, TrackedRun, wi
 from megatron_plugin.strategies.estimate import expected_bytes
 from megatron_plugin.strategies.megatron_checkpointer import MegatronCheckpointer
 from megatron_plugin.strategies.publishing import Publishing
+from megatron_plugin.strategies.reserving import reserve_for
 from megatron_plugin.threads import within
 from megatron_plugin.timing.reporter import reporter
 from megatron_plugin.timing.sinks import to_tensorboard
@@ -63,9 +64,10 @@ class FastCheckpointManager(checkpointing.DefaultCheckpointManager):
         intercept(checkpointing, "_load_base_checkpoint", self._find_base)
         self._local: LocalSave | None = None  # while the save that Bridge is making is a local one
         self._last_saved: int | None = None
-        if self._config.local_dir:
-            from megatron.bridge.training import setup, train
+        from megatron.bridge.training import pretrain, setup, train
 
+        intercept(pretrain, "train", self._train)
+        if self._config.local_dir:
             intercept(train, "checkpoint_and_decide_exit", self._after_step)
             intercept(setup, "_should_load_checkpoint", self._should_load)
 
@@ -123,6 +125,13 @@ class FastCheckpointManager(checkpointing.DefaultCheckpointManager):
     def _tier(self) -> LocalTier | None:
         """Collective at its first use."""
         return start_tier(self._checkpointer, self._run.catalog, writes_shards=self._run.writes_shards)
+
+    def _train(self, original: Any, *args: Any, **kwargs: Any) -> Any:
+        options, given = self.checkpoint_config, inspect.signature(original).bind(*args, **kwargs).arguments
+        if given["checkpoint_manager"] is self and options.save and self._run.writes_shards:
+            nbytes = expected_bytes(given["model"], options.save_optim)
+            reserve_for(self._checkpointer, given["model"], nbytes, asynchronous=options.async_save)
+        return original(*args, **kwargs)
 
     def _after_step(self, original: Any, *args: Any, **kwargs: Any) -> bool:
         exits, given = original(*args, **kwargs), inspect.signature(original).bind(*args, **kwargs).arguments

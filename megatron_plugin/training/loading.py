@@ -7,17 +7,19 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+import torch.distributed as dist
 from megatron.training import checkpointing
 
 from ..errors import LoadError
 from ..format.trackers import TEXT_TRACKER
-from ..ranks import Ranks
+from ..ranks import Ranks, attempt
 from ..rebind import rebound
-from ..runs.catalog import NON_PERSISTENT, Catalog, read_tracker
+from ..runs.catalog import NON_PERSISTENT, Catalog, read_tracker, series_of
 from ..runs.choice import Choice, Wish, choose
 from ..runs.resume import resume
 from ..runs.tracked_run import Attempt, position_in, wish_for
 from ..stores import store_at
+from ..strategies.load import load_common_state
 from .job import Job, run_options
 
 
@@ -146,7 +148,23 @@ class Loading:
             step = None if resumes or os.path.basename(store.path) == NON_PERSISTENT else step
             catalog, series = Catalog(store, run_options(None, job.option).naming), ""
         wish = wish_for(step or None, resumes=resumes, config=job.config)
+        if not dist.is_initialized() and (name := self._tracked_if_readable(catalog, wish)):
+            return position_in(series, Choice(name))
         return position_in(series, self._on_first(lambda: choose(catalog, wish, {}), directory))
+
+    def _tracked_if_readable(self, catalog: Catalog, wish: Wish) -> str | None:
+        """Without a process group every rank asks by itself, so it must not examine all ranks' files.
+
+        Only the arguments are read then. The load that follows makes the real choice.
+        """
+        tracked = [catalog.tracked(series) for series in catalog.series]
+        if not wish.name and any(found.unreadable for found in tracked):
+            return None
+        names = [wish.name] if wish.name else [found.newest for found in tracked if found.newest]
+        # Of one step, Megatron takes the non-persistent one.
+        name = max(names, key=lambda name: (position_in(series_of(name), Choice(name)), name), default=None)
+        error = name and attempt(lambda: load_common_state(catalog.path(name), self._job.config))[1]
+        return None if error else name
 
     def _on_first(self, action: Callable[[], Any], directory: Any) -> Any:
         return (self._ranks or Ranks()).on_first(action, doing=f"resuming from {directory}", raises=LoadError)

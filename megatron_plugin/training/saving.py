@@ -8,7 +8,6 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
 
-import torch
 from megatron.training import async_utils, training
 
 from ..format.trackers import Position
@@ -18,6 +17,7 @@ from ..rebind import Overlay, rebound
 from ..strategies import compat
 from ..strategies.estimate import expected_bytes
 from ..strategies.publishing import Publishing
+from ..strategies.reserving import reserve_for
 from ..timing.timed_save import TimedSave
 from . import internals
 from .job import Job
@@ -45,8 +45,8 @@ class Saving:
         nbytes = expected_bytes(given["model"], with_adam and given["optimizer"] is not None)
         if tier := self._job.tier:
             tier.expect(nbytes)
-        if option("async_save") and option("save") and run.writes_shards and self._job.config.keep_staging:
-            self._checkpointer.reserve(nbytes, pinned=torch.cuda.is_initialized())
+        if option("save") and run.writes_shards:
+            reserve_for(self._checkpointer, given["model"], nbytes, asynchronous=bool(option("async_save")))
         return original(*args, **kwargs)
 
     def after_step(self, original: Any, *args: Any, **kwargs: Any) -> Any:

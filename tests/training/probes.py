@@ -15,6 +15,8 @@ from functools import wraps
 from pathlib import Path
 from typing import Any
 
+from torch.distributed import is_initialized
+
 from tests.nemo_plugin.faults import die_together
 from tests.support.attempts import watch_attempts
 
@@ -36,6 +38,8 @@ def install(
     own_directories: bool = False,
     kill_at_step: int | None = None,
     full_at: tuple[int, str] | None = None,
+    trace_lookups: bool = False,
+    trace_pinning: bool = False,
 ) -> None:
     from megatron.training import checkpointing, one_logger_utils, training
 
@@ -70,6 +74,19 @@ def install(
     if full_at and full_at[0] == rank:
         is_full = re.compile(full_at[1]).search
         _before(os, "pwrite", lambda fd, *_: is_full(os.readlink(f"/proc/self/fd/{fd}")) and _no_space())
+    if trace_lookups:
+        for call in ("stat", "lstat", "listdir", "scandir"):
+            _before(
+                os,
+                call,
+                lambda path=".", *_, call=call: note(call, path=str(path), early=not is_initialized()),
+            )
+    if trace_pinning:
+        from megatron_plugin.engine.device import Device
+
+        Device.is_host = lambda *_: False
+        _before(Device, "pin", lambda *_: note("pin"))
+        _before(training, "train_step", lambda *_: note("step"))
     if own_directories:
         os.mkdir(own := notes.parent / f"disk{rank}")
         os.chdir(own)
