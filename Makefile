@@ -6,6 +6,7 @@ NOX := .nox/runner/bin/nox
 PINS := pyproject.toml constraints.txt
 
 .PHONY: demo demo-local test lint test-matrix test-versions test-install clean
+.PHONY: test-gpu
 .NOTPARALLEL:
 
 demo: .venv/.megatron
@@ -22,6 +23,10 @@ lint: .venv/.lint
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# In your own Megatron environment: it installs nothing.
+test-gpu:
+	$(PYTHON) -m tests.gpu $(ARGS)
 
 test-matrix: $(NOX)
 	$(NOX) --tags matrix

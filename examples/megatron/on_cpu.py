@@ -1,7 +1,7 @@
 """Runs a Megatron program on CPU ranks: `torchrun ... on_cpu.py SCRIPT ARGS` or `... -m MODULE ARGS`.
 
 Megatron assumes CUDA throughout; this points those calls at the CPU. `torch.cuda.is_available()` stays
-false, and the checkpoint code is left as it is. A machine with GPUs needs none of this.
+false, and the checkpoint code is left as it is.
 """
 
 import contextlib
@@ -69,7 +69,7 @@ def _shim_random() -> None:
     loader.__init__ = functools.partialmethod(loader.__init__, generator=torch.Generator())
 
 
-def _shim_distributed_optimizer() -> None:
+def shim_distributed_optimizer() -> None:
     """Lets it resume with torch's Adam, its fallback where Transformer Engine and Apex are missing."""
     from megatron.core.optimizer.distrib_optimizer import DistributedOptimizer
 
@@ -96,13 +96,20 @@ def _shim_distributed_optimizer() -> None:
     DistributedOptimizer.load_state_dict = load_with_separate_steps
 
 
+def skip_compiling() -> None:
+    from megatron.training import initialize, training
+
+    training.set_jit_fusion_options = training.warmup_training_kernels = _do_nothing
+    # The wheel has the compiled dataset helpers, but not their Makefile. A checkout may have to make them.
+    if importlib.util.find_spec("megatron.core.datasets.helpers_cpp"):
+        initialize._compile_dependencies = _do_nothing
+
+
 def _shim_training() -> None:
     from megatron.training import arguments, initialize, training
 
+    skip_compiling()
     training.initialize_megatron = functools.partial(initialize.initialize_megatron, allow_no_cuda=True)
-    training.set_jit_fusion_options = training.warmup_training_kernels = _do_nothing
-    # The wheel has the compiled dataset helpers, but not their Makefile.
-    initialize._compile_dependencies = _do_nothing
     arguments.get_device_arch_version = lambda: 9
 
 
@@ -112,7 +119,7 @@ def install() -> None:
     importlib.import_module("megatron.training" if has_training else "megatron.core")
     _shim_torch()
     _shim_random()
-    _shim_distributed_optimizer()
+    shim_distributed_optimizer()
     if has_training:
         _shim_training()
 

@@ -46,8 +46,8 @@ def torchrun(ranks: int) -> list[str]:
     return [sys.executable, "-m", "torch.distributed.run", *shlex.split(options), str(HERE / "on_cpu.py")]
 
 
-def pretrain_script() -> Path:
-    release = tuple(int(part) for part in version("megatron-core").split(".")[:2])
+def pretrain_script(megatron_version: str | None = None) -> Path:
+    release = tuple(int(part) for part in (megatron_version or version("megatron-core")).split(".")[:2])
     return HERE / ("pretrain_gpt.py" if release >= (0, 21) else "pretrain_gpt_legacy.py")
 
 
