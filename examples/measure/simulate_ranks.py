@@ -8,6 +8,7 @@ and we run for the first.
 """
 
 import argparse
+import dataclasses
 import multiprocessing
 import os
 import pickle
@@ -27,7 +28,8 @@ from torch.distributed.checkpoint.storage import WriteResult
 from megatron_plugin.format.metadata import METADATA, new_tag
 from megatron_plugin.format.unpickle import gc_paused
 from megatron_plugin.stores.posix import PosixStore
-from megatron_plugin.strategies import megatron_plan as plan
+from megatron_plugin.strategies.megatron_metadata import Share, describe_checkpoint, write_item
+from megatron_plugin.strategies.megatron_plan import share_of
 from megatron_plugin.strategies.shards import Shards
 from megatron_plugin.torch_private import storage_info
 
@@ -40,12 +42,17 @@ def join_a_group_of_one() -> None:
     torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
 
 
-def local_plan(rank: int, ranks: int, shards: int) -> dcp.SavePlan:
+def share(rank: int, ranks: int, shards: int) -> Share:
     data = torch.empty(512, 512, device="meta")
     held = [
         ShardedTensor.from_rank_offsets(f"layer{n}.weight", data, (0, rank, ranks)) for n in range(shards)
     ]
-    return plan._items(Shards(held))[2]
+    return share_of(Shards(held))[2]
+
+
+def local_plan(rank: int, ranks: int, shards: int) -> dcp.SavePlan:
+    mine, properties = share(rank, ranks, shards), dcp.metadata.TensorProperties
+    return dataclasses.replace(mine.empty_plan, items=[write_item(row, properties) for row in mine.rows])
 
 
 def memory_mib(field: str) -> float:
@@ -64,12 +71,12 @@ def measure(*saves: Callable[[], None]) -> list[Figures]:
 
 def ours(directory: str, ranks: int, shards: int) -> list[Figures]:
     places = [(0, n * LENGTH, LENGTH) for n in range(shards)]
-    sent = [pickle.dumps((local_plan(rank, ranks, shards), places)) for rank in range(ranks)]
+    sent = [pickle.dumps((share(rank, ranks, shards), places)) for rank in range(ranks)]
     kept = []
 
     def first() -> None:
         with gc_paused():
-            kept.append(plan.describe_checkpoint(list(map(pickle.loads, sent)))[1])
+            kept.append(describe_checkpoint(list(map(pickle.loads, sent)))[1])
         later()
 
     def later() -> None:

@@ -138,6 +138,7 @@ def _end_records(count: int, size: int, offset: int, *, wide: bool) -> bytes:
     return record + struct.pack("<4sIQI", b"PK\x06\x07", 0, offset + size, 1) + end
 
 
+@functools.lru_cache(maxsize=4096)
 def contiguous_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
     strides, step = [], 1
     for size in reversed(shape):

@@ -36,7 +36,7 @@ _PARTS = {
     b"atom": rb"(?:(?:h.|j....|K.|M..|%s\x94)(?:\x95.{8})?)" % _TEXT,
 }
 _USUAL = re.compile(
-    rb"""\x80[\x04\x05] (?: (?:
+    rb"""(?: (?:
         h. | K.  # BINGET, BININT1
         | [\x85-\x87t]\x94 (?: \x85\x94R | %(frame)s (?:\x85\x94 %(frame)s)? [Rb] )  # a tuple, used at once
         | j.... | M.. | J.... | \x95.{8} | %(long)s  # LONG_BINGET, BININT2, BININT, FRAME, LONG1
@@ -45,7 +45,7 @@ _USUAL = re.compile(
             (?: \( %(atom)s++ t | %(atom)s (?: \x85 | %(atom)s (?: \x86 | %(atom)s \x87 ) ) ) \x94
         )*+
         | %(text)s
-    ) [\x94()\x81}\]ubsaeNR\x88\x89\x93]*+ )*+ \."""
+    ) [\x94()\x81}\]ubsaeNR\x88\x89\x93]*+ ){0,10000}+"""  # in steps, as a match keeps the GIL
     % _PARTS,
     re.DOTALL | re.VERBOSE,
 )
@@ -56,7 +56,10 @@ def is_usual(content: bytes) -> bool:
 
     Neither damage nor a pickled nest of tuples passes, but a pickle that was written to pass can.
     """
-    return bool(_USUAL.match(content))
+    at = 2
+    while (step := _USUAL.match(content, at)) and step.end() > at:
+        at = step.end()
+    return content[:2] in (b"\x80\x04", b"\x80\x05") and content[at : at + 1] == b"."
 
 
 def check_bounds(content: bytes) -> None:

@@ -97,8 +97,8 @@ class Catalog:
     def fingerprint(self, name: str) -> str | None:
         return fingerprint(*self.place(name))
 
-    def examine(self, name: str, *, contents: bool = False) -> Checkup:
-        return examine(*self.place(name), contents=contents)
+    def examine(self, name: str, *, contents: bool = False, brief: bool = False) -> Checkup:
+        return examine(*self.place(name), contents=contents, brief=brief)
 
     def tracked(self, series: str = "") -> Tracked:
         store, tracked = self.series[series], Tracked()
@@ -212,7 +212,7 @@ class Catalog:
         """Damage changes a fingerprint too, and must not cost a checkpoint its place."""
         try:
             differs = node and self.fingerprint(name) not in (node.fingerprint, None)
-            return bool(differs) and not self.examine(name).problems
+            return bool(differs) and not self.examine(name, brief=True).problems
         except LoadError:  # whoever needs this checkpoint meets the error again
             return False
 

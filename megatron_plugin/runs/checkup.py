@@ -10,12 +10,14 @@ from typing import NamedTuple
 import yaml
 
 from ..errors import DamagedCheckpointError, LoadError
-from ..format.index import Extent, Index, parse_index
+from ..format.index import Extent, Index, parse_abridged, parse_index
 from ..format.metadata import METADATA
 from ..format.names import (
+    ARGUMENTS_PREFIX,
     COMMON_FILE,
     COMMON_KEY,
     FORMAT_FILE,
+    LIGHTNING_PREFIX,
     LIGHTNING_STATE,
     RUN_CONFIG,
     TRAIN_STATE,
@@ -78,12 +80,16 @@ def examine(
     *,
     contents: bool = False,
     untrusted: bool = False,
+    brief: bool = False,
     progress: Progress = lambda done, total: None,
 ) -> Checkup:
     """Check the structure and the small files of the checkpoint `name`, and with `contents` every CRC.
 
     Damage is returned. An I/O error says nothing about the checkpoint, and raises `LoadError`.
+    A `brief` check of the structure has the same verdict, at a cost per file rather than per shard. Its
+    index is abridged, so its problems name one item of each damaged file.
     """
+    assert not (brief and (contents or untrusted))
     checkup = Checkup(found := find(run, name))
     if found.kind is Kind.MISSING:
         checkup.problems.append(Problem(name, None, "it is missing"))
@@ -92,8 +98,8 @@ def examine(
             _examine_file(checkup, file, progress if contents else None)
     elif found.kind is Kind.SHARDS:
         try:
-            content = found.data.read_metadata()
-            checkup.index = parse_index(content, found.data.path_of(METADATA), untrusted=untrusted)
+            parse = parse_abridged if brief else functools.partial(parse_index, untrusted=untrusted)
+            checkup.index = parse(found.data.read_metadata(), found.data.path_of(METADATA))
         except DamagedCheckpointError as error:
             checkup.problems.append(Problem(METADATA, None, str(error)))
             return checkup
@@ -192,7 +198,7 @@ def _check(file: Input, item: _Item) -> Problem | bool:
 def _format_problems(found: Found, index: Index, *, is_nemos: bool) -> Iterator[Problem]:
     has_common = COMMON_KEY in index.objects or COMMON_FILE in found.names
     if not has_common and FORMAT_FILE not in found.names:  # plain DCP
-        is_lightnings = is_nemos and any(key.startswith("state_dict.") for key in index.tensors)
+        is_lightnings = is_nemos and any(key.startswith(LIGHTNING_PREFIX) for key in index.tensors)
         if is_lightnings and LIGHTNING_STATE not in found.names:
             yield Problem(LIGHTNING_STATE, None, "Lightning's state is missing")
         return
@@ -242,7 +248,7 @@ def _has_late_files(run: Store, name: str) -> bool:
 def _holds_arguments(found: Found, index: Index) -> bool:
     extent = index.objects.get(COMMON_KEY)
     if not extent and COMMON_FILE not in found.names:
-        return any(key.startswith("args") for key in index.objects)
+        return any(key.startswith(ARGUMENTS_PREFIX) for key in index.objects)
     with contextlib.closing(found.data.open(extent.file if extent else COMMON_FILE)) as file:
         content = file.read(extent.offset, extent.length) if extent else file.read(0, file.size)
     return b"Namespace" in bytes(content)

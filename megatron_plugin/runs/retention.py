@@ -136,7 +136,7 @@ class _Surplus:
 
     def _examine(self, name: str) -> Checkup | None:
         try:
-            return self._catalog.examine(name)
+            return self._catalog.examine(name, brief=True)
         except LoadError as error:
             warn_once(f"{self._catalog.path(name)} is neither counted nor deleted: {error}")
             return None

@@ -10,7 +10,8 @@ from torch.distributed.checkpoint.stateful import Stateful
 from torch.distributed.tensor import DTensor
 
 from ..format import tensors
-from .plan import Plan, Planning, describe_files, file_count
+from ..format.metadata import MetadataImage, new_tag
+from .plan import Plan, Planning, file_count, locate
 
 _tensor_traits = operator.attrgetter("__class__", "shape", "dtype", "layout")
 _PLANNER_OPTIONS = ("flatten_state_dict", "flatten_sharded_tensors", "dedup_save_to_lowest_rank")
@@ -49,7 +50,9 @@ class DcpContents:
             items = [share.items[index] for index in order]
             raw, pickled = items[: sum(is_raw)], items[sum(is_raw) :]
             pickles = list(map(self._serialize, pickled))
-            plan = Plan(self._signature, planning.context, raw, pickled, planning.lay_out(raw, pickles))
+            stored: list[Any] = [item.tensor_data for item in raw]
+            layout = planning.lay_out(((s.properties.dtype, tuple(s.chunk.sizes)) for s in stored), pickles)
+            plan = Plan(self._signature, planning.context, raw, pickled, layout)
             return plan, plan.sources(self._tensors(raw), pickles), order
 
         plan, sources, order = planning.together(plan_locally)
@@ -59,9 +62,10 @@ class DcpContents:
             for theirs, (order, places) in zip(shares, gathered, strict=True)
         ]
         plan.file_counts = [file_count(places) for _, places in placed]
+        tag = new_tag()
         # On every rank, as `dcp.save` returns it.
         plan.metadata = ranks.from_first(
-            planning.together(lambda: describe_files(metadata, placed) if metadata else None)
+            planning.together(lambda: MetadataImage(metadata, locate(placed, tag), tag) if metadata else None)
         )
         return plan, sources
 

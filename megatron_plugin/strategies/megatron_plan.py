@@ -1,19 +1,17 @@
 """Plans a save of Megatron's sharded state."""
 
+import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
-from torch.distributed.checkpoint import Metadata, SavePlan, WriteItem
-from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, MetadataIndex, TensorProperties
-from torch.distributed.checkpoint.planner import TensorWriteData, WriteItemType
 
 from ..errors import SaveError
 from ..format import tensors
-from ..format.metadata import MetadataImage
 from . import compat
 from .compat import mapping
-from .plan import Place, Plan, Planning, describe_files, file_count
+from .megatron_metadata import Row, Share, describe_checkpoint, row_of
+from .plan import Plan, Planning, file_count
 from .shards import Shards
 
 
@@ -45,81 +43,71 @@ def make_plan(
     """Collective. Returns the plan and this save's sources."""
     ranks, together = planning.ranks, planning.together
     signature = together(shards.signature)
-    planned = shards.copies()
+    is_changed = wrapper or any(shard.flattened_range is not None for shard in shards.tensors)
+    planned = shards.copies() if is_changed else shards
     listed = [shard for shard in planned.tensors if not _is_empty_range(shard)] + planned.objects
     if validate:
         together(lambda: validate(listed))
     if wrapper:
         together(lambda: compat.distribute(wrapper, listed))
 
-    def plan_locally() -> tuple[Plan, list[torch.Tensor] | None, SavePlan]:
-        raw, pickled, dcp_plan = _items(planned)
+    def plan_locally() -> tuple[Plan, list[torch.Tensor] | None, Share]:
+        raw, pickled, share = share_of(planned)
         pickles = [item.serialize(shards) for item in pickled]
-        plan = Plan(
-            signature, planning.context, raw, pickled, planning.lay_out(dcp_plan.items[: len(raw)], pickles)
-        )
-        return plan, sources_for(plan, shards, pickles), dcp_plan
+        layout = planning.lay_out(((row[1], row[4]) for row in share.rows[: len(raw)]), pickles)
+        plan = Plan(signature, planning.context, raw, pickled, layout)
+        return plan, sources_for(plan, shards, pickles), share
 
-    plan, sources, dcp_plan = together(plan_locally)
-    gathered = ranks.gather_to_first((dcp_plan, plan.places()))
-    metadata, plan.metadata = together(lambda: describe_checkpoint(gathered) if gathered else (None, None))
+    plan, sources, share = together(plan_locally)
+    gathered = ranks.gather_to_first((share, plan.places()))
+    keys, plan.metadata = together(lambda: describe_checkpoint(gathered) if gathered else (set(), None))
     plan.file_counts = [file_count(places) for _, places in gathered]
-    saved_keys = ranks.from_first(set(metadata.state_dict_metadata) if metadata else set())
+    saved_keys = ranks.from_first(keys)
     together(lambda: _check_nothing_dropped(listed, saved_keys))
     return plan, sources
-
-
-def describe_checkpoint(gathered: list[tuple[SavePlan, list[Place]]]) -> tuple[Metadata, MetadataImage]:
-    """Rank 0's part of planning."""
-    metadata = compat.global_metadata([plan for plan, _ in gathered])
-    return metadata, describe_files(metadata, [(plan.items, places) for plan, places in gathered])
 
 
 def _is_empty_range(shard: Any) -> bool:
     return shard.flattened_range is not None and shard.flattened_range.start == shard.flattened_range.stop
 
 
-def _items(shards: Shards) -> tuple[list[int], list[Pickled], SavePlan]:
-    """This rank's items, raw ones first."""
-    items: dict[int, WriteItem] = {}
+def share_of(shards: Shards) -> tuple[list[int], list[Pickled], Share]:
+    """This rank's raw tensors, its pickled items, and the description of both in that order."""
+    rows: dict[int, Row] = {}
     flattened: dict[str, list[int]] = {}
-    properties: dict[torch.dtype, TensorProperties] = {}  # shared, which keeps `.metadata` small
-    originals = [shard.data for shard in shards.tensors]
+    opaque, is_opaque = list[int](), dict[object, bool]()
+    boxes: dict[object, Any] = {}  # one object for equal shapes, which keeps the pickle small
     for index, shard in enumerate(shards.tensors):
         if not mapping.is_main_replica(shard.replica_id) or _is_empty_range(shard):
             continue
+        data = shard.data
+        if (kind := (type(data), data.dtype, data.layout, data.is_nested)) not in is_opaque:
+            is_opaque[kind] = tensors.kind_of(data) is tensors.Kind.OPAQUE
+        if is_opaque[kind]:
+            opaque.append(index)
         if shard.flattened_range is not None:
             flattened.setdefault(shard.key, []).append(index)
             continue
-        if shard.data.shape != tuple(shard.local_shape):
-            raise SaveError(f"{shard.key} has shape {tuple(shard.data.shape)}, not {shard.local_shape}")
-        dtype = shard.data.dtype
-        chunk = ChunkStorageMetadata(torch.Size(shard.global_offset), torch.Size(stored_shape(shard)))
-        kind = properties.get(dtype) or properties.setdefault(dtype, TensorProperties(dtype=dtype))
-        stored = TensorWriteData(chunk, kind, torch.Size(shard.global_shape))
-        items[index] = WriteItem(
-            MetadataIndex(shard.key, chunk.offsets), WriteItemType.SHARD, tensor_data=stored
-        )
+        if data.shape != tuple(shard.local_shape):
+            raise SaveError(f"{shard.key} has shape {tuple(data.shape)}, not {shard.local_shape}")
+        box = (tuple(shard.global_shape), tuple(shard.global_offset), stored_shape(shard))
+        if not (known := boxes.get(box)):
+            known = boxes[box] = [tuple(map(operator.index, point)) for point in box]  # they may be numpy's
+        rows[index] = (shard.key, kind[1], *known)
     base = compat.plan_flattened(
         {key: [shards.tensors[i] for i in group] for key, group in flattened.items()}
     )
-    items.update(zip((index for group in flattened.values() for index in group), base.items, strict=True))
+    in_ranges = (index for group in flattened.values() for index in group)
+    rows.update(zip(in_ranges, map(row_of, base.items), strict=True))
 
-    opaque = {index for index in items if tensors.kind_of(originals[index]) is tensors.Kind.OPAQUE}
-    raw = [index for index in items if index not in opaque]
-    pickled = [Pickled([index], _item_shape(items[index])) for index in sorted(opaque)]
-    ordered = [items[index] for index in (*raw, *sorted(opaque))]
+    last = [rows.pop(index) for index in opaque]
+    pickled = [Pickled([index], row[4]) for index, row in zip(opaque, last, strict=True)]
     objects: dict[str, list[int]] = {}
     for index, shard in enumerate(shards.objects):
         if mapping.is_main_replica(shard.replica_id):
             objects.setdefault(shard.unique_key, []).append(index)
     pickled += map(Pickled, objects.values())
-    ordered += [WriteItem(MetadataIndex(key), WriteItemType.BYTE_IO) for key in objects]
-    return raw, pickled, compat.with_items(base, ordered)
-
-
-def _item_shape(item: Any) -> tuple[int, ...]:
-    return tuple(item.tensor_data.chunk.sizes)
+    return list(rows), pickled, Share([*rows.values(), *last], list(objects), compat.with_items(base, []))
 
 
 def stored_shape(shard: Any) -> tuple[int, ...]:

@@ -1,17 +1,18 @@
 """What this rank writes and where. Made together by all ranks, and kept while no structure changes."""
 
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 import torch
-from torch.distributed.checkpoint import Metadata, WriteItem
+from torch.distributed.checkpoint import WriteItem
 from torch.distributed.checkpoint.metadata import MetadataIndex
 
 from ..engine.resources import IoResources
 from ..format import container, tensors
 from ..format.layout import Layout
-from ..format.metadata import MetadataImage, data_file_name, new_tag
+from ..format.metadata import MetadataImage, data_file_name
 from ..ranks import Ranks
 from ..stores.base import Target
 from ..torch_private import storage_info
@@ -68,9 +69,9 @@ class Planning(NamedTuple):
     def together(self, action: Callable[[], T]) -> T:
         return self.ranks.on_each(action, doing=self.doing)
 
-    def lay_out(self, raw_items: Sequence[Any], pickles: list[bytes]) -> Layout:
-        stored = [item.tensor_data for item in raw_items]
-        frames = [container.tensor_frame(data.properties.dtype, tuple(data.chunk.sizes)) for data in stored]
+    def lay_out(self, raw: Iterable[tuple[torch.dtype, tuple[int, ...]]], pickles: list[bytes]) -> Layout:
+        """`raw` has each tensor's dtype and shape."""
+        frames = list(itertools.starmap(container.tensor_frame, raw))
         frames += [container.bare_frame(container.slot_for(len(content))) for content in pickles]
         return self.resources.lay_out(frames, self.context.target)
 
@@ -92,9 +93,8 @@ class Contents(Protocol):
         """Collective. Returns this save's sources too."""
 
 
-def describe_files(metadata: Metadata, ranks: list[tuple[list[WriteItem], list[Place]]]) -> MetadataImage:
-    """The first rank's part of planning, from each rank's items and their places."""
-    tag = new_tag()
+def locate(ranks: list[tuple[list[WriteItem], list[Place]]], tag: int) -> list[tuple[MetadataIndex, object]]:
+    """The `storage_data` for each rank's items and their places."""
     empty, locations = list[tuple[MetadataIndex, object]](), list[tuple[MetadataIndex, object]]()
     for rank, (items, places) in enumerate(ranks):
         names = {file: data_file_name(rank, file, tag) for file in {file for file, _, _ in places}}
@@ -102,7 +102,7 @@ def describe_files(metadata: Metadata, ranks: list[tuple[list[WriteItem], list[P
             # An empty shard may have a real one's offsets, and so its index. The last entry wins.
             is_empty = item.tensor_data and not all(item.tensor_data.chunk.sizes)
             (empty if is_empty else locations).append((item.index, storage_info(names[file], offset, length)))
-    return MetadataImage(metadata, empty + locations, tag)
+    return empty + locations
 
 
 def file_count(places: list[Place]) -> int:

@@ -28,6 +28,8 @@ class Shards:
                 raise SaveError(f"the ShardedTensor {shard.key} has no data")
         return [
             tuple([list(trait) if type(trait) is list else trait for trait in traits])
+            if list in map(type, traits)
+            else traits
             for traits in (*map(_tensor_traits, self.tensors), *map(_object_traits, self.objects))
         ]
 

@@ -2,16 +2,21 @@
 
 import dataclasses
 import itertools
+import pickle
 
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from megatron.core.dist_checkpointing import ShardedObject, ShardedTensor
+from torch.distributed.checkpoint.metadata import TensorProperties
 
 from megatron_plugin import FastLoadStrategy, save_and_time
 from megatron_plugin.strategies import compat
 from megatron_plugin.strategies.load import load_checked
+from megatron_plugin.strategies.megatron_metadata import describe_checkpoint, write_item
+from megatron_plugin.strategies.megatron_plan import share_of
+from megatron_plugin.strategies.shards import Shards
 from megatron_plugin.strategies.validation import plainly_covered, rows_of
 from tests.support.sharded import model, whole
 
@@ -53,6 +58,45 @@ def test_it_gives_megatrons_verdict(shards):
     except (compat.CheckpointingException, AssertionError, AttributeError):
         accepted = False
     assert plainly_covered(rows_of(shards)) == accepted
+
+
+@st.composite
+def rows_of_ranks(draw):
+    """An uneven grid, of which a few shards may be dropped, repeated, moved or resized."""
+    cuts = [sorted({0, 6, *draw(st.sets(st.integers(1, 5), max_size=2))}) for _ in range(2)]
+    cells = itertools.product(*map(itertools.pairwise, cuts))
+    boxes = [((r, c), (r_end - r, c_end - c)) for (r, r_end), (c, c_end) in cells]
+    point = st.tuples(st.integers(0, 6), st.integers(0, 6))
+    for _ in range(draw(st.integers(0, 2))):
+        corner, sizes = box = boxes.pop(draw(st.integers(0, len(boxes) - 1)))
+        changed = [[box, box], [(draw(point), sizes)], [(corner, draw(point))], [box, (corner, (0, 0))]]
+        boxes += draw(st.sampled_from(changed + [[]] * bool(boxes)))
+    rows, ranks = [("t", torch.half, (6, 6), *box) for box in boxes], draw(st.integers(1, 2))
+    return [rows[rank::ranks] for rank in range(ranks)]
+
+
+@settings(derandomize=True, database=None, deadline=None, max_examples=300)
+@given(rows_of_ranks())
+def test_the_short_cut_through_planning_gives_megatrons_metadata(ranks):
+    nothing = share_of(Shards())[2]
+    items = [[write_item(row, TensorProperties) for row in rows] for rows in ranks]
+    gathered = [(nothing._replace(rows=rows), [(0, n, 1) for n in range(len(rows))]) for rows in ranks]
+    try:
+        expected = compat.global_metadata([compat.with_items(nothing.empty_plan, some) for some in items])
+    except ValueError:
+        with pytest.raises(ValueError, match="Failed to validate"):
+            describe_checkpoint(gathered)
+        return
+    ours = pickle.loads(describe_checkpoint(gathered)[1].content(0))
+    assert ours.state_dict_metadata == expected.state_dict_metadata
+    assert set(ours.storage_data) == {item.index for some in items for item in some}
+
+
+def test_a_first_save_gives_megatrons_planner_no_plain_tensor(tmp_path, monkeypatch):
+    planned, plan = [], compat.global_metadata
+    monkeypatch.setattr(compat, "global_metadata", lambda plans: planned.extend(plans) or plan(plans))
+    save_and_time({"grid": grid(3, 2, 0), **whole(model(1))}, tmp_path, step=1)
+    assert planned and not any(item.tensor_data for plan in planned for item in plan.items)
 
 
 def test_a_load_is_validated_unless_that_is_turned_off(tmp_path):
