@@ -1,28 +1,49 @@
 """`ModelParallelStrategy` (FSDP2): a DCP directory with a `meta.pt`, or on request one file."""
 
 import contextlib
+import functools
 import os
-import time
 from collections.abc import Iterator
 from typing import Any
 
 import torch.distributed.checkpoint as dcp
 from lightning.pytorch.strategies import ModelParallelStrategy
 
-from megatron_plugin.errors import FastCkptError, LoadError, SaveError
+from megatron_plugin.engine.resources import shared_resources
+from megatron_plugin.errors import FastCkptError, LoadError
 from megatron_plugin.format import tensors
 from megatron_plugin.format.names import LIGHTNING_STATE
 from megatron_plugin.ranks import Ranks
+from megatron_plugin.strategies.checkpointer import Checkpointer
+from megatron_plugin.strategies.dcp_contents import DcpContents
 from megatron_plugin.strategies.dcp_reader import FastReader
-from megatron_plugin.strategies.dcp_writer import FastWriter
+from megatron_plugin.strategies.repeats import Repeats
+from megatron_plugin.strategies.serving import served_store
+from megatron_plugin.timing.clock import Clock
 
 from . import lightning_hooks
 from .intercept import inherits
 from .single_file import SingleFile, has_stock_io
 
 
+class _WithLightningState(DcpContents):
+    """Committed with the shards: an overwritten checkpoint must not pair new weights with an old step."""
+
+    def __init__(self, shards: dict[str, Any], rest: dict[str, Any], *, is_first: bool) -> None:
+        super().__init__(shards, None, is_first=is_first)
+        self._rest = tensors.serialize(rest) if is_first else None
+
+    def companions(self) -> dict[str, bytes | None]:
+        return {LIGHTNING_STATE: self._rest}
+
+
 class Fsdp(SingleFile):
     sharded = True
+
+    def __init__(self, trainer: Any, clock: Clock) -> None:
+        super().__init__(trainer, clock)
+        self._checkpointer = Checkpointer(self.config, clock, shared_resources(self.config))
+        self._repeats = Repeats(self._checkpointer.resources)
 
     @staticmethod
     def fits(strategy: Any) -> bool:
@@ -37,6 +58,9 @@ class Fsdp(SingleFile):
         else:
             super().attach()
 
+    def after_step(self) -> None:
+        self._repeats.forget()
+
     def loader(self, original: Any, path: Any) -> Any:
         if not self.writes(path):
             return original
@@ -46,26 +70,20 @@ class Fsdp(SingleFile):
         return os.path.exists(location)
 
     def _write_shards(self, shards: dict[str, Any], rest: dict[str, Any], path: Any) -> None:
-        directory, started = os.fspath(path), time.monotonic()
-        doing, writer = f"saving {directory}", FastWriter(directory, self.config)
-        # Committed with the shards: an overwritten checkpoint must not pair new weights with an old step.
-        ranks = Ranks()
-        content = ranks.on_each(lambda: tensors.serialize(rest) if ranks.is_first else b"", doing=doing)
-        writer.companions[LIGHTNING_STATE] = content
-        with _as_our_error(doing, SaveError):
-            dcp.save(shards, storage_writer=writer)
-        if writer.job:
-            self.clock.note_sync_job(writer.job, started)
+        store, ranks = served_store(path, self.config), Ranks()
+        assert store
+        take = functools.partial(_WithLightningState, shards, rest, is_first=ranks.is_first)
+        self._checkpointer.start(take, store, ranks, asynchronous=False, repeats=self._repeats)()
 
     def _read_shards(self, state: dict[str, Any], path: Any) -> None:
         reader = FastReader(path, self.config)
-        with _as_our_error(f"loading {path}", LoadError):
+        with _as_load_error(f"loading {path}"):
             dcp.load(state, storage_reader=reader)
         self.bytes_read += reader.nbytes
 
 
 @contextlib.contextmanager
-def _as_our_error(doing: str, kind: type[FastCkptError]) -> Iterator[None]:
+def _as_load_error(doing: str) -> Iterator[None]:
     """DCP gives every rank all the failures, in an error that is no `Exception`."""
     try:
         yield
@@ -73,4 +91,4 @@ def _as_our_error(doing: str, kind: type[FastCkptError]) -> Iterator[None]:
         rank, (cause, _) = min(failure.failures.items())
         if isinstance(cause, FastCkptError):
             raise type(cause)(f"{doing} failed on rank {rank}: {cause}") from failure
-        raise kind(f"{doing} failed on rank {rank}: {cause!r}") from failure
+        raise LoadError(f"{doing} failed on rank {rank}: {cause!r}") from failure

@@ -15,6 +15,7 @@ from megatron_plugin.stores import store_at
 from megatron_plugin.strategies import compat
 from megatron_plugin.strategies.estimate import expected_bytes
 from megatron_plugin.strategies.megatron_checkpointer import MegatronCheckpointer
+from megatron_plugin.strategies.repeats import Repeats
 from megatron_plugin.timing.clock import Clock
 
 from . import nemo_hooks
@@ -27,6 +28,7 @@ class MegatronIO(Saver):
     def __init__(self, trainer: Any, clock: Clock) -> None:
         super().__init__(trainer, clock)
         self._checkpointer = MegatronCheckpointer(self.config, clock)
+        self._repeats = self._checkpointer.repeats = Repeats(self._checkpointer.resources)
         self._known = False
         self._local: LocalSave | None = None  # while the save that NeMo is making is a local one
 
@@ -45,6 +47,7 @@ class MegatronIO(Saver):
         return tier
 
     def after_step(self) -> None:
+        self._repeats.forget()
         tier = self.local_tier()
         self._local = local = tier.save_at(self.trainer.global_step) if tier else None
         if not local:
@@ -65,6 +68,7 @@ class MegatronIO(Saver):
             self._local = None
 
     def finish(self) -> None:
+        self._repeats.forget()
         self._checkpointer.poll(blocking=True)
 
     def location(self, path: Any) -> str:

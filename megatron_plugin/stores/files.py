@@ -162,7 +162,8 @@ def link(source: str, path: str) -> bool:
         if error.errno not in UNSUPPORTED:
             raise
         return False
-    sync_file(path)  # its count of names
+    if os.path.getsize(path):  # an empty one only tests for links, and must not wait for a busy disk
+        sync_file(path)  # its count of names
     return True
 
 

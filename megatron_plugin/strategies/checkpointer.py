@@ -12,7 +12,7 @@ from ..config import FastCkptConfig
 from ..engine.resources import IoResources
 from ..engine.snapshot import FullSnapshot, streaming_snapshot
 from ..engine.write_job import WriteJob
-from ..format.metadata import data_file_name, new_tag
+from ..format.metadata import new_tag
 from ..format.unpickle import gc_paused
 from ..ranks import Ranks, attempt
 from ..stores import Store
@@ -22,6 +22,7 @@ from ..timing.clock import Clock, timing_now
 from ..timing.reporter import reporter
 from ..timing.stopwatch import Phases
 from .plan import Contents, Plan, PlanContext, Planning
+from .repeats import Outgoing, Repeats
 from .running import RunningSave
 
 # A trainer may save a few states in turn, such as an actor and a critic.
@@ -79,8 +80,12 @@ class Checkpointer:
         asynchronous: bool,
         *,
         copies: Sequence[Destination] = (),
+        repeats: Repeats | None = None,
     ) -> RunningSave:
-        """Returns once the caller's tensors are no longer needed. `copies` get this rank's files too."""
+        """Returns once the caller's tensors are no longer needed. `copies` get this rank's files too.
+
+        Instead of `copies`, it may have `repeats`: saves whose data files it shares if they are the same.
+        """
         started, timed, doing = time.monotonic(), timing_now(), f"saving {store.path}"
         prepared, error = attempt(functools.partial(self._prepare, take, store, ranks))
         failed = max((n for n, save in enumerate(self.in_flight, 1) if save.local_error), default=0)
@@ -107,15 +112,19 @@ class Checkpointer:
         phases.backend, phases.wait_s = prepared.context.target.backend, phases.wait_s + waited_s
         phases.plan_s = time.monotonic() - started - waited_s
 
-        save = RunningSave(store, plan, tag, ranks, self.config.timeout, timed, self._forget)
+        outgoing = Outgoing(plan.layout, sources, store, plan.context.target, ranks.rank, tag, asynchronous)
+        # Under another tag, so that removing links that were given up can never hit a written file.
+        linked, comparing_since = outgoing._replace(tag=tag ^ 1), time.monotonic()
+        links = repeats.link(linked, ranks) if repeats else None
+        outgoing = linked if links else outgoing
+
+        save = RunningSave(store, plan, outgoing.tag, ranks, self.config.timeout, timed, self._forget)
+        save.compared_s = time.monotonic() - comparing_since if repeats else 0.0
         self.in_flight.append(save)
-        names = [data_file_name(ranks.rank, file, tag) for file in range(len(plan.layout.file_sizes))]
-        save.start(
-            *attempt(functools.partial(self._write_jobs, plan, sources, store, copies, names, asynchronous))
-        )
+        save.start(*attempt(lambda: [links] if links else self._write_jobs(outgoing, copies, repeats)))
         if asynchronous:
             save.wait_until_tensors_are_free()
-        save.stage(prepared.contents.companions(), names)
+        save.stage(prepared.contents.companions(), outgoing.names)
         if not asynchronous:
             save.poll(blocking=True)
         elif not self.config.keep_staging:
@@ -143,23 +152,18 @@ class Checkpointer:
         return time.monotonic() - started if saves else 0.0
 
     def _write_jobs(
-        self,
-        plan: Plan,
-        sources: list[torch.Tensor],
-        store: Store,
-        copies: Sequence[Destination],
-        names: list[str],
-        asynchronous: bool,
+        self, save: Outgoing, copies: Sequence[Destination], repeats: Repeats | None
     ) -> list[WriteJob]:
-        resources, target = self.resources, plan.context.target
+        resources, store, target, names = self.resources, save.store, save.target, save.names
         snapshot = (
-            FullSnapshot(resources, plan.layout, sources)
-            if asynchronous
-            else streaming_snapshot(resources, plan.layout, sources, resources.workers(target.storage))
+            FullSnapshot(resources, save.layout, save.sources)
+            if save.asynchronous
+            else streaming_snapshot(resources, save.layout, save.sources, resources.workers(target.storage))
         )
         job = WriteJob(resources, snapshot, store, target, names)
         job.timeout, reporter.effective_settings = store.timeout or job.timeout, job.settings
-        return [job, *(WriteJob(resources, snapshot, copy, PEER_TARGET, names) for copy in copies)]
+        jobs = [job, *(WriteJob(resources, snapshot, copy, PEER_TARGET, names) for copy in copies)]
+        return jobs + (repeats.remember(save, job) if repeats else [])
 
     def _forget(self, save: RunningSave) -> None:
         self.in_flight.remove(save)

@@ -15,6 +15,7 @@ from .checkpointer import Checkpointer
 from .load import FastLoadStrategy, load_checked, load_common_state
 from .megatron_contents import of_split_state, of_whole_state
 from .queue import SaveQueue, StartedRequest
+from .repeats import Repeats
 from .serving import served_store
 
 
@@ -24,6 +25,7 @@ class MegatronCheckpointer(Checkpointer):
     def __init__(self, config: FastCkptConfig, clock: Clock | None = None) -> None:
         super().__init__(config, clock)
         self.queue = SaveQueue()
+        self.repeats: Repeats | None = None  # for a framework that saves one step several times
         self.bytes_read = 0
         self.last_loaded: str | None = None
 
@@ -37,7 +39,7 @@ class MegatronCheckpointer(Checkpointer):
             return compat.stock_save(state, directory, strategy, **options)
         ranks, asynchronous = Ranks(options.get("process_group")), bool(options.get("async_sharded_save"))
         take = functools.partial(of_whole_state, state, strategy, options, ranks)
-        save = self.start(take, store, ranks, asynchronous)
+        save = self.start(take, store, ranks, asynchronous, repeats=self.repeats)
         if options.get("verify_integrity"):
             save.after_commit = functools.partial(compat.write_integrity_manifest, store.path)
         return StartedRequest.of(save) if asynchronous else save()

@@ -5,9 +5,10 @@ import concurrent.futures
 import contextlib
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
+from ..engine.link_job import LinkJob
 from ..engine.write_job import WriteJob
 from ..errors import SaveError, describe, printable
 from ..format.metadata import METADATA
@@ -40,12 +41,13 @@ class RunningSave:
         self._plan, self._phases = plan, timed.watch.phases if timed else Phases()
         self._blocking = timed.blocking if timed else contextlib.nullcontext
         self.after_commit: Callable[[], object] | None = None  # on the first rank, and may take long
+        self.compared_s = 0.0  # with earlier saves, whose files it might share
         self._ranks, self._on_end = ranks, on_end
         self._turn_s, self._pid = min(_LONGEST_TURN_S, timeout / 8), os.getpid()
         self._doing = f"saving {store.path}"
         self._failure: BaseException | None = None  # which every rank has
         self._own_error: BaseException | None = None
-        self._jobs: list[WriteJob] = []  # the store's, and then one for each copy
+        self._jobs: Sequence[WriteJob | LinkJob] = []  # the store's, and then one for each copy
         self._commit: Commit | None = None
         self._task: concurrent.futures.Future[Any] | None = None  # the first rank's step on storage
         self._task_since = 0.0
@@ -57,7 +59,7 @@ class RunningSave:
         task_error = self._task.exception() if self._task and self._task.done() else None
         return self._own_error or next((job.error for job in self._jobs if job.error), None) or task_error
 
-    def start(self, jobs: list[WriteJob] | None, error: BaseException | None) -> None:
+    def start(self, jobs: Sequence[WriteJob | LinkJob] | None, error: BaseException | None) -> None:
         """With this rank's jobs, or with what kept them from being made."""
         self._jobs, self._own_error = jobs or [], error
 
@@ -123,7 +125,11 @@ class RunningSave:
         self._end()
         if self.after_commit:
             self._ranks.on_each(self.after_commit if self._ranks.is_first else tuple, doing=self._doing)
-        self._phases.note(jobs[0])
+        if isinstance(job := jobs[0], LinkJob):  # it copied and wrote nothing
+            self._phases.write_s = job.write_s
+        else:
+            self._phases.note(job)
+        self._phases.stage_s += self.compared_s
         self._phases.written_at = max(job.finished_at for job in jobs)
         self._phases.commit_s = time.monotonic() - started
 

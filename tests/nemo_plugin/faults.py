@@ -1,5 +1,6 @@
 """Faults at the file layer: in a rank's writes, and in files at rest."""
 
+import collections
 import errno
 import os
 import pickle
@@ -14,6 +15,8 @@ import torch
 
 # A job sets this to let held writes go on.
 release = threading.Event()
+# This rank's bytes that reached data files, by their directory.
+written = collections.Counter[str]()
 
 
 def install(
@@ -25,9 +28,10 @@ def install(
     hold: str | None = None,
     unwritable: str | None = None,
     own_directories: bool = False,
+    no_links: bool = False,
 ) -> None:
     """The texts are parts of a path. Only `unwritable` affects more than the writer threads."""
-    pwrite = os.pwrite
+    pwrite, link, counting = os.pwrite, os.link, threading.Lock()
 
     def faulty(fd: int, content: bytes, offset: int) -> int:
         path = os.readlink(f"/proc/self/fd/{fd}")
@@ -41,13 +45,26 @@ def install(
                 raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
             if hold and hold in path:
                 assert release.wait(60), "training waited for an async save"
-        return pwrite(fd, content, offset)
+        count = pwrite(fd, content, offset)
+        if path.endswith(".distcp"):
+            with counting:
+                written[os.path.dirname(path)] += count
+        return count
+
+    def faulty_link(source: str, path: str) -> None:
+        if no_links:
+            raise OSError(errno.EPERM, os.strerror(errno.EPERM))
+        if disk_full_at and disk_full_at in path:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        link(source, path)
 
     def refuse(event: str, args: tuple) -> None:
         if event == "open" and unwritable in str(args[0]) and args[2] & os.O_WRONLY:
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     os.pwrite = faulty
+    if (no_links or disk_full_at) and rank == on_rank:
+        os.link = faulty_link
     if unwritable:
         sys.addaudithook(refuse)
     if own_directories:

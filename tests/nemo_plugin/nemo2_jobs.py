@@ -18,6 +18,7 @@ from nemo.lightning.pytorch.strategies.utils import RestoreConfig
 from examples.nemo2 import on_cpu
 from examples.nemo2 import train as example
 from tests.nemo_plugin import faults
+from tests.nemo_plugin.meddler import Meddler
 from tests.support.attempts import watch_attempts
 
 on_cpu.install()
@@ -72,6 +73,7 @@ def train(
     own_io: bool = False,
     peft_on: str | None = None,
     resume_from_path: str | None = None,
+    meddling: str | None = None,
     **strategy: Any,
 ) -> None:
     callbacks = []
@@ -86,6 +88,7 @@ def train(
         trainer.callbacks.append(nemo_run.Config(FastCheckpointCallback, backend="buffered"))
         arguments["trainer"] = fiddle.build(trainer)
     arguments["trainer"].callbacks.append(Observer(seen, killed_after))
+    arguments["trainer"].callbacks += [Meddler(meddling)] if meddling else []
     arguments["log"].wandb = arguments["log"].wandb if wandb else None
     arguments["log"].ckpt.save_last = "link" if link else saves
     if not saves:  # stock's first save takes longer than the rest of a run

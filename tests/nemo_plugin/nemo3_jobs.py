@@ -22,6 +22,7 @@ from nemo.utils.trainer_utils import resolve_trainer_cfg
 from omegaconf import OmegaConf
 
 from examples.nemo3 import train as example
+from tests.nemo_plugin.meddler import Meddler
 from tests.support.attempts import watch_attempts
 
 HERE = os.path.dirname(example.__file__)
@@ -49,10 +50,13 @@ def train(
     own: str | None = None,
     save_after_fit: bool = False,
     save_to: str | None = None,
+    meddling: str | None = None,
 ) -> None:
     settings = [f"exp_manager.exp_dir={directory}", f"trainer.max_steps={steps}", *overrides]
     with hydra.initialize_config_dir(HERE, version_base=None):
         trainer, model = example.build(hydra.compose(config, settings + ["fast_ckpt=null"] * (not plugin)))
+    if meddling:
+        trainer.callbacks.insert(0, Meddler(meddling))
     if own == "OwnIO":
         trainer.strategy.checkpoint_io = OwnIO()
     if own == "OwnStrategy":

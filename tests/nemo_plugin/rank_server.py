@@ -55,6 +55,7 @@ def _become_rank(jobs: Any, request: dict[str, Any], rank: int, port: int) -> No
     except Exception as error:
         traceback.print_exc()
         seen["error"] = f"{type(error).__name__}: {error}"
+    (output / f"rank{rank}.written").write_text(json.dumps(faults.written))
     torch.save(seen, output / f"rank{rank}.pt")
     sys.exit(1 if "error" in seen else 0)
 

@@ -29,6 +29,7 @@ class Run:
     statuses: list[int]
     outputs: list[str]
     seen: list[dict[str, Any]]  # what each rank's job noted
+    output: Path | None = None
 
     @property
     def checkpoints(self) -> Path:
@@ -64,6 +65,13 @@ class Run:
     def log(self, event: str) -> list[dict[str, Any]]:
         lines = map(json.loads, (self.checkpoints / "fast_ckpt_log.jsonl").read_text().splitlines())
         return [line for line in lines if line["event"] == event]
+
+    def written_to(self, checkpoint: str) -> int:
+        """What all ranks really wrote to its data files."""
+        counts = [json.loads(path.read_text()) for path in self.output.glob("*.written")]
+        return sum(
+            n for rank in counts for path, n in rank.items() if f"{path}/".startswith(f"{checkpoint}/")
+        )
 
     def succeeded(self) -> "Run":
         assert not any(self.statuses), self._tails()
@@ -114,7 +122,8 @@ class Runner:
         assert answer, "the rank server has ended: see the captured stderr"
         statuses = json.loads(answer)
         outputs = [(output / f"rank{rank}.log").read_text() for rank in range(ranks)]
-        return Run(directory, statuses, outputs, [torch.load(path) for path in sorted(output.glob("*.pt"))])
+        seen = [torch.load(path) for path in sorted(output.glob("*.pt"))]
+        return Run(directory, statuses, outputs, seen, output)
 
     def close(self) -> None:
         with self._server, contextlib.suppress(ProcessLookupError):
@@ -139,7 +148,10 @@ def assert_logged(run: Run, steps: list[int]) -> None:
     rows, lines = run.rows(), run.log("save")
     assert [row["step"] for row in rows] == steps
     assert rows == [{key: line[key] for key in row} for row, line in zip(rows, lines, strict=True)]
-    assert all(row[key] > 0 for row in rows for key in ("blocked_s", "durable_s", "write_s", "bytes"))
+    assert all(row[key] > 0 for row in rows for key in ("blocked_s", "durable_s", "write_s"))
+    assert all(
+        row["bytes"] > 0 or row["step"] == before for before, row in zip([0, *steps], rows, strict=False)
+    )
 
 
 def host_rows(run: Run, key: str) -> list[tuple[int, float]]:

@@ -16,6 +16,7 @@ from tests.nemo_plugin.runs import (
     host_rows,
     ranks_with_our_files,
 )
+from tests.nemo_plugin.twins import assert_written, differences, inodes, twins
 
 pytestmark = pytest.mark.nemo2
 
@@ -64,7 +65,7 @@ def test_our_writer_saves_and_every_save_is_logged(
     assert_logged(run, STEPS)
     for save in run.log("save"):
         assert save["backend"] in OURS and save["asynchronous"] == case.startswith("async")
-        assert save["write_s"] >= 0.2 or case != "sync"
+        assert save["write_s"] >= 0.2 or case != "sync" or not save["bytes"]
     assert [ranks_with_our_files(run.checkpoints / name / "weights") for name in run.names] == [
         {*range(ranks)}
     ] * 3
@@ -243,3 +244,60 @@ def test_damage_without_a_fallback_is_an_error(
     assert run.errors[0].startswith("DamagedCheckpointError") and "common.pt" in run.errors[0]
     assert ("Fallback is off" if case == "off" else "by name") in run.errors[0]
     assert run.names == runs["sync"].names
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_a_step_is_written_once(runs: dict[str, Run], case: str) -> None:
+    assert_written(runs[case], [True, False, True, False, True])
+
+
+@pytest.mark.parametrize("deleted", [0, 1], ids=["top-k", "last"])
+def test_stock_resumes_from_either_once_the_other_is_deleted(
+    nemo: Runner, stock: dict[int, Run], tmp_path: Path, deleted: int
+) -> None:
+    """Top-k's write goes on only at step 4, so `-last` of step 2 waits for it in the background."""
+    faults = {"hold": "step=1/", "on_rank": 1}
+    run = nemo(tmp_path, steps=4, wandb=False, faults=faults, **TP2)
+    assert_written(run, [True, False, True, False])
+    pair = twins(run)
+    assert inodes(pair[0]) == inodes(pair[1])
+    small = [(path / "weights/common.pt").read_bytes() for path in pair]
+    assert [pair[1].name.encode() in content for content in small] == [False, True], "each has its own state"
+    shutil.rmtree(pair[deleted])
+    resumed = nemo(tmp_path, steps=7, resume_from_path=str(pair[1 - deleted]), **STOCK_RESUME, **TP2)
+    assert_same_weights(resumed, stock[2])
+    assert resumed.seen[0]["first_step"] == 4
+
+
+@pytest.mark.parametrize(("replaced", "gap", "options"), [("top-k", -1, SYNC), ("last", 1, {})])
+def test_replacing_either_leaves_the_other(
+    nemo: Runner, tmp_path: Path, replaced: str, gap: int, options: dict
+) -> None:
+    run = nemo(tmp_path, steps=2, wandb=False, meddling=f"replace {replaced}", **TP2, **options).succeeded()
+    assert [save["bytes"] > 0 for save in run.log("save")] == [True, False, True]
+    assert differences(*twins(run)) == [gap]
+
+
+@pytest.mark.parametrize("options", [SYNC, {}], ids=["sync", "async"])
+def test_a_change_on_one_rank_between_the_saves_is_saved(nemo: Runner, tmp_path: Path, options: dict) -> None:
+    run = nemo(tmp_path, steps=2, wandb=False, meddling="nudge", **TP2, **options)
+    assert_written(run, [True, True])
+    top, last = twins(run)
+    assert differences(top, last) == [1] and not inodes(top) & inodes(last)
+
+
+def test_without_hard_links_a_step_is_written_again(nemo: Runner, tmp_path: Path) -> None:
+    run = nemo(tmp_path, steps=4, wandb=False, faults={"no_links": True, "on_rank": 1}, **TP2)
+    assert_written(run, [True] * 4)
+    assert "".join(run.outputs).count("takes no hard links") == 1 and not differences(*twins(run))
+
+
+def test_damage_to_shared_files_falls_back_to_an_older_step(
+    nemo: Runner, stock: dict[int, Run], tmp_path: Path
+) -> None:
+    pair = twins(nemo(tmp_path, steps=4, wandb=False, **TP2).succeeded())
+    flip_weight(pair[1] / "weights", "linear_fc1.weight")
+    run = nemo(tmp_path, steps=7, wandb=False, **TP2)
+    assert_same_weights(run, stock[2])
+    (alert,) = run.log("alert")
+    assert run.seen[0]["first_step"] == 2 and all(f"{path} is unusable" in alert["text"] for path in pair)

@@ -20,6 +20,7 @@ from tests.nemo_plugin.runs import (
     host_rows,
     ranks_with_our_files,
 )
+from tests.nemo_plugin.twins import assert_written, differences, inodes, twins
 
 pytestmark = pytest.mark.nemo3
 
@@ -263,3 +264,44 @@ def test_fsdp2_falls_back_past_two_kinds_of_damage(
 def test_fsdp2_resume_stays_as_strict_as_stock(nemo: Runner, fsdp: Run, tmp_path: Path) -> None:
     run = nemo(fsdp.copy_to(tmp_path).directory, overrides=[NO_WANDB], **FSDP)
     assert all("Weights only load failed" in error for error in run.errors)
+
+
+def test_fsdp2_writes_a_step_once_and_top_k_outlives_last(fsdp: Run, stock_fsdp: Run) -> None:
+    assert_written(fsdp, [True, False, True, False, True])
+    assert not list(fsdp.checkpoints.glob("*step=4-last*")), "NeMo has deleted it"
+    (top,) = fsdp.checkpoints.glob("*step=4.ckpt")
+    assert not differences(top, stock_fsdp.checkpoints / top.name)
+
+
+def test_fsdp2_twins_stand_alone_but_share_damage(nemo: Runner, stock_fsdp: Run, tmp_path: Path) -> None:
+    options = {"overrides": [NO_WANDB], **FSDP, **TRUSTING}
+    pair = twins(run := nemo(tmp_path / "run", steps=4, **options).succeeded())
+    assert inodes(pair[0]) == inodes(pair[1])
+    small = [(path / "meta.pt").read_bytes() for path in pair]
+    assert [pair[1].name.encode() in content for content in small] == [False, True], "each has its own state"
+    shutil.copytree(pair[1], alone := tmp_path / "alone.ckpt")  # without its twin, and without the links
+    resumed = nemo(tmp_path / "stock", plugin=False, steps=7, ckpt_path=str(alone), **options)
+    assert_same_weights(resumed, stock_fsdp)
+    assert resumed.seen[0]["first_step"] == 4
+
+    flip_weight(pair[1], "exp_avg_sq")
+    resumed = nemo(run.directory, steps=7, **options)
+    assert_same_weights(resumed, stock_fsdp)
+    (alert,) = resumed.log("alert")
+    assert resumed.seen[0]["first_step"] == 2 and all(f"{path} is unusable" in alert["text"] for path in pair)
+
+
+@pytest.mark.parametrize(
+    ("meddling", "written", "gap"),
+    [
+        ("nudge", [True, True], 1),
+        ("replace top-k", [True, False, True], -1),
+    ],
+)
+def test_fsdp2_saves_a_change_on_one_rank_and_leaves_the_twin(
+    nemo: Runner, tmp_path: Path, meddling: str, written: list[bool], gap: int
+) -> None:
+    run = nemo(tmp_path, steps=2, overrides=[NO_WANDB], meddling=meddling, **FSDP).succeeded()
+    assert [save["bytes"] > 0 for save in run.log("save")] == written
+    top, last = twins(run)
+    assert differences(top, last) == [gap] and not inodes(top) & inodes(last)
