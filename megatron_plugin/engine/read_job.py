@@ -6,10 +6,12 @@ import contextlib
 import functools
 import itertools
 import math
+import operator
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from zlib_ng.zlib_ng import crc32, crc32_combine
@@ -17,6 +19,7 @@ from zlib_ng.zlib_ng import crc32, crc32_combine
 from ..errors import DamagedCheckpointError, LoadError
 from ..format import tensors
 from ..format.archive import Archive, RawTensor, Templates, compare_crc, in_memory
+from ..format.container import contiguous_strides
 from ..format.index import Extent
 from ..format.layout import PAGE
 from ..notices import warn_once
@@ -48,6 +51,25 @@ class Request:
     targets: list[tuple[torch.Tensor, tuple[int, ...] | None]] = field(default_factory=list)
     deliver: Callable[[Any], None] | None = None
     is_archive: bool = True
+
+
+class _Large(NamedTuple):
+    """What the edges of an item that fills several blocks say."""
+
+    raw: RawTensor | None  # None if it must be read whole
+    has_crcs: bool
+
+
+class _File(NamedTuple):
+    input: Input
+    small: list[Request]
+    large: list[tuple[Request, Future[_Large]]]
+
+
+class _Running(NamedTuple):
+    future: Future[Later]
+    slot: Slot
+    file: _File
 
 
 class _Copies:
@@ -82,6 +104,26 @@ class _Copies:
         return [functools.partial(copy_all, *self._device)] if self._device[0] else []
 
 
+class _Views:
+    """Makes tensors of the containers in one block, with one call of torch for each."""
+
+    def __init__(self, block: memoryview) -> None:
+        self._block = block
+        self._typed: dict[tuple[torch.dtype, int], torch.Tensor] = {}
+
+    def tensor(self, raw: RawTensor, at: int) -> torch.Tensor:
+        dtype, shape, (offset, nbytes, _) = raw
+        if dtype.is_complex or not nbytes:
+            return _typed(self._block[at + offset : at + offset + nbytes], dtype).view(shape)
+        first, skew = divmod(at + offset, size := dtype.itemsize)  # stock's containers start at any byte
+        if (typed := self._typed.get((dtype, skew))) is None:
+            count = (len(self._block) - skew) // size
+            typed = self._typed[dtype, skew] = torch.frombuffer(
+                self._block, dtype=dtype, count=count, offset=skew
+            )
+        return typed.as_strided(shape, contiguous_strides(shape), first)
+
+
 class ReadJob:
     """`shared` says that other ranks read the same bytes, which the page cache should then serve."""
 
@@ -94,45 +136,72 @@ class ReadJob:
         self._span = resources.block_size - 2 * PAGE
         self._templates = Templates()
         self._one_decoder = threading.Lock()
-        self._running: collections.deque[tuple[concurrent.futures.Future[Later], Slot]] = collections.deque()
+        self._opening = collections.deque[Future[_File]]()  # ahead of the file that is being read
+        self._open = collections.deque[_File]()
+        self._running = collections.deque[_Running]()
         self._hung = False
 
     def run(self, requests: Sequence[Request]) -> None:
         """If this raises, the targets hold a mix of old and new values."""
         self.nbytes += sum(request.extent.length for request in requests)
-        on_device = any(
-            not self._resources.device.is_host(t) for request in requests for t, _ in request.targets
-        )
+        targets = [target for request in requests for target, _ in request.targets]
+        on_device = not all(map(self._resources.device.is_host, targets))
         blocks = self.nbytes // self._span + len(requests)
         slots = itertools.cycle(ring := self._resources.ring(self._workers, blocks, pinned=on_device))
-        ordered = sorted(requests, key=lambda request: request.extent)
         with torch.no_grad():
-            for name, group in itertools.groupby(ordered, key=lambda request: request.extent.file):
-                in_file = list(group)
-                with self._naming(in_file[0]):
-                    file = self._store.open(name, uncached=self._direct)
-                try:
-                    for task in self._tasks(file, in_file):
+            try:
+                for file in self._files(requests):
+                    for task in self._tasks(file):
                         self._drain(keep=len(ring) - 1)
                         slot = next(slots)
                         if not slot.lock.acquire(timeout=self._resources.config.timeout):
                             raise LoadError("no block came free within the timeout; a save is stuck")
-                        self._running.append((self._workers.submit(task, slot), slot))
-                    self._drain(keep=0)
-                finally:
-                    self._stop()
-                    if not self._hung:
-                        file.close()
+                        self._running.append(_Running(self._workers.submit(task, slot), slot, file))
+                self._drain(keep=0)
+            finally:
+                self._stop()
+
+    def _files(self, requests: Sequence[Request]) -> Iterator[_File]:
+        """Each reader opens one ahead. Besides those, only files with a block in the ring are open."""
+        ordered = sorted(requests, key=operator.attrgetter("extent"))
+        groups = (list(group) for _, group in itertools.groupby(ordered, operator.attrgetter("extent.file")))
+        while True:
+            for group in itertools.islice(groups, self._workers.threads.writers - len(self._opening)):
+                self._opening.append(self._workers.submit(self._open_file, group))
+            if not self._opening:
+                return
+            self._open.append(self._result(self._opening[0]))
+            self._opening.popleft()
+            yield self._open[-1]
+
+    def _open_file(self, requests: list[Request]) -> _File:
+        """Runs on a reader."""
+        with self._naming(requests[0]):
+            file = self._store.open(requests[0].extent.file, uncached=self._direct)
+        try:
+            for request in requests:
+                if request.extent.offset + request.extent.length > file.size:
+                    with self._naming(request):
+                        file.check_holds(request.extent.offset, request.extent.length)
+        except BaseException:
+            file.close()
+            raise
+        # Parsed before the bulk reads fill the storage's queue.
+        large = [request for request in requests if request.extent.length > self._span]
+        parsing = [(request, self._workers.submit(self._parse_large, file, request)) for request in large]
+        return _File(file, [request for request in requests if request.extent.length <= self._span], parsing)
 
     def _drain(self, keep: int) -> None:
         while len(self._running) > keep:
-            future, slot = self._running[0]
+            future, slot, file = self._running[0]
+            while self._open[0] is not file:
+                self._open.popleft().input.close()
             for step in self._result(future):
                 step()
             self._running.popleft()
             slot.lock.release()
 
-    def _result(self, future: concurrent.futures.Future[Any]) -> Any:
+    def _result(self, future: Future[Any]) -> Any:
         try:
             return future.result(self._resources.config.timeout)
         except TimeoutError:
@@ -142,12 +211,22 @@ class ReadJob:
 
     def _stop(self) -> None:
         """No reader may still write to the targets when the caller tries another checkpoint."""
-        started = [future for future, _ in self._running if not future.cancel()]
+        self._settle([*(running.future for running in self._running), *self._opening])
+        while self._opening:
+            opening = self._opening.pop()
+            if opening.done() and not opening.cancelled() and not opening.exception():
+                self._open.append(opening.result())
+        self._settle(future for file in self._open for _, future in file.large)
+        while self._running and not self._hung:
+            self._running.pop().slot.lock.release()
+        while self._open and not self._hung:
+            self._open.pop().input.close()
+
+    def _settle(self, futures: Iterable[Future[Any]]) -> None:
+        started = [future for future in futures if not future.cancel()]
         if not self._hung and concurrent.futures.wait(started, self._resources.config.timeout).not_done:
             self._hung = True
             self._resources.abandon()
-        while self._running and not self._hung:
-            self._running.pop()[1].lock.release()
 
     @contextlib.contextmanager
     def _naming(self, request: Request) -> Iterator[None]:
@@ -160,23 +239,15 @@ class ReadJob:
         path = self._store.path_of(request.extent.file)
         return DamagedCheckpointError(f"{request.key} in {path} is damaged: {error}")
 
-    def _tasks(self, file: Input, requests: list[Request]) -> Iterator[Task]:
-        for request in requests:
-            if request.extent.offset + request.extent.length > file.size:
-                with self._naming(request):
-                    file.check_holds(request.extent.offset, request.extent.length)
-        large = [request for request in requests if request.extent.length > self._span]
-        # Parsed before the bulk reads fill the storage's queue.
-        parsing = [self._workers.submit(self._parse_large, file, request) for request in large]
-        concurrent.futures.wait(parsing, self._resources.config.timeout)
-        parsed = [self._result(future) for future in parsing]
-        for batch in self._batches([request for request in requests if request.extent.length <= self._span]):
-            yield functools.partial(self._read_batch, file, batch)
-        for request, (archive, raw) in zip(large, parsed, strict=True):
-            if raw and archive:
-                yield from self._pieces(file, request, raw, archive.has_crcs)
+    def _tasks(self, file: _File) -> Iterator[Task]:
+        for batch in self._batches(file.small):
+            yield functools.partial(self._read_batch, file.input, batch)
+        for request, parsing in file.large:
+            raw, has_crcs = self._result(parsing)
+            if raw:
+                yield from self._pieces(file.input, request, raw, has_crcs)
             else:
-                yield lambda _, request=request: [functools.partial(self._read_whole, file, request)]  # type: ignore[misc]
+                yield lambda _, request=request: [functools.partial(self._read_whole, file.input, request)]  # type: ignore[misc]
 
     def _batches(self, requests: list[Request]) -> Iterator[list[Request]]:
         batch: list[Request] = []
@@ -200,14 +271,20 @@ class ReadJob:
             block = file.read_block(slot.memory, start, end - start)
         copies, later = _Copies(self._resources.device.is_host), Later()
         are_small = len(block) < len(batch) * _SMALL_ITEM_BYTES
+        item: Any
+        views, match = _Views(block), self._templates.match
         with self._one_decoder if are_small else contextlib.nullcontext():
             for request in batch:
-                at = request.extent.offset - start
+                _, offset, length, _ = request.extent
+                content = block[offset - start : offset - start + length]
                 try:
-                    item = self._decode(request, block[at : at + request.extent.length])
+                    if (raw := request.shape is not None and match(content)) and raw.shape == request.shape:
+                        item = views.tensor(raw, offset - start)
+                    else:
+                        item = self._decode(request, content)
                 except DamagedCheckpointError as error:
                     raise self._damage(request, error) from error
-                if isinstance(item, torch.Tensor):
+                if request.shape is not None:
                     copies.add(request, item)
                 if request.deliver:
                     later.append(functools.partial(request.deliver, item))
@@ -230,16 +307,14 @@ class ReadJob:
             if request.is_archive:
                 self._noting(in_memory(content)).check()
             return content
-        raw = self._templates.match(content)
+        archive = self._noting(in_memory(content))
+        raw = archive.raw_tensor()
         if not raw:
-            archive = self._noting(in_memory(content))
-            raw = archive.raw_tensor()
-            if not raw:
-                tensor = archive.load_unusual()
-                _check_shape(tensor.shape, request.shape)
-                return tensor
-            archive.check()
-            self._templates.learn(content, raw)
+            tensor = archive.load_unusual()
+            _check_shape(tensor.shape, request.shape)
+            return tensor
+        archive.check()
+        self._templates.learn(content, raw)
         _check_shape(raw.shape, request.shape)
         return _typed(content[raw.data.offset : raw.data.offset + raw.data.nbytes], raw.dtype).view(raw.shape)
 
@@ -248,14 +323,14 @@ class ReadJob:
             warn_once(f"{self._store.path} was written without CRCs, so its values can't be checked")
         return archive
 
-    def _parse_large(self, file: Input, request: Request) -> tuple[Archive | None, RawTensor | None]:
+    def _parse_large(self, file: Input, request: Request) -> _Large:
         if request.shape is None:
-            return None, None
+            return _Large(None, has_crcs=False)
         with self._naming(request):
             archive = self._noting(file.archive(request.extent.offset, request.extent.length))
             if raw := archive.raw_tensor():
                 _check_shape(raw.shape, request.shape)
-        return archive, raw if raw and raw.data.nbytes else None
+        return _Large(raw if raw and raw.data.nbytes else None, archive.has_crcs)
 
     def _pieces(self, file: Input, request: Request, raw: RawTensor, checked: bool) -> Iterator[Task]:
         """A large tensor's CRC covers all of it, so all is read even if a part is wanted."""
