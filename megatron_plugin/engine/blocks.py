@@ -2,19 +2,23 @@
 
 import math
 import struct
+import sys
 import threading
+import time
 from collections.abc import Sequence
 
 import torch
 from zlib_ng.zlib_ng import crc32, crc32_combine
 
 from ..format import tensors
-from ..format.layout import Block, Layout
+from ..format.layout import Block, Layout, Piece
 from .staging import Slot
 
 # zlib-ng lets go of the GIL above this size, and taking it back from a busy thread can cost 5 ms.
 _CRC_KEEPS_GIL_BYTES = 5 * 1024
 _WORTH_LOSING_GIL_BYTES = 256 * 1024
+# Of the GIL's time, while a thread beside a background save wants it all.
+_GIL_SHARE = 0.1
 _put_crc = struct.Struct("<I").pack_into
 
 
@@ -74,41 +78,68 @@ class Sealer:
     def __init__(self, layout: Layout, *, beside_training: bool) -> None:
         self.crcs = [0] * len(layout.frames)
         self._frames = layout.frames
-        self._small = _WORTH_LOSING_GIL_BYTES if beside_training else 0
+        self._beside_training = beside_training
+        # Threads that seal small shards at once spend their time handing the GIL to each other.
+        self._one_at_a_time = threading.Lock()
         self._split: dict[int, dict[int, tuple[int, int]]] = {}  # item -> start -> (stop, CRC)
         self._changed = threading.Condition()
         self._cancelled = False
 
     def seal(self, block: Block, memory: memoryview) -> None:
-        # Backwards: the last piece is the one that a later block waits for, the first the one that waits.
-        for item, start, stop, at in reversed(block.pieces):
-            head, nbytes, tail, crc_at, _ = self._frames[item]
-            end = at + stop - start
-            if not start:
-                memory[at - len(head) : at] = head
-            crc = 0
-            if crc_at and stop - start < self._small:
-                for offset in range(at, end, _CRC_KEEPS_GIL_BYTES):
-                    crc = crc32(memory[offset : min(end, offset + _CRC_KEEPS_GIL_BYTES)], crc)
-            elif crc_at:
-                crc = crc32(memory[at:end])
-            if stop < nbytes:
-                with self._changed:
-                    self._split.setdefault(item, {})[start] = (stop, crc)
-                    self._changed.notify_all()
-                continue
-            self.crcs[item] = crc = (
-                crc32_combine(self._crc_before(item, start), crc, stop - start) if start else crc
-            )
-            memory[end : end + len(tail)] = tail
-            for offset in crc_at:
-                _put_crc(memory, end + offset, crc)
+        # Only the end pieces can be partial. A later block waits for the last, and the first waits itself.
+        first, *rest = block.pieces
+        if rest:
+            self._seal_piece(rest.pop(), memory)
+        small = [piece for piece in rest if piece.stop < _WORTH_LOSING_GIL_BYTES]
+        if len(small) < len(rest):
+            for piece in rest:
+                if piece.stop >= _WORTH_LOSING_GIL_BYTES:
+                    self._seal_piece(piece, memory)
+        if small:
+            with self._one_at_a_time:
+                started = time.thread_time()
+                self._seal_small(small, memory)
+                if self._beside_training and not self._cancelled:
+                    _give_way(time.thread_time() - started)
+        self._seal_piece(first, memory)
         memory[block.used : block.length] = bytes(block.length - block.used)
 
     def cancel(self) -> None:
         with self._changed:
             self._cancelled = True
             self._changed.notify_all()
+
+    def _seal_small(self, whole: list[Piece], memory: memoryview) -> None:
+        frames, crcs, checksum = self._frames, self.crcs, _crc_with_gil if self._beside_training else crc32
+        for item, _, nbytes, at in whole:
+            head, _, tail, crc_at, _ = frames[item]
+            end = at + nbytes
+            memory[at - len(head) : at] = head
+            memory[end : end + len(tail)] = tail
+            if crc_at:
+                crcs[item] = crc = checksum(memory[at:end])
+                for offset in crc_at:
+                    _put_crc(memory, end + offset, crc)
+
+    def _seal_piece(self, piece: Piece, memory: memoryview) -> None:
+        item, start, stop, at = piece
+        head, nbytes, tail, crc_at, _ = self._frames[item]
+        end = at + stop - start
+        if not start:
+            memory[at - len(head) : at] = head
+        keeps_gil = self._beside_training and stop - start < _WORTH_LOSING_GIL_BYTES
+        crc = (_crc_with_gil if keeps_gil else crc32)(memory[at:end]) if crc_at else 0
+        if stop < nbytes:
+            with self._changed:
+                self._split.setdefault(item, {})[start] = (stop, crc)
+                self._changed.notify_all()
+            return
+        self.crcs[item] = crc = (
+            crc32_combine(self._crc_before(item, start), crc, stop - start) if start else crc
+        )
+        memory[end : end + len(tail)] = tail
+        for offset in crc_at:
+            _put_crc(memory, end + offset, crc)
 
     def _crc_before(self, item: int, end: int) -> int:
         crc = position = 0
@@ -122,3 +153,18 @@ class Sealer:
                 stop, piece_crc = pieces.pop(position)
                 crc, position = crc32_combine(crc, piece_crc, stop - position), stop
         return crc
+
+
+def _crc_with_gil(content: memoryview) -> int:
+    crc = 0
+    for offset in range(0, len(content), _CRC_KEEPS_GIL_BYTES):
+        crc = crc32(content[offset : offset + _CRC_KEEPS_GIL_BYTES], crc)
+    return crc
+
+
+def _give_way(held_s: float) -> None:
+    """After keeping the GIL for `held_s`. If it is slow to come back, training is busy in Python."""
+    interval, started = sys.getswitchinterval(), time.monotonic()
+    time.sleep(0)
+    if (waited := time.monotonic() - started) >= interval:
+        time.sleep(max(0.0, held_s / _GIL_SHARE - held_s - waited - interval))

@@ -10,6 +10,8 @@ import pytest
 from megatron_plugin import FastCkptConfig
 from megatron_plugin.cli import main
 from megatron_plugin.errors import ConfigError, LoadError
+from megatron_plugin.format import index
+from megatron_plugin.runs import checkup
 from megatron_plugin.runs.lineage import LINEAGE_FILE
 from megatron_plugin.runs.namings import MegatronNaming, NemoNaming
 from megatron_plugin.runs.tracked_run import RunOptions, TrackedRun
@@ -53,6 +55,15 @@ def test_a_directory_that_cannot_be_deleted_holds_up_no_other(tmp_path, caplog):
     ):
         train(tmp_path, [4], keep=1)
     assert steps_in(tmp_path) == [1, 4] and "could not delete" in caplog.text
+
+
+def test_it_reads_no_list_of_shards_beside_training(tmp_path, monkeypatch):
+    train(tmp_path, [1, 2, 3])
+    trainer, parsed = train(tmp_path, [], keep=2), []
+    monkeypatch.setattr(checkup, "parse_index", lambda *args, **kwargs: parsed.append(args))
+    monkeypatch.setattr(index, "_unpickled", lambda *args, **kwargs: parsed.append(args))
+    trainer.save(4, 4)
+    assert steps_in(tmp_path) == [3, 4] and not parsed
 
 
 def test_it_works_where_directories_cannot_be_renamed(tmp_path):
