@@ -162,6 +162,49 @@ def before_each_load(callback: Callable[[Any, Any], None]) -> None:
     setattr(module, name, call_back_and_verify)
 
 
+@functools.cache
+def shorten_loads(
+    serves: Callable[[Any], bool],
+    read_common: Callable[[Any, Any], Any],
+    validate_state: Callable[[Any], None],
+) -> None:
+    """Replaces two slow steps of `dist_checkpointing.load`, where `serves(strategy)`. Others see no change.
+
+    `read_common(strategy, directory)` may return None, to leave it to Megatron.
+    """
+    module = dist_checkpointing.serialization
+
+    def short_cut(name: str, step: Callable[[dict[str, Any]], Any]) -> None:
+        original = getattr(module, name)
+
+        @functools.wraps(original)
+        def either(*args: Any, **kwargs: Any) -> Any:
+            caller = sys._getframe(1)
+            is_load = caller.f_code is inspect.unwrap(stock_load).__code__
+            result = (
+                step(caller.f_locals) if is_load and serves(caller.f_locals["sharded_strategy"]) else None
+            )
+            return original(*args, **kwargs) if result is None else result
+
+        setattr(module, name, either)
+
+    def validate_instead(call: dict[str, Any]) -> tuple[None, list[Any]] | None:
+        # Our validation falls back on one that spans the world, so a subgroup's stays with Megatron.
+        if call.get("process_group") or validation.StrictHandling.requires_global_app_metadata(
+            call["strict"]
+        ):
+            return None
+        validate_state(call["sharded_state_dict"])
+        return None, []  # leaves Megatron nothing to validate
+
+    short_cut("determine_global_metadata", validate_instead)
+    if common_state_is_in_dcp():
+        short_cut(
+            "load_common_state_dict",
+            lambda call: read_common(call["sharded_strategy"], call["checkpoint_dir"]),
+        )
+
+
 def is_inside_stock_load() -> bool:
     return any(
         frame.f_code is inspect.unwrap(stock_load).__code__

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 from torch.distributed.checkpoint import CheckpointException
@@ -14,7 +15,7 @@ from ..engine.resources import shared_resources
 from ..errors import DamagedCheckpointError, FastCkptError, LoadError, printable
 from ..format import tensors
 from ..format.archive import in_memory
-from ..format.index import Chunk, Extent, Index, parse_index
+from ..format.index import Chunk, Extent, Index, parse_abridged, parse_index
 from ..format.metadata import METADATA
 from ..format.names import COMMON_FILE, COMMON_KEY
 from ..format.unpickle import gc_paused
@@ -54,6 +55,7 @@ class FastLoadStrategy(compat.StockLoadStrategy):
         super().__init__(**stock_options)
         self.cache_metadata = False  # which would need NVRx, for a reader that we replace
         compat.before_each_load(_note_start)
+        compat.shorten_loads(_is_ours, _common_state_for, _validate)
         self._began: Began | None = None
         self.config = config or FastCkptConfig()
         self.nbytes = 0  # read by this rank so far
@@ -141,8 +143,7 @@ def load_checked(state: dict[str, Any], directory: Location, given: Any, **optio
 
     def check(expanded: dict[str, Any]) -> None:
         if validating:
-            shards = split(expanded)[0]
-            validate(shards.tensors + shards.objects, Ranks())
+            _validate(expanded)
 
     with gc_paused():
         ranks = strategy._ranks(options.get("process_group"))
@@ -160,7 +161,24 @@ def load_checked(state: dict[str, Any], directory: Location, given: Any, **optio
 def load_common_state(directory: Location, config: FastCkptConfig) -> Any:
     """`dist_checkpointing.load_common_state_dict`, checked, and without building all of `.metadata`."""
     store = store_at(directory, config.timeout)
-    return _common_state(str(directory), _open(store).common if store else None)
+    return _common_state(str(directory), _only_common(store) if store else None)
+
+
+def _is_ours(given: Any) -> bool:
+    return isinstance(getattr(given, "base_strategy", given), FastLoadStrategy)
+
+
+def _validate(expanded: dict[str, Any]) -> None:
+    with gc_paused():
+        shards = split(expanded)[0]
+        validate(shards.tensors + shards.objects, Ranks())
+
+
+def _common_state_for(given: Any, directory: Location) -> Any:
+    """None also after an error, which recurs where all ranks hear of it."""
+    store = served_store(directory, getattr(given, "base_strategy", given).config)
+    content = attempt(lambda: _only_common(store) if store else None)[0]
+    return None if content is None else _common_state(str(directory), content)
 
 
 def _agree(ranks: Ranks | None, error: Exception | None, store: Store, *values: int) -> list[int]:
@@ -187,11 +205,15 @@ def _note_start(given: Any, directory: Location) -> None:
 
 def _open(store: Store, began: Began | None = None) -> _Opened:
     began = began or Began(store)
-    return _Opened(store.path, *began.unless_replaced(lambda: _index_and_common(store)), began)
+    return _Opened(store.path, *began.unless_replaced(lambda: _index_and_common(store, parse_index)), began)
 
 
-def _index_and_common(store: Store) -> tuple[Index, memoryview | None]:
-    index = parse_index(store.read_metadata(), store.path_of(METADATA))
+def _only_common(store: Store) -> memoryview | None:
+    return Began(store).unless_replaced(lambda: _index_and_common(store, parse_abridged))[1]
+
+
+def _index_and_common(store: Store, parse: Callable[[bytes, str], Index]) -> tuple[Index, memoryview | None]:
+    index = parse(store.read_metadata(), store.path_of(METADATA))
     has_file = store.exists(COMMON_FILE)
     extent = None if has_file else index.objects.get(COMMON_KEY)
     if not has_file and not (extent and not extent.transformed):
@@ -238,6 +260,9 @@ def _request_tensor(shard: Any, index: Index, requests: dict[Extent, Request], d
     matches: list[tuple[Chunk, tuple[int, ...] | None]]
     exact = entry.chunks.get(wanted[0])
     if exact and exact.sizes == wanted[1]:
+        if exact.extent not in requests:
+            requests[exact.extent] = Request(shard.key, exact.extent, exact.sizes, [(target, None)])
+            return
         matches = [(exact, None)]
     else:
         shared = [

@@ -99,13 +99,38 @@ def test_a_first_save_gives_megatrons_planner_no_plain_tensor(tmp_path, monkeypa
     assert planned and not any(item.tensor_data for plan in planned for item in plan.items)
 
 
-def test_a_load_is_validated_unless_that_is_turned_off(tmp_path):
+@pytest.mark.parametrize("loader", [load_checked, compat.stock_load])
+def test_a_load_is_validated_unless_that_is_turned_off(tmp_path, loader):
     save_and_time(whole(model(1)), tmp_path, step=1)
 
     def half():
         return {"big": ShardedTensor.from_rank_offsets("big", torch.zeros(120, 120), (0, 0, 2))}
 
     with pytest.raises(compat.CheckpointingException, match="Invalid access pattern"):
-        load_checked(half(), tmp_path, FastLoadStrategy())
-    loaded = load_checked(half(), tmp_path, FastLoadStrategy(), validate_access_integrity=False)
+        loader(half(), tmp_path, FastLoadStrategy())
+    loaded = loader(half(), tmp_path, FastLoadStrategy(), validate_access_integrity=False)
     assert loaded["big"].equal(model(1)["big"][:120])
+
+
+def test_megatrons_load_takes_its_slow_steps_only_for_other_strategies(tmp_path, monkeypatch):
+    save_and_time({**whole(model(1)), "step": 7}, tmp_path, step=1)
+    steps = []
+
+    def count(owner, name):
+        step = getattr(owner, name)
+        monkeypatch.setattr(owner, name, lambda *args, **kwargs: steps.append(name) or step(*args, **kwargs))
+
+    count(torch.distributed, "all_gather_object")
+    count(torch.distributed.checkpoint.FileSystemReader, "read_metadata")
+    ours = compat.stock_load(whole(model(2)), tmp_path, FastLoadStrategy())
+    assert not steps
+    stocks = compat.stock_load(whole(model(2)), tmp_path, compat.StockLoadStrategy())
+    assert set(steps) == {"all_gather_object", "read_metadata"}
+    assert ours.keys() == stocks.keys() and ours["step"] == 7 and ours["big"].equal(stocks["big"])
+
+
+def test_megatrons_load_still_reports_missing_keys(tmp_path):
+    save_and_time(whole(model(1)), tmp_path, step=1)
+    for strict, missing in (("return_all", set(model(1)) - {"big"}), ("return_unexpected", set())):
+        state = whole({"big": model(2)["big"], "new": torch.ones(1)})
+        assert compat.stock_load(state, tmp_path, FastLoadStrategy(), strict=strict)[1:] == (missing, {"new"})
