@@ -65,6 +65,10 @@ def _on_two_ranks(names: list[str], jobs: Jobs) -> Iterator[Result]:
             )
         except Failure as error:
             failure = error
+        if not (jobs.directory / names[0]).exists():  # the ranks never met, and would not the next time
+            yield Result(names[0], FAILED, f"the ranks did not start: {failure}", failure.output)
+            yield from (Result(name, NOT_RUN, "the ranks did not start") for name in names[1:])
+            return
         while names:
             notes = [jobs.directory / f"{names[0]}.{rank}.passed" for rank in survivors(names[0])]
             if not all(note.exists() for note in notes):

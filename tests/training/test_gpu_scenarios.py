@@ -45,6 +45,7 @@ class BrokenSingleFile(Jobs):
     RANK = """
 import os, pathlib, sys
 for name in sys.argv[3:]:
+    pathlib.Path(sys.argv[2], name).mkdir(exist_ok=True)
     if (name, os.environ["RANK"]) == ("single_file", "1"):
         while not pathlib.Path(sys.argv[2], f"{name}.0.passed").exists():
             pass
@@ -75,6 +76,11 @@ def test_a_failure_is_shown_without_secrets_and_the_rest_still_runs(
 def test_a_job_that_hangs_is_ended(tmp_path: Path) -> None:
     with pytest.raises(Failure, match="ran out of time"):
         Jobs(tmp_path, "cpu", 1).run_ranks("hang", ["-c", "import signal; signal.pause()"])
+
+
+def test_ranks_that_cannot_start_are_tried_once(tmp_path: Path) -> None:
+    results = scenarios.run(["streams", "fp8"], Jobs(tmp_path, "cpu", 0), {"no_fp8": "", "no_pretrain": ""})
+    assert [result.outcome for result in results] == ["FAILED", "not run"]
 
 
 def test_two_ranks_on_one_gpu_pass_for_two_hosts(tmp_path: Path) -> None:
