@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import importlib.metadata
 import sys
 from collections.abc import Sequence
 
@@ -12,6 +13,8 @@ _COMMANDS = {
     "tune": "search for the best settings on your storage, and write them to a config file",
     "verify": "check every shard of a checkpoint, or of a whole run, against its CRC",
     "inspect": "show a checkpoint's completeness, sizes, tensors and balance across ranks",
+    "diff": "show how two checkpoints' tensors differ, however each was sharded",
+    "export": "copy a checkpoint or its weights, checked, in its own format or as safetensors",
     "report": "what checkpointing cost a run, from its JSON Lines log",
     "dashboard": "create or update a saved W&B view of the checkpoint metrics",
 }
@@ -21,6 +24,7 @@ _COULD_NOT_RUN, _INTERRUPTED = 2, 130
 def main(argv: Sequence[str] | None = None) -> int:
     argv = sys.argv[1:] if argv is None else argv
     parser = argparse.ArgumentParser(prog="fast-ckpt", description="Tools of megatron-fast-ckpt.")
+    parser.add_argument("--version", action="version", version=f"fast-ckpt {_version()}")
     commands = parser.add_subparsers(dest="command", required=True)
     for name, summary in _COMMANDS.items():
         command = commands.add_parser(name, help=summary, description=summary)
@@ -34,5 +38,14 @@ def main(argv: Sequence[str] | None = None) -> int:
         lines = map(printable, describe(error).split("\n"))  # it may quote a checkpoint or a log
         print("fast-ckpt:", "\n  ".join(lines), file=sys.stderr)
         return _COULD_NOT_RUN
-    except KeyboardInterrupt:
+    except KeyboardInterrupt as interrupt:
+        for note in getattr(interrupt, "__notes__", ()):
+            print("fast-ckpt: interrupted.", printable(note), file=sys.stderr)
         return _INTERRUPTED
+
+
+def _version() -> str:
+    try:
+        return importlib.metadata.version("megatron-fast-ckpt")
+    except importlib.metadata.PackageNotFoundError:
+        return "(not installed, so of unknown version)"

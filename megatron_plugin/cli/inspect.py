@@ -26,14 +26,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    result = survey.survey(arguments.path, contents=False)
+    result = survey.survey(arguments.paths)
     document = result.as_json(_contents)
     if arguments.json:
         show_json(document)
         return result.exit_status
     rows = [
         (
-            verdict.name,
+            verdict.label,
             verdict.status,
             format_bytes(found["bytes"]) if found["files"] else "",
             found["files"] or "",
@@ -45,7 +45,7 @@ def run(arguments: argparse.Namespace) -> int:
     ]
     header = ("checkpoint", "structure", "size", "files", "tensors", "ranks", "largest rank / median")
     show_table(header, rows, text_columns=2)
-    if not result.run:
+    if result.is_of_one:
         _show_details(document["checkpoints"][0], everything=arguments.all)
     say()
     result.show_checkpoint_findings()
@@ -63,7 +63,7 @@ def _contents(verdict: survey.Verdict) -> dict[str, Any]:
     elif verdict.status != survey.UNREADABLE and not verdict.checkup.problems:
         found = verdict.checkup.found
         for name in found.torch_files:
-            prefix = "" if name == verdict.name else f"{name}:"
+            prefix = "" if name == verdict.place.name else f"{name}:"
             try:
                 with contextlib.closing(found.data.open(name)) as file:
                     file_sizes[name] = file.size

@@ -1,0 +1,197 @@
+"""Where an export goes: what may be replaced there, the files that it makes, and their removal."""
+
+import contextlib
+import enum
+import os
+import re
+import threading
+from collections.abc import Callable, Collection, Iterator
+
+from ...engine.readers import Readers
+from ...errors import FastCkptError, SaveError, describe
+from ...format import safetensors
+from ...format.layout import PAGE
+from ...format.names import LEGACY_RANK_PREFIX, NEMO_WEIGHTS, TRAIN_STATE
+from ...format.trackers import MAX_TRACKER_BYTES, STATE_TRACKER, TEXT_TRACKER
+from ...runs.kinds import holds_shards
+from ...stores import Store
+from ...stores.base import Output, Target
+from ..discover import is_within, place_of
+from ..source import Source
+
+_MEGATRONS_NAME = re.compile(r"iter_([0-9]{7,})|release")
+_LOOK_AGAIN_S = 0.1
+_NOT_WRITTEN = "was not written"
+
+
+class Layout(enum.Enum):
+    RUN = "a Megatron run"
+    NEMO = "a NeMo checkpoint"
+    SHARDS = "a DCP checkpoint"
+    SAFETENSORS = "safetensors"
+    OTHER = "a checkpoint in Megatron's legacy format"
+
+
+class NewFile:
+    """Threads hand it blocks, which they must have been given in order. The last one makes it durable."""
+
+    def __init__(self, store: Store, name: str, size: int, target: Target, stopping: threading.Event) -> None:
+        self.store, self.name, self.size, self.target = store, name, size, target
+        self.output: Output | None = None
+        self.is_finished = False
+        self._stopping, self._changed, self._written = stopping, threading.Condition(), 0
+
+    def write(self, content: bytes | memoryview, offset: int) -> None:
+        with self._changed:
+            while self.target.in_order and self._written != offset and not self._stopping.is_set():
+                self._changed.wait(_LOOK_AGAIN_S)
+            if self._stopping.is_set():
+                raise SaveError("the export was cancelled")
+            self.output = self.output or self.store.create(self.name, self.size, self.target)
+        self.output.write(content, offset)
+        with self._changed:
+            self._written += len(content)
+            is_last = self._written == self.size
+            self._changed.notify_all()
+        if is_last:
+            self.output.finish()
+            self.is_finished = True
+
+
+class Destination:
+    """Before the commit, leaving it by an error removes all that was made."""
+
+    def __init__(self, path: str, source: Source, as_safetensors: bool, overwrite: bool) -> None:
+        self._place = place = place_of(path)
+        is_nemos = source.data.path != source.place.store.path
+        # Megatron loads only from a directory with a tracker.
+        needs_run = _MEGATRONS_NAME.fullmatch(source.place.name) and not _MEGATRONS_NAME.fullmatch(place.name)
+        self._step = source.place.name if needs_run and not as_safetensors else None
+        self.checkpoint = place.store.child(self._step) if self._step else place.store
+        self.checkpoint_path = os.path.join(place.path, self._step) if self._step else place.path
+        self.data = (
+            self.checkpoint.child(NEMO_WEIGHTS) if is_nemos and not as_safetensors else self.checkpoint
+        )
+        self.notes: list[str] = []
+        self.nbytes = 0
+        self._outcome = _NOT_WRITTEN
+        self._files: list[NewFile] = []
+        self._small_files: list[tuple[Store, str]] = []
+        self._targets: dict[tuple[str, str], Target] = {}
+
+        here, there = place.store.identity(), source.place.store.identity()
+        if is_within(there, here) or is_within(there, self.data.identity()):
+            raise FastCkptError(f"{source.place.path} is {path} or lies inside it: export to another place")
+        if is_within(here, there) or is_within(self.data.identity(), source.data.identity()):
+            raise FastCkptError(f"{path} lies inside {source.place.path}: export to another place")
+        entries = place.store.entries()
+        self._was_there = entries is not None
+        if entries is None and place.name and place.parent.exists(place.name):
+            raise FastCkptError(f"{path} is a file, and DST must be a directory")
+        if not overwrite and _holds_files(place.store):
+            raise FastCkptError(f"{path} exists. Pass --overwrite to replace the checkpoint in it")
+        inner = Layout.SAFETENSORS if as_safetensors else Layout.NEMO if is_nemos else Layout.SHARDS
+        for store, wanted in {
+            place.store.path: (place.store, Layout.RUN),
+            self.checkpoint.path: (self.checkpoint, inner),
+        }.values():
+            if others := _layouts(store) - {wanted}:
+                raise FastCkptError(
+                    f"{store.path} holds {min(other.value for other in others)}, which {wanted.value} can't "
+                    "replace in one step. Remove it, or export to another place"
+                )
+
+    def __enter__(self) -> "Destination":
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if error is None:
+            return
+        if self._outcome == _NOT_WRITTEN:
+            self._remove_own()
+        if isinstance(error, FastCkptError | OSError):
+            raise SaveError(f"{describe(error)}\n{self._place.path} {self._outcome}.") from error
+        error.add_note(f"{self._place.path} {self._outcome}.")
+
+    @contextlib.contextmanager
+    def committing(self, may_have_arrived: Callable[[], bool]) -> Iterator[None]:
+        """Files stay whenever a checkpoint might name them."""
+        self._outcome = (
+            "may or may not hold the new checkpoint, so its files are left: export again with --overwrite"
+        )
+        try:
+            yield
+        except BaseException:
+            with contextlib.suppress(FastCkptError):
+                self._outcome = self._outcome if may_have_arrived() else _NOT_WRITTEN
+            raise
+        self._outcome = "holds the new checkpoint" + ", but its trackers may not name that" * bool(self._step)
+
+    def new_file(self, readers: Readers, store: Store, name: str, size: int) -> NewFile:
+        # A direct write must end on a page.
+        backend = "buffered" if size % PAGE or readers.config.backend == "stock" else readers.config.backend
+        if (store.path, backend) not in self._targets:
+            store.make()
+            self._targets[store.path, backend] = store.target(backend)
+        self._files.append(NewFile(store, name, size, self._targets[store.path, backend], readers.stopping))
+        self.nbytes += size
+        return self._files[-1]
+
+    def write(self, store: Store, name: str, content: bytes) -> None:
+        store.make()
+        if not store.exists(name):
+            self._small_files.append((store, name))
+        self.nbytes += len(content)
+        store.write(name, content)
+
+    def point_trackers(self) -> None:
+        if not self._step:
+            return
+        run, state = self._place.store, None
+        if self._step != "release" and self.checkpoint.exists(TRAIN_STATE):
+            state = self.checkpoint.read(TRAIN_STATE, MAX_TRACKER_BYTES)
+        run.write(TEXT_TRACKER, (self._step.removeprefix("iter_").lstrip("0") or "0").encode())
+        if state:
+            run.write(STATE_TRACKER, state)
+        elif run.exists(STATE_TRACKER):  # it would overrule the other
+            run.remove(STATE_TRACKER)
+            if run.exists(STATE_TRACKER):
+                raise SaveError(
+                    f"{run.path_of(STATE_TRACKER)} names another checkpoint, and can't be removed"
+                )
+
+    def _remove_own(self) -> None:
+        for file in self._files:
+            if file.output:
+                if not file.is_finished:
+                    file.output.abandon()
+                file.store.remove(file.name)
+        for store, name in self._small_files:
+            store.remove(name)
+        parent, name, _ = self._place
+        if self._was_there:
+            parent, name = self._place.store, self._step or ""
+        with contextlib.suppress(OSError, FastCkptError):
+            # An empty `iter_N` would pass for a save that was killed.
+            if name and parent.child(name).entries() is not None and not _holds_files(parent.child(name)):
+                parent.retire(name)
+                parent.reclaim()
+
+
+def _holds_files(store: Store) -> bool:
+    entries = store.entries() or {}
+    if any(entry.is_link or not entry.is_directory for entry in entries.values()):
+        return True
+    return any(_holds_files(store.child(name)) for name in entries)
+
+
+def _layouts(store: Store) -> set[Layout]:
+    names: Collection[str] = store.entries() or ()
+    signs = {
+        Layout.RUN: any(_MEGATRONS_NAME.fullmatch(name) for name in names),
+        Layout.NEMO: NEMO_WEIGHTS in names and holds_shards(store.child(NEMO_WEIGHTS).entries() or ()),
+        Layout.SHARDS: holds_shards(names),
+        Layout.SAFETENSORS: safetensors.INDEX_FILE in names and not holds_shards(names),
+        Layout.OTHER: any(name.startswith(LEGACY_RANK_PREFIX) for name in names),
+    }
+    return {layout for layout, is_there in signs.items() if is_there}

@@ -1,0 +1,117 @@
+"""Threads that each own a few blocks, for commands that stream a checkpoint through fixed memory."""
+
+import collections
+import concurrent.futures
+import contextlib
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypeVar
+
+from ..config import FastCkptConfig
+from ..errors import LoadError
+from ..format.layout import PAGE
+from ..stores import filesystems
+from ..stores.base import Input, Storage, Store
+from .budget import Threads
+from .staging import Pool
+from .workers import Workers
+
+R = TypeVar("R")
+
+BLOCK_BYTES = 4 << 20
+# What a read may add to a block, so that a small item or one element need not be split.
+OVERHANG_BYTES = 256 << 10
+_THREADS, _THREADS_FOR_A_NETWORK, _MAX_BLOCKS = 8, 16, 24
+_MAX_IDLE_FILES = 64
+
+
+class Readers:
+    """A task gets `blocks` page-aligned buffers, which are its own while it runs."""
+
+    def __init__(self, config: FastCkptConfig, *stores: Store, blocks: int = 1) -> None:
+        self.config = config
+        self.stopping = threading.Event()
+        is_near = all(store.storage() in (Storage.LOCAL, Storage.MEMORY) for store in stores)
+        count = min(_THREADS if is_near else _THREADS_FOR_A_NETWORK, _MAX_BLOCKS // blocks)
+        slots = Pool(BLOCK_BYTES + OVERHANG_BYTES + 4 * PAGE).first(count * blocks)
+        # A stack, so that a small job touches few pages.
+        self._free = [[slot.memory for slot in slots[start::count]] for start in range(count)]
+        self._workers, self._ahead = Workers(Threads(count, 1)), 4 * count
+        self._where = " and ".join(store.path for store in stores)
+        self._running: collections.deque[concurrent.futures.Future] = collections.deque()
+        self._files: list[OpenFiles] = []
+
+    def __enter__(self) -> "Readers":
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        """After it no task reads or writes any more, unless storage hangs."""
+        self.stopping.set()
+        started = [future for future in self._running if not future.cancel()]
+        if not concurrent.futures.wait(started, min(self.config.timeout, 30)).not_done:
+            for files in self._files:
+                files.close()
+
+    def files(self, store: Store) -> "OpenFiles":
+        self._files.append(OpenFiles(store, filesystems.prefers_direct(self.config.backend, store.storage())))
+        return self._files[-1]
+
+    def map(self, task: Callable[..., R], jobs: Iterable[object]) -> Iterator[R]:
+        """`task(job, *buffers)` for each job. They start in order, and the results come in order."""
+        for job in jobs:
+            self._running.append(self._workers.submit(self._run, task, job))
+            if len(self._running) >= self._ahead:
+                yield self._oldest()
+        while self._running:
+            yield self._oldest()
+
+    def _run(self, task: Callable[..., R], job: object) -> R:
+        buffers = self._free.pop()
+        try:
+            return task(job, *buffers)
+        finally:
+            self._free.append(buffers)
+
+    def _oldest(self) -> Any:
+        if not concurrent.futures.wait([self._running[0]], self.config.timeout).done:
+            raise LoadError(
+                f"no progress for {self.config.timeout:g} s (the timeout setting) in {self._where}"
+            )
+        return self._running.popleft().result()
+
+
+class OpenFiles:
+    """A checkpoint may have more files than a process can keep open."""
+
+    def __init__(self, store: Store, uncached: bool) -> None:
+        self._store, self._uncached = store, uncached
+        self._open: dict[str, Input] = {}  # the last used comes last
+        self._users = collections.Counter[str]()
+        self._lock = threading.Lock()
+
+    @contextlib.contextmanager
+    def use(self, name: str) -> Iterator[Input]:
+        with self._lock:
+            self._users[name] += 1
+            if file := self._open.pop(name, None):
+                self._open[name] = file
+        try:
+            yield file or self._add(name, self._store.open(name, uncached=self._uncached))
+        finally:
+            with self._lock:
+                self._users[name] -= 1
+                if len(self._open) > _MAX_IDLE_FILES:
+                    idle = next((other for other in self._open if not self._users[other]), None)
+                    if idle is not None:
+                        self._open.pop(idle).close()
+
+    def close(self) -> None:
+        while self._open:
+            self._open.popitem()[1].close()
+
+    def _add(self, name: str, file: Input) -> Input:
+        with self._lock:
+            kept = self._open.setdefault(name, file)
+        if kept is not file:
+            file.close()
+        return kept
