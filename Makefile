@@ -3,10 +3,11 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 NOX := .nox/runner/bin/nox
+MINIO := .nox/servers/bin/minio
 PINS := pyproject.toml constraints.txt
 
 .PHONY: demo demo-local test lint test-matrix test-versions test-install clean
-.PHONY: test-gpu
+.PHONY: test-cloud test-gpu
 .NOTPARALLEL:
 
 demo: .venv/.megatron
@@ -15,8 +16,11 @@ demo: .venv/.megatron
 demo-local: $(NOX)
 	$(NOX) --sessions demo-local -- $(ARGS)
 
-test: .venv/.test
-	$(BIN)/python -m pytest --require nemo3,torchao $(ARGS)
+test: .venv/.test $(MINIO)
+	$(BIN)/python -m pytest --require nemo3,torchao,cloud --ignore tests/cloud $(ARGS)
+
+test-cloud: .venv/.test $(MINIO)
+	$(BIN)/python -m pytest --require cloud tests/cloud $(ARGS)
 
 lint: .venv/.lint
 	$(BIN)/ruff check .
@@ -28,7 +32,7 @@ lint: .venv/.lint
 test-gpu:
 	$(PYTHON) -m tests.gpu $(ARGS)
 
-test-matrix: $(NOX)
+test-matrix: $(NOX) $(MINIO)
 	$(NOX) --tags matrix
 
 test-versions: $(NOX)
@@ -52,7 +56,7 @@ clean:
 	@touch $@
 
 .venv/.test: .venv/.megatron requirements/nemo3.txt
-	$(INSTALL) -r requirements/megatron.txt -r requirements/nemo3.txt torchao --editable '.[dev,dashboard]'
+	$(INSTALL) -r requirements/megatron.txt -r requirements/nemo3.txt torchao --editable '.[dev,dashboard,cloud]'
 	@touch $@
 
 .venv/.lint: .venv/.megatron
@@ -64,3 +68,10 @@ $(NOX): constraints.txt
 	$(PYTHON) -m venv .nox/runner
 	.nox/runner/bin/python -m pip install --quiet --constraint constraints.txt nox
 	@touch $@
+
+# The S3 server of the tests: conda-forge's build, or else the one on the PATH.
+$(MINIO):
+	@command -v micromamba > /dev/null || command -v minio > /dev/null || \
+		{ echo "The tests need an S3 server: put micromamba or minio on the PATH" >&2; exit 1; }
+	if command -v micromamba > /dev/null; then micromamba create -q -y -p $(CURDIR)/.nox/servers -c conda-forge minio-server; \
+	else mkdir -p $(@D) && ln -s "$$(command -v minio)" $@; fi

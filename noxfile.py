@@ -23,6 +23,7 @@ TORCH, OLDEST_TORCH = "2.13", "2.6"
 MEGATRON, OLDEST_TRAINING = "0.21.0", "0.17.1"
 MEGATRON_BETWEEN = ["0.18.2", "0.19.2", "0.20.1"]
 NVRX = "0.7.1"
+AZURITE = "3.37.0"
 MEGATRON_WITH_VERLS_QUEUE = "0.16.1"
 
 # Where releases differ most: timing, the async queue, the trackers and falling back.
@@ -104,6 +105,13 @@ def nvrx_beside(environment: Environment) -> str:
     return beside(environment, "nvrx", *wheel, f"nvidia-resiliency-ext=={NVRX}")
 
 
+def cloud_beside(environment: Environment) -> str:
+    """The `cloud` extra and other clients, with their dependencies. Other sessions run without."""
+    shutil.rmtree(target := ENVIRONMENTS / "cloud", ignore_errors=True)
+    environment.install("--target", target, "-r", "requirements/cloud.txt")
+    return str(target)
+
+
 @nox.session(tags=["matrix"])
 def training(session: nox.Session) -> None:
     """The flag and the strategies on the newest megatron-core, without NVRx and with it."""
@@ -137,8 +145,8 @@ def bridge(session: nox.Session) -> None:
     """Megatron Bridge, whose async save needs NVRx."""
     environment = with_megatron(session, MEGATRON)
     packages = beside(environment, "bridge", "--no-compile", "-r", "requirements/bridge.txt")
-    path = os.pathsep.join([packages, nvrx_beside(environment)])
-    environment.test("tests/nemo_plugin", "-m", "bridge", require="bridge", PYTHONPATH=path)
+    path = os.pathsep.join([packages, nvrx_beside(environment), cloud_beside(environment)])
+    environment.test("tests/nemo_plugin", "-m", "bridge", require="bridge,cloud", PYTHONPATH=path)
 
 
 @nox.session(tags=["matrix"])
@@ -156,6 +164,21 @@ def clients(session: nox.Session) -> None:
     )
     path = os.pathsep.join([older, packages])
     environment.test("tests/clients/test_verl.py", "-k", "async", PYTHONPATH=path, **variables)
+
+
+@nox.session(tags=["matrix"])
+def cloud(session: nox.Session) -> None:
+    """Buckets under `pretrain()` and beside Multi-Storage Client, and the contract on Azure's emulator."""
+    environment = with_megatron(session, MEGATRON)
+    session.run("npm", "install", "--silent", "--prefix", ENVIRONMENTS / "servers", f"azurite@{AZURITE}")
+    path = cloud_beside(environment)
+    tests = [
+        "tests/cloud/test_pretrain.py",
+        "tests/cloud/test_msc.py",
+        "tests/cloud/test_calls.py",
+        "tests/stores/test_contract.py",
+    ]
+    environment.test(*tests, require="training,cloud,msc,azurite", PYTHONPATH=path)
 
 
 @nox.session(tags=["versions"])

@@ -1,6 +1,10 @@
 """The errors that this package raises."""
 
 import errno
+import re
+
+_PASSWORD = re.compile(r"(?:(?<=\w://)|(?<=\w:/))[^\s/@:]{1,200}:[^\s@]{1,200}@")
+_SIGNED_QUERY = re.compile(r"\?[^\s?]{0,2000}?\b(?:sig|[\w-]{0,20}Signature)=\S*")
 
 
 class FastCkptError(RuntimeError):
@@ -35,10 +39,19 @@ def describe(error: BaseException) -> str:
     if isinstance(error, OSError) and error.errno:
         name = errno.errorcode.get(error.errno, "error")
         where = f": {error.filename}" if error.filename else ""
-        return f"{name} (errno {error.errno}, {error.strerror}){where}"
-    return str(error) if isinstance(error, FastCkptError) else f"{type(error).__name__}: {error}"
+        return f"{name} (errno {error.errno}, {error.strerror}){without_secrets(where)}"
+    return (
+        str(error)
+        if isinstance(error, FastCkptError)
+        else without_secrets(f"{type(error).__name__}: {error}")
+    )
 
 
 def printable(text: object) -> str:
     """With control codes spelled out, so that a terminal shows a name instead of obeying it."""
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in str(text))
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in without_secrets(str(text)))
+
+
+def without_secrets(text: str) -> str:
+    """Hides a password or a signature that a URL holds."""
+    return _SIGNED_QUERY.sub("?***", _PASSWORD.sub("***@", text)) if ":/" in text else text

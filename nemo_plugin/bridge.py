@@ -27,6 +27,7 @@ from megatron_plugin.runs.choice import NAMED, Choice, Wish
 from megatron_plugin.runs.namings import MegatronNaming
 from megatron_plugin.runs.resume import resume
 from megatron_plugin.runs.tracked_run import Attempt, RunOptions, TrackedRun, wish_for
+from megatron_plugin.strategies.bucket_access import check_saving_to, open_trainer
 from megatron_plugin.strategies.estimate import expected_bytes
 from megatron_plugin.strategies.megatron_checkpointer import MegatronCheckpointer
 from megatron_plugin.strategies.publishing import Publishing
@@ -42,6 +43,13 @@ __all__ = ["FastCheckpointManager"]
 
 register_allowed_target_prefix(f"{__name__}.")
 
+_CHECKPOINT_MODULES = (
+    checkpointing.__name__,
+    "megatron.bridge.training.utils.checkpoint_utils",
+    "megatron.training.config.container",
+    "megatron.training.utils.checkpoint_utils",
+)
+
 
 class FastCheckpointManager(checkpointing.DefaultCheckpointManager):
     """Bridge's own save and load, with our writer, reader, queue and clock.
@@ -56,7 +64,14 @@ class FastCheckpointManager(checkpointing.DefaultCheckpointManager):
         self._runs = functools.cache(functools.partial(TrackedRun, config=self._config))
         self._attempt: Attempt | None = None
         check_can_rebind(checkpointing.save_checkpoint, checkpointing)
-        _ = self._run  # settings that can't work there fail now, not at the first save
+        places = [checkpoint_config.save, checkpoint_config.non_persistent_global_ckpt_dir]
+        sources = [checkpoint_config.load, checkpoint_config.pretrained_checkpoint]
+        open_trainer(_CHECKPOINT_MODULES, [*places, *sources], self._config)
+        writes_shards = (
+            self._run.writes_shards
+        )  # settings that can't work there fail now, not at the first save
+        for place in places:
+            check_saving_to(place, self._config, writes_shards=writes_shards)
         # Bridge calls these by name, several calls down, and for PEFT's base model without its manager.
         intercept(checkpointing, "_load_global_dist_base_checkpoint", self._load_base)
         intercept(checkpointing, "_resolve_checkpoint_iteration", self._persistent_position)

@@ -7,7 +7,7 @@ from typing import Any
 
 from megatron_plugin.errors import ConfigError, FastCkptError, describe
 from megatron_plugin.notices import warn_once
-from megatron_plugin.paths import absolute
+from megatron_plugin.paths import absolute, is_url
 from megatron_plugin.ranks import Ranks
 from megatron_plugin.runs.catalog import Catalog
 from megatron_plugin.runs.namings import NemoNaming
@@ -39,7 +39,7 @@ class Saver:
 
     def catalog(self, directory: str) -> Catalog | None:
         """None without a directory, and for a URL."""
-        if not directory or not (store := store_at(directory, self.config.timeout)):
+        if not directory or is_url(directory) or not (store := store_at(directory, self.config.timeout)):
             return None
         return self._catalogs.setdefault(store.path, Catalog(store, NemoNaming()))
 
@@ -102,7 +102,12 @@ class Saver:
 
     def writes(self, path: Any) -> bool:
         """Whether our writer and reader serve this path."""
-        return served_store(path, self.config) is not None
+        if is_url(path):  # Lightning lists, renames and deletes there with a client of its own
+            warn_once(
+                f"{path} is a URL; under NeMo, the framework's own code saves and loads it, unchecked",
+                key="url",
+            )
+        return not is_url(path) and served_store(path, self.config) is not None
 
     def leave_alone(self, what: str) -> None:
         warn_once(f"{what} is not a way of saving that fast-ckpt knows; it is left as it is, and only timed")

@@ -14,10 +14,16 @@ from pathlib import Path
 
 import pytest
 
+from tests.support import buckets
+
 # Set at import, so that collection and every child process see them.
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", GLOO_SOCKET_IFNAME="lo")
-for _name in [name for name in os.environ if name.startswith("FAST_CKPT")]:
+for _name in [
+    name for name in os.environ if name.startswith(("FAST_CKPT", "AWS_", "AZURE_", "GOOGLE_", "MSC_"))
+]:
     del os.environ[_name]
+# A test that forgot its bucket must find no real one.
+os.environ.update(buckets.s3_variables("http://127.0.0.1:1"))
 
 
 def _has_module(name: str) -> bool:
@@ -31,19 +37,15 @@ def _has_nemo(major: int) -> bool:
     return _has_module("nemo") and importlib.metadata.version("nemo-toolkit").startswith(f"{major}.")
 
 
-def _has_gpu() -> bool:
-    import torch
-
-    return torch.cuda.is_available()
-
-
 FRAMEWORKS: dict[str, Callable[[], bool]] = {
-    "gpu": _has_gpu,
     "training": lambda: _has_module("megatron.training"),
     "nemo2": lambda: _has_nemo(2),
     "nemo3": lambda: _has_nemo(3),
     "bridge": lambda: _has_module("megatron.bridge"),
     "clients": lambda: all(map(_has_module, ("torchtitan", "verl", "ray", "accelerate"))),
+    "cloud": lambda: _has_module("obstore") and _has_module("boto3"),
+    "azurite": lambda: _has_module("azure.storage.blob") and _has_module("obstore"),
+    "msc": lambda: _has_module("multistorageclient"),
     "torchao": lambda: _has_module("torchao"),
     "nvrx": lambda: _has_module("nvidia_resiliency_ext"),
 }
@@ -130,3 +132,29 @@ def one_rank() -> Iterator[None]:
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     yield
     dist.destroy_process_group()
+
+
+@pytest.fixture(scope="session")
+def s3_server(tmp_path_factory: pytest.TempPathFactory) -> Iterator[str]:
+    with buckets.minio(tmp_path_factory.mktemp("minio")) as endpoint:
+        yield endpoint
+
+
+@pytest.fixture
+def bucket(s3_server: str, monkeypatch: pytest.MonkeyPatch) -> buckets.Bucket:
+    """A new one, with this process's variables set for it. Ranks of a fork server need `bucket.variables`."""
+    for name, value in buckets.s3_variables(s3_server).items():
+        monkeypatch.setenv(name, value)
+    return buckets.Bucket(s3_server)
+
+
+@pytest.fixture(scope="session")
+def azure_server() -> Iterator[str]:
+    with buckets.azurite() as connection:
+        yield connection
+
+
+@pytest.fixture
+def container(azure_server: str, monkeypatch: pytest.MonkeyPatch) -> str:
+    monkeypatch.setenv("AZURE_STORAGE_CONNECTION_STRING", azure_server)
+    return buckets.new_container(azure_server)

@@ -65,6 +65,8 @@ def threads(config: FastCkptConfig, storage: Storage) -> Threads:
     cpus, ranks = cpu_share()
     if storage is Storage.MEMORY:  # nothing to wait for: a writer is a busy CPU
         automatic = min(8, max(2, int(cpus * config.cpu_fraction) // ranks))
+    elif storage is Storage.OBJECT:  # a request waits far longer than it computes
+        automatic = max(4, min(16, 128 // local_ranks()))
     else:
         per_rank, per_node = _QUEUE_DEPTH[storage]
         automatic = max(2, min(per_rank, per_node // local_ranks(), _WRITERS_PER_CPU * cpus // ranks))
@@ -80,6 +82,8 @@ def threads(config: FastCkptConfig, storage: Storage) -> Threads:
 def file_count(config: FastCkptConfig, target: Target, writers: int, nbytes: int) -> int:
     if config.files_per_rank:
         return config.files_per_rank
+    if target.storage is Storage.OBJECT:  # its parts go up side by side
+        return 1
     if target.in_order:  # a file takes one write at a time
         return max(1, min(writers, nbytes // _MIN_BUFFERED_FILE_BYTES))
     # One file may sit on one storage target, so a large rank writes several.

@@ -8,6 +8,7 @@ from collections.abc import Hashable, Sequence
 from ..config import FastCkptConfig
 from ..format.container import Frame
 from ..format.layout import Layout, lay_out, total_length
+from ..notices import warn_once
 from ..stores.base import Storage, Store, Target
 from . import budget
 from .device import Device
@@ -44,7 +45,11 @@ class IoResources:
         """Create the store's directory if need be, and say how to write there. Probes once per filesystem."""
         filesystem = store.make()
         if filesystem not in self._targets:
-            self._targets[filesystem] = store.target(self.config.backend)
+            self._targets[filesystem] = target = store.target(self.config.backend)
+            if target.storage is Storage.OBJECT:
+                self._targets[filesystem] = target._replace(
+                    requests=self.workers(target.storage).threads.writers
+                )
         return self._targets[filesystem]
 
     def workers(self, storage: Storage) -> Workers:
@@ -57,11 +62,24 @@ class IoResources:
         files = budget.file_count(self.config, target, writers, total_length(frames))
         return lay_out(frames, files, self.block_size)
 
-    def ring(self, workers: Workers, blocks: int, *, pinned: bool) -> list[Slot]:
+    def allow_parts(self, layout: Layout, target: Target) -> int:
+        """How many slots a store that gathers parts must have, or it would wait for ever."""
+        parts = [min(size, target.part_size(size)) for size in layout.file_sizes]
+        # A block is at least half full, but for a file's last. The files take turns.
+        each = 2 * -(-max(parts, default=0) // self.block_size)
+        needed = min(len(layout.blocks), len(parts) * (each + 2)) if each else 0
+        if needed > self._max_slots:
+            self._max_slots = needed
+            warn_once(
+                f"staging_limit is too low for a bucket's parts, so {self.staging_limit >> 20} MiB are used"
+            )
+        return needed
+
+    def ring(self, workers: Workers, blocks: int, *, pinned: bool, at_least: int = 0) -> list[Slot]:
         """The few slots that a sync save or a load cycles through."""
         writers = workers.threads.writers
         wanted = min(2 * writers, max(2, _RING_BYTES // self.block_size))
-        return self.slots(min(blocks, max(wanted, self.config.writers or 0)), pinned=pinned)
+        return self.slots(min(blocks, max(wanted, at_least, self.config.writers or 0)), pinned=pinned)
 
     def slots(self, count: int, *, pinned: bool) -> list[Slot]:
         """`count` slots, or as many as `staging_limit` allows."""

@@ -10,11 +10,11 @@ from typing import NamedTuple, Protocol
 import torch
 
 from ..format.layout import Block, Layout
+from ..stores.base import Target
 from ..torch_private import copy_all
 from .blocks import Copier, Sealer
 from .resources import IoResources
 from .staging import Slot
-from .workers import Workers
 
 
 class SharedBlock:
@@ -235,7 +235,10 @@ class FullSnapshot(Snapshot):
 
     _beside_training = True
 
-    def __init__(self, resources: IoResources, layout: Layout, sources: Sequence[torch.Tensor]) -> None:
+    def __init__(
+        self, resources: IoResources, layout: Layout, sources: Sequence[torch.Tensor], target: Target
+    ) -> None:
+        resources.allow_parts(layout, target)
         slots = resources.slots(len(layout.blocks), pinned=not all(map(resources.device.is_host, sources)))
         super().__init__(resources, layout, sources, slots)
         if len(slots) == len(layout.blocks):
@@ -253,11 +256,12 @@ class FullSnapshot(Snapshot):
 
 
 def streaming_snapshot(
-    resources: IoResources, layout: Layout, sources: Sequence[torch.Tensor], workers: Workers
+    resources: IoResources, layout: Layout, sources: Sequence[torch.Tensor], target: Target
 ) -> Snapshot:
-    """For a caller that waits for the write, and so needs only the few slots that keep `workers` busy."""
+    """For a caller that waits for the write, and so needs only the few slots that keep the writers busy."""
     on_device = not all(map(resources.device.is_host, sources))
-    slots = resources.ring(workers, len(layout.blocks), pinned=on_device)
+    workers, for_parts = resources.workers(target.storage), resources.allow_parts(layout, target)
+    slots = resources.ring(workers, len(layout.blocks), pinned=on_device, at_least=for_parts)
     if on_device or not set(map(type, sources)) <= {torch.Tensor, torch.nn.Parameter}:
         return Snapshot(resources, layout, sources, slots)
     return HostSnapshot(resources, layout, sources, slots, workers.threads.writers)

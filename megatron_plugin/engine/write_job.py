@@ -1,15 +1,17 @@
 """Writes one rank's snapshot to one store."""
 
 import concurrent.futures
+import contextlib
 import threading
 import time
 from collections.abc import Callable, Sequence
+from typing import cast
 
 import torch
 
 from ..errors import SaveError
 from ..format.layout import Layout
-from ..stores.base import Destination, Output, Store, Target
+from ..stores.base import BorrowingOutput, Destination, Output, Store, Target
 from ..threads import in_thread
 from .resources import IoResources
 from .snapshot import SharedBlock, Snapshot, streaming_snapshot
@@ -124,10 +126,9 @@ class WriteJob:
         """Runs on a writer."""
         file = self._files[shared.block.file]
         try:
-            try:
-                is_last = not self.error and self._write_block(file, shared.content(), shared.block.offset)
-            finally:
-                shared.release()
+            with contextlib.ExitStack() as holding:
+                holding.callback(shared.release)
+                is_last = not self.error and self._write_block(file, shared, holding)
             if is_last:
                 self._finish(file)
         except BaseException as error:
@@ -138,8 +139,9 @@ class WriteJob:
                 if not self._in_writers and self.error:
                     self._changed.notify_all()
 
-    def _write_block(self, file: _File, content: memoryview, offset: int) -> bool:
+    def _write_block(self, file: _File, shared: SharedBlock, holding: contextlib.ExitStack) -> bool:
         """Returns whether that completed the file."""
+        content, offset = shared.content(), shared.block.offset
         with file.opening:
             file.output = file.output or self._store.create(file.name, file.size, self._target)
         if self._target.in_order:
@@ -147,7 +149,10 @@ class WriteJob:
                 self._changed.wait_for(lambda: file.written == offset or self.error)
         if self.error:
             return False
-        file.output.write(content, offset)
+        if self._target.part_size(file.size):
+            cast(BorrowingOutput, file.output).lend(content, holding.pop_all().close)
+        else:
+            file.output.write(content, offset)
         with self._changed:
             file.written += len(content)
             if self._target.in_order:
@@ -185,7 +190,7 @@ def write_now(
     names: Sequence[str],
 ) -> WriteJob:
     """Write durably on this rank alone, and return the finished job."""
-    snapshot = streaming_snapshot(resources, layout, sources, resources.workers(target.storage))
+    snapshot = streaming_snapshot(resources, layout, sources, target)
     job = WriteJob(resources, snapshot, store, target, names)
     job.run()
     return job

@@ -13,8 +13,8 @@ from ..format.metadata import METADATA
 from ..format.names import TRAIN_STATE
 from ..format.trackers import MAX_TRACKER_BYTES, Position, parse_tracker
 from ..notices import warn_once
-from ..paths import Location, absolute
-from ..stores import Store
+from ..paths import Location, absolute, parent_and_name
+from ..stores import Store, store_at
 from .checkup import Checkup, examine
 from .kinds import fingerprint
 from .lineage import LINEAGE_FILE, MAX_LINEAGE_BYTES, Lineage, Node
@@ -83,9 +83,10 @@ class Catalog:
 
     def name_of(self, path: str) -> str | None:
         """None for a path outside this run."""
-        folder, inner = os.path.split(self.run.child(path).path)
+        folder, inner = parent_and_name(path)
+        other = store_at(folder, self.run.timeout)
         for series, store in self.series.items():
-            if store.path == folder or store.identity() == store.child(folder).identity():
+            if other and (store.path == folder or store.identity() == other.identity()):
                 return os.path.join(series, inner)
         return None
 

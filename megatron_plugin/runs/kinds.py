@@ -11,7 +11,8 @@ from zlib_ng.zlib_ng import crc32
 from ..errors import DamagedCheckpointError, describe
 from ..format.metadata import DATA_SUFFIX, METADATA
 from ..format.names import COMMON_FILE, FORMAT_FILE, LEGACY_RANK_PREFIX, NEMO_MARKER, NEMO_WEIGHTS
-from ..stores import Store
+from ..paths import is_url
+from ..stores import Store, store_at
 
 _PRE_ZIP_MAGIC = b"\x80\x02\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19"
 _MAX_FORMAT_FILE_BYTES = 1 << 20
@@ -107,11 +108,12 @@ def says_zarr(store: Store) -> bool:
 
 
 def _marker(run: Store, name: str) -> str | None:
-    folder, name = os.path.split(run.path_of(name))
+    folder, name = os.path.split(run.path_of(name).removesuffix("/."))
     if name == NEMO_WEIGHTS:
         folder, name = os.path.split(folder)
     if os.path.basename(folder).startswith(LEGACY_RANK_PREFIX):
         folder = os.path.dirname(folder)
     marker = name.removesuffix(".ckpt").removesuffix("-EMA") + NEMO_MARKER
     fits = len(os.fsencode(marker)) <= 255
-    return marker if fits and run.child(folder).exists(marker) else None
+    holder = store_at(folder, run.timeout) if fits and folder.count("/") > is_url(folder) else None
+    return marker if holder and holder.exists(marker) else None

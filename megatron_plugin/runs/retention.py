@@ -4,6 +4,7 @@ import atexit
 import concurrent.futures
 import functools
 import threading
+from collections.abc import Callable
 from concurrent.futures import Future
 
 from ..errors import LoadError, describe
@@ -26,12 +27,15 @@ class Retention:
         self._running: list[Future[None]] = []
 
     def start(self, catalog: Catalog, keep: int, *, series: str = "", spare_every: int | None = None) -> None:
+        self.later(catalog, functools.partial(prune, keep=keep, series=series, spare_every=spare_every))
+
+    def later(self, catalog: Catalog, delete: Callable[[Catalog], None]) -> None:
         catalog = catalog.without_timeout()
 
         def run() -> None:
             with self._one_at_a_time:
                 try:
-                    prune(catalog, keep, series=series, spare_every=spare_every)
+                    delete(catalog)
                 except Exception as error:
                     warn(f"could not delete old checkpoints in {catalog.run.path}: {describe(error)}")
 

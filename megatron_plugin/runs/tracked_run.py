@@ -6,10 +6,11 @@ from dataclasses import dataclass
 from ..config import FastCkptConfig
 from ..errors import ConfigError, LoadError
 from ..format.trackers import Position
-from ..paths import Location, absolute
+from ..paths import Location, absolute, is_url
 from ..stores import store_at
 from .catalog import NON_PERSISTENT, Catalog, series_of
 from .choice import FALLBACK_OFF, NAMED, Choice, Wish
+from .killed import remove_killed_saves
 from .namings import MegatronNaming
 from .retention import Retention
 
@@ -29,7 +30,7 @@ class RunOptions:
     format: str = "torch_dist"
 
     def catalog(self, timeout: float) -> Catalog | None:
-        """None without a directory, and for a URL."""
+        """None without a directory, and for a URL that has no store."""
         run = store_at(self.directory, timeout) if self.directory else None
         if not run:
             return None
@@ -43,12 +44,14 @@ class TrackedRun:
     """The run that a job saves to. Only the first rank records and deletes."""
 
     def __init__(self, options: RunOptions, config: FastCkptConfig) -> None:
-        self.catalog = options.catalog(config.timeout)
         self.writes_shards = config.backend != "stock" and options.format == "torch_dist"
+        is_ours = self.writes_shards or not is_url(options.directory or "")
+        self.catalog = options.catalog(config.timeout) if is_ours else None
+        self._has_swept = False
         self._options, self._keep = options, config.keep
         self._retention = Retention(config.timeout)
         if config.keep and options.directory and not self.catalog:
-            raise ConfigError(f"keep={config.keep} can't work in {options.directory}, which is a URL")
+            raise ConfigError(f"keep={config.keep} can't work in the framework's own URL {options.directory}")
         if config.keep and options.format not in _CHECKABLE_FORMATS:
             raise ConfigError(f"keep={config.keep} can't work with the format {options.format}")
 
@@ -58,6 +61,9 @@ class TrackedRun:
             self.catalog.record(name)
 
     def after_commit(self, path: str) -> None:
+        if self.catalog and not self._has_swept:
+            self._has_swept = True
+            self._retention.later(self.catalog, remove_killed_saves)
         if self._keep and self.catalog and (name := self.catalog.name_of(path)) and not series_of(name):
             self._retention.start(self.catalog, self._keep, spare_every=self._options.retain_interval)
 

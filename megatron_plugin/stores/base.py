@@ -3,7 +3,7 @@
 import enum
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Hashable, Mapping
+from collections.abc import Callable, Collection, Hashable, Mapping
 from contextlib import AbstractContextManager
 from typing import NamedTuple, Protocol
 
@@ -14,6 +14,8 @@ from ..format.metadata import METADATA
 
 # In a checkpoint that was retired where it lies. A later commit there removes it as a leftover.
 DELETING = ".deleting.fast-ckpt-tmp"
+# S3 and GCS take parts of 5 MiB or more, and this many for one object.
+_PART_BYTES, _MAX_PARTS = 8 << 20, 10_000
 
 
 class Storage(enum.Enum):
@@ -21,18 +23,24 @@ class Storage(enum.Enum):
     NETWORK = enum.auto()
     MEMORY = enum.auto()
     PEER = enum.auto()  # another node of the job
+    OBJECT = enum.auto()  # a bucket
     UNKNOWN = enum.auto()  # FUSE too: it may accept a write out of order and lose it
 
 
 class Target(NamedTuple):
     """How a store wants to be written."""
 
-    backend: str  # direct or buffered
+    backend: str  # direct, buffered or object
     storage: Storage
+    requests: int = 16  # parts of one object that are sent at once
 
     @property
     def in_order(self) -> bool:
         return self.backend != "direct"
+
+    def part_size(self, file_size: int) -> int:
+        """How much of a file the store gathers before it sends any. Zero if it keeps no block."""
+        return max(_PART_BYTES, -(-file_size // _MAX_PARTS)) if self.storage is Storage.OBJECT else 0
 
 
 class Entry(NamedTuple):
@@ -49,6 +57,13 @@ class Output(Protocol):
         """Make it durable."""
 
     def abandon(self) -> None: ...
+
+
+class BorrowingOutput(Output, Protocol):
+    """Of a target with parts. Its `write` copies."""
+
+    def lend(self, content: memoryview, release: Callable[[], object]) -> None:
+        """Write without a copy. `content` must not change until `release` is called, as it always is."""
 
 
 class Destination(Protocol):
@@ -163,6 +178,10 @@ class Store(ABC):
     @abstractmethod
     def write(self, name: str, content: bytes) -> None:
         """Durably. After a crash at any instant, the file has its old content or the new."""
+
+    def append(self, name: str, content: bytes) -> None:
+        """For a small file."""
+        self.write(name, (self.read(name, self.size(name)) if self.exists(name) else b"") + content)
 
     @abstractmethod
     def rename(self, name: str, new_name: str) -> None:

@@ -156,9 +156,9 @@ class Checkpointer:
     ) -> list[WriteJob]:
         resources, store, target, names = self.resources, save.store, save.target, save.names
         snapshot = (
-            FullSnapshot(resources, save.layout, save.sources)
+            FullSnapshot(resources, save.layout, save.sources, target)
             if save.asynchronous
-            else streaming_snapshot(resources, save.layout, save.sources, resources.workers(target.storage))
+            else streaming_snapshot(resources, save.layout, save.sources, target)
         )
         job = WriteJob(resources, snapshot, store, target, names)
         job.timeout, reporter.effective_settings = store.timeout or job.timeout, job.settings

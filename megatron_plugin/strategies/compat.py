@@ -42,7 +42,7 @@ if VERSION[:2] > NEWEST_TESTED:
     warn_once(f"megatron-core {megatron.core.__version__} is newer than any that this plugin was tested with")
 
 try:
-    from megatron.core import dist_checkpointing
+    from megatron.core import dist_checkpointing, msc_utils
     from megatron.core.dist_checkpointing import mapping, utils, validation
     from megatron.core.dist_checkpointing.core import CheckpointingConfig, CheckpointingException
     from megatron.core.dist_checkpointing.strategies import torch as stock
@@ -203,6 +203,20 @@ def shorten_loads(
             "load_common_state_dict",
             lambda call: read_common(call["sharded_strategy"], call["checkpoint_dir"]),
         )
+
+
+def msc_client() -> Any:
+    """Multi-Storage Client's package, if it is installed and Megatron was told to use it."""
+    feature = msc_utils.MultiStorageClientFeature
+    return feature.import_package() if feature.is_enabled() else None
+
+
+def wrap_reader_choice(hook: Callable[..., Any]) -> None:
+    """`hook(original, directory, ...)` gives the DCP reader, also in modules that have imported the name."""
+    original = stock._get_filesystem_reader
+    for module in list(sys.modules.values()):
+        if getattr(module, "__dict__", {}).get("_get_filesystem_reader") is original:
+            vars(module)["_get_filesystem_reader"] = functools.partial(hook, original)
 
 
 def is_inside_stock_load() -> bool:

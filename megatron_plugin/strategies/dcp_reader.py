@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import io
+import os
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from torch.distributed.checkpoint import (
     ReadItem,
     TensorStorageMetadata,
 )
+from torch.distributed.checkpoint.filesystem import FileSystem
 from torch.distributed.checkpoint.metadata import MetadataIndex
 from torch.futures import Future
 
@@ -28,8 +30,21 @@ from ..format.metadata import METADATA, check_trailer
 from ..notices import warn_once
 from ..paths import Location
 from ..runs.replacing import Began
-from ..stores import Store, store_at
+from ..stores import Store, bucket_at, store_at, why_unserved
+from ..stores.streams import open_in
 from .serving import one_directory
+
+
+class _Files(FileSystem):
+    """What torch's reader opens itself."""
+
+    def __init__(self, timeout: float) -> None:
+        self._timeout = timeout
+
+    def create_stream(self, path: Any, mode: str) -> Any:
+        folder, name = os.path.split(path)
+        store = bucket_at(folder, self._timeout)
+        return open_in(store, name, mode) if store else super().create_stream(path, mode)
 
 
 class FastReader(FileSystemReader):
@@ -48,11 +63,10 @@ class FastReader(FileSystemReader):
         **stock_options: Any,
     ) -> None:
         if not store_at(directory := one_directory(directory, path, config)):
-            raise LoadError(
-                f"FastReader reads directories, and {directory} is a URL: use torch's reader for it"
-            )
+            raise LoadError(f"{why_unserved(directory)}. Use torch's reader for it")
         super().__init__(directory, **stock_options)
         self._config = config or FastCkptConfig()
+        self.fs = _Files(self._config.timeout)
         self._began: Began | None = None
         self.nbytes = 0  # read by this rank so far
 
@@ -113,7 +127,7 @@ class FastReader(FileSystemReader):
 
     def _store(self) -> Store:
         if not (store := store_at(self.path, self._config.timeout)):  # `reset` may have changed the path
-            raise LoadError(f"FastReader reads directories, and {self.path} is a URL")
+            raise LoadError(why_unserved(self.path))
         return store
 
 

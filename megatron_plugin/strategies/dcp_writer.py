@@ -18,7 +18,7 @@ from ..errors import ConfigError, SaveError, describe
 from ..format import metadata as names
 from ..format import tensors
 from ..format.container import Frame, bare_frame, tensor_frame
-from ..paths import Location
+from ..paths import Location, is_url
 from ..stores import Store, store_at
 from ..threads import within
 from ..torch_private import storage_info, url_writer
@@ -30,7 +30,7 @@ class FastWriter(StorageWriter):
     """Writes a stock DCP checkpoint: `dcp.save(state, storage_writer=FastWriter(directory))`.
 
     A checkpoint that is already in `directory` stays whole until the new one is committed.
-    With `backend="stock"`, and for URLs, torch's own writer does the work.
+    With `backend="stock"`, and for a URL that has no store, torch's own writer does the work.
     """
 
     def __init__(
@@ -69,7 +69,7 @@ class FastWriter(StorageWriter):
         self._store = served_store(self._directory, self._config)
         self._stock: StorageWriter | None = None
         if not self._store:
-            self._stock = (FileSystemWriter if store_at(self._directory) else url_writer)(
+            self._stock = (url_writer if is_url(self._directory) else FileSystemWriter)(
                 self._directory, **self._stock_options
             )
 

@@ -24,6 +24,7 @@ from ..ranks import Ranks, attempt, on_every_rank
 from ..runs.replacing import Began, replaced
 from ..stores import Store, store_at
 from . import compat
+from .bucket_access import open_core
 from .compat import mapping
 from .dcp_reader import FastReader
 from .megatron_plan import stored_shape
@@ -58,6 +59,7 @@ class FastLoadStrategy(compat.StockLoadStrategy):
         compat.shorten_loads(_is_ours, _common_state_for, _validate)
         self._began: Began | None = None
         self.config = config or FastCkptConfig()
+        open_core(self.config)
         self.nbytes = 0  # read by this rank so far
         self._collective = collective
         self._opened: _Opened | None = None  # during `load_checked`, which may call `load` twice

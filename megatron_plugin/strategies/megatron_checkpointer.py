@@ -11,6 +11,7 @@ from ..rebind import Overlay
 from ..stores import Store
 from ..timing.clock import Clock
 from . import compat
+from .bucket_access import open_core
 from .checkpointer import Checkpointer
 from .load import FastLoadStrategy, load_checked, load_common_state
 from .megatron_contents import of_split_state, of_whole_state
@@ -24,6 +25,7 @@ class MegatronCheckpointer(Checkpointer):
 
     def __init__(self, config: FastCkptConfig, clock: Clock | None = None) -> None:
         super().__init__(config, clock)
+        open_core(config)
         self.queue = SaveQueue()
         self.repeats: Repeats | None = None  # for a framework that saves one step several times
         self.bytes_read = 0

@@ -19,6 +19,7 @@ from ..format import tensors
 from ..format.names import TRAIN_STATE
 from ..format.trackers import MAX_TRACKER_BYTES, STATE_TRACKER, TEXT_TRACKER
 from ..notices import warn_once
+from ..paths import is_url
 from ..rebind import Overlay
 from ..runs.catalog import read_tracker
 from ..runs.tracked_run import TrackedRun
@@ -32,7 +33,7 @@ class Publishing:
 
     def __init__(self, timed: TimedSave, run: TrackedRun, names: dict[str, Any]) -> None:
         self._timed, self._run, self._names = timed, run, names
-        self._checkpoint: Store | None = None  # stays None for a URL
+        self._checkpoint: Store | None = None  # stays None for a URL that is left to the framework
         self._is_named = self._is_recorded = self._others_wait = False
         self._run_config: tuple[str, str] | None = None  # its temporary name and its real one
 
@@ -62,7 +63,7 @@ class Publishing:
 
         def name(directory: str) -> str:
             self._others_wait, path = True, real_name(directory)
-            if not self._checkpoint:
+            if not self._checkpoint or is_url(self._checkpoint.path):  # an object appears whole
                 return path
             self._run_config = (os.path.basename(temporary_name(path)), os.path.basename(path))
             return self._checkpoint.path_of(self._run_config[0])
@@ -90,7 +91,8 @@ class Publishing:
             is_legacy_file = os.fspath(name).endswith(".pt")
             path = os.path.dirname(os.path.dirname(name)) if is_legacy_file else os.fspath(name)
             self._is_named, self._timed.path = True, path
-            self._checkpoint = store_at(path, self._timed.config.timeout)
+            if self._run.writes_shards or not is_url(path):
+                self._checkpoint = store_at(path, self._timed.config.timeout)
         return name
 
     def _make_directory(self, name: str, check_parent: bool = True) -> None:

@@ -116,8 +116,7 @@ class Repeats:
         if not candidates:
             return None
         resources = self._beside_writers if save.asynchronous else self._resources
-        workers = resources.workers(save.target.storage)
-        snapshot = streaming_snapshot(resources, save.layout, save.sources, workers)
+        snapshot = streaming_snapshot(resources, save.layout, save.sources, save.target)
         self._summing(resources, snapshot, save).run()
         snapshot.close_if_unread()
         if not resources.config.keep_staging:

@@ -3,12 +3,12 @@
 from ..config import FastCkptConfig
 from ..notices import warn_once
 from ..paths import Location
-from ..stores import Store, store_at
+from ..stores import Store, store_at, why_unserved
 
 
 def served_store(directory: Location, config: FastCkptConfig) -> Store | None:
     if not (store := store_at(directory, config.timeout)):
-        warn_once(f"{directory} is a URL; the framework's own code saves and loads it, unchecked", key="url")
+        warn_once(f"{why_unserved(directory)}. It is left to the framework's own code, unchecked", key="url")
     return None if config.backend == "stock" else store
 
 

@@ -52,11 +52,19 @@ class SaveRecord(Record):
     asynchronous: bool
     tier: str = "shared"
 
+    @property
+    def is_linked(self) -> bool:
+        """It wrote no data, and shares the files of another save of its step."""
+        return not self.bytes and self.backend != "stock"
+
     def __str__(self) -> str:
+        times = f"blocked {self.blocked_s:.3f} s, durable after {self.durable_s:.3f} s"
+        if self.is_linked:
+            return f"saved step {self.step}: linked, {times}"
         slowest = f", slowest rank {self.slowest_rank} ({self.rank_skew:.2f}x)" if self.ranks > 1 else ""
         return (
-            f"saved step {self.step}: {format_bytes(self.bytes)}, blocked {self.blocked_s:.3f} s, "
-            f"durable after {self.durable_s:.3f} s, {self.throughput_gb_s:.2f} GB/s, {self.backend}{slowest}"
+            f"saved step {self.step}: {format_bytes(self.bytes)}, {times}, "
+            f"{self.throughput_gb_s:.2f} GB/s, {self.backend}{slowest}"
         )
 
 

@@ -11,8 +11,10 @@ from typing import Any
 
 from .. import ranks
 from ..config import FastCkptConfig
+from ..errors import without_secrets
 from ..notices import warn
-from ..paths import absolute, is_url
+from ..paths import absolute, is_url, parent_and_name
+from ..stores import store_at
 from .record import Alert, Event, SaveRecord
 from .sink_thread import SinkThread
 from .sinks import LOG_NAME, to_console, to_log_file
@@ -60,15 +62,19 @@ class Reporter:
         `is_first` says whether this rank prints and keeps the log, where that is not rank 0's job.
         """
         if run_directory is None and not isinstance(event, Alert):
-            run_directory = os.path.dirname(event.path.rstrip("/")) or "."
+            run_directory = parent_and_name(event.path)[0]
         log_file = config.log_file
-        if not log_file and run_directory and not is_url(run_directory):
+        if not log_file and run_directory and store_at(run_directory):
             log_file = os.path.join(run_directory, LOG_NAME)
+        if not isinstance(event, Alert):
+            event = dataclasses.replace(event, path=without_secrets(event.path))
         self.find_wandb(config)
         is_first = ranks.rank() == 0 if is_first is None else is_first
         self.has_timed_a_save |= isinstance(event, SaveRecord)
         dispatch = functools.partial(self._dispatch, log_file=log_file and absolute(log_file), local=is_first)
         healthy = [thread for thread in self._local.values() if thread.idle]
+        if log_file and is_url(log_file):  # no bucket answers in that time
+            healthy = [thread for thread in healthy if thread is self._local["the console"]]
         dispatch(event)
         if isinstance(event, SaveRecord) and (is_first or self._wandb):
             self._watch_thread.submit(lambda: [dispatch(alert) for alert in self._watch.alerts(event)])

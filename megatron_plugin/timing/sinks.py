@@ -8,7 +8,9 @@ import sys
 import time
 from typing import Any
 
-from ..errors import printable
+from ..errors import ConfigError, printable
+from ..paths import is_url, parent_and_name
+from ..stores import store_at, why_unserved
 from .record import Event, LoadRecord, LocalSaveRecord, Record, SaveRecord
 
 LOG_NAME = "fast_ckpt_log.jsonl"
@@ -26,6 +28,11 @@ def to_console(event: Event) -> None:
 def to_log_file(event: Event, path: str) -> None:
     line = {"format": LOG_FORMAT, "event": event.event, "time": time.time(), "attempt": _ATTEMPT}
     text = json.dumps(line | dataclasses.asdict(event)).encode() + b"\n"
+    if is_url(path):
+        folder, name = parent_and_name(path)
+        if not (store := store_at(folder)):
+            raise ConfigError(why_unserved(path))
+        return store.append(name, text)
     os.makedirs(os.path.dirname(path) or ".", exist_ok=True)
     with open(path, "ab+") as file:
         if file.tell():

@@ -19,7 +19,7 @@ from .record import LoadRecord, SaveRecord
 if TYPE_CHECKING:
     from ..engine.write_job import WriteJob
 
-_BACKENDS = ("direct", "buffered", "stock")
+_BACKENDS = ("direct", "buffered", "object", "stock")
 # A host name travels as numbers, so that nothing is pickled.
 _HOST = struct.Struct("16I")
 

@@ -23,6 +23,8 @@ class Watch:
         self._last_alerted: dict[str, float] = {}
 
     def alerts(self, record: SaveRecord) -> list[Alert]:
+        if record.is_linked:  # it says nothing about how long a write takes
+            return []
         found = [*self._slow(record), *self._laggard(record), *_low_space(record)]
         self._history.append(record)
         now = time.monotonic()

@@ -133,6 +133,7 @@ class Hooks:
             warn_once("off, as a script with Megatron-LM's arguments needs --fast-ckpt or FAST_CKPT=1")
         if self._active:
             self._active.job.arguments = parsed
+            self._active.job.reach_buckets(saves=not getattr(parsed, "skip_train", False))
             if getattr(parsed, "async_save", False):
                 # Megatron drops or refuses --async-save without it. Our queue takes the worker's place.
                 parsed.use_persistent_ckpt_worker = True

@@ -1,5 +1,6 @@
 """Every private name of megatron.training that we read or set. Its patches are in hooks.py."""
 
+import importlib
 from typing import Any
 
 from megatron.training import async_utils, checkpointing, global_vars
@@ -18,6 +19,15 @@ def option(name: str, early_arguments: Any = None) -> Any:
     if run_config is not None and HAS_STATE_TRACKER and hasattr(run_config.checkpoint, name):
         return getattr(run_config.checkpoint, name)
     return getattr(global_vars._GLOBAL_ARGS or early_arguments, name, None)
+
+
+def checkpoint_modules() -> list[str]:
+    """Those that open a run's files. Megatron imports some only when it first needs them."""
+    names = [f"megatron.training.{name}" for name in ("utils.checkpoint_utils", "config.container")]
+    return [
+        checkpointing.__name__,
+        *(importlib.import_module(name).__name__ for name in names if HAS_STATE_TRACKER),
+    ]
 
 
 def current_queue() -> Any:

@@ -9,6 +9,7 @@ from megatron.training import global_vars
 from ..config import FastCkptConfig
 from ..local.tier import LocalTier, start_tier
 from ..runs.tracked_run import RunOptions, TrackedRun
+from ..strategies.bucket_access import check_saving_to, open_trainer
 from ..strategies.megatron_checkpointer import MegatronCheckpointer
 from ..timing.reporter import reporter
 from ..timing.sinks import to_tensorboard
@@ -30,6 +31,7 @@ class Job:
         """Where it saves. A script may change that as it goes."""
         options = run_options(self.option("save"), self.option)
         if options not in self._runs:
+            self.reach_buckets(saves=False)
             self._runs[options] = TrackedRun(options, self.config)
         return self._runs[options]
 
@@ -42,6 +44,15 @@ class Job:
     @property
     def log_directory(self) -> str:
         return str(self.option("save") or "")
+
+    def reach_buckets(self, *, saves: bool) -> None:
+        """At start-up, so that wrong credentials or a missing extra cost no training."""
+        places = [self.option(name) for name in ("save", "non_persistent_global_ckpt_dir")]
+        sources = [self.option(name) for name in ("load", "pretrained_checkpoint")]
+        open_trainer(internals.checkpoint_modules(), [*places, *sources], self.config)
+        writes_shards = self.config.backend != "stock" and self.option("ckpt_format") == "torch_dist"
+        for place in places if saves else ():
+            check_saving_to(place, self.config, writes_shards=writes_shards)
 
     def attach_sinks(self) -> None:
         reporter.steps_are_iterations = True

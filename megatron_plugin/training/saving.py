@@ -40,6 +40,7 @@ class Saving:
     def train(self, original: Any, *args: Any, **kwargs: Any) -> Any:
         option = self._job.option
         run = self._job.run  # settings that can't work there fail now, not at the first save
+        self._job.reach_buckets(saves=True)
         given = inspect.signature(original).bind(*args, **kwargs).arguments
         with_adam = not option("no_save_optim") and option("save_optim") is not False
         nbytes = expected_bytes(given["model"], with_adam and given["optimizer"] is not None)

@@ -71,7 +71,7 @@ def test_a_snapshot_is_staged_only_when_every_copy_has_landed(tmp_path, limit):
     device = resources.device = LateDevice()
     tensor, target = torch.ones(200_000), resources.target(store := PosixStore(tmp_path))
     layout = resources.lay_out([tensor_frame(tensor.dtype, (200_000,))], target)
-    snapshot = FullSnapshot(resources, layout, [tensor])
+    snapshot = FullSnapshot(resources, layout, [tensor], target)
     job = WriteJob(resources, snapshot, store, target, ["data"])
     snapshot.advance(60)
     assert snapshot.tensors_are_free and device.in_flight == 0

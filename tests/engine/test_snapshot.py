@@ -21,9 +21,9 @@ def test_each_reader_gets_the_same_bytes_and_one_failing_stops_no_other(tmp_path
     target = resources.target(store)
     layout = resources.lay_out([tensor_frame(tensor.dtype, (500_000,))], target)
     snapshot = (
-        FullSnapshot(resources, layout, [tensor])
+        FullSnapshot(resources, layout, [tensor], target)
         if kind == "full"
-        else streaming_snapshot(resources, layout, [tensor], resources.workers(target.storage))
+        else streaming_snapshot(resources, layout, [tensor], target)
     )
     jobs = {name: WriteJob(resources, snapshot, store, target, [name]) for name in ("a", "full-disk", "b")}
     with faults.failing("pwrite", errno.ENOSPC, where=lambda path: path.endswith("full-disk")):

@@ -9,11 +9,24 @@ import pytest
 from megatron_plugin.errors import DamagedCheckpointError, SaveError
 from megatron_plugin.format.layout import PAGE
 from megatron_plugin.stores import store_at
+from megatron_plugin.stores.objects import lease
 
 
-@pytest.fixture(params=["posix"])
-def run(tmp_path):
-    store = store_at(tmp_path / "run", timeout=20)
+@pytest.fixture(
+    params=[
+        "posix",
+        pytest.param("s3", marks=pytest.mark.cloud),
+        pytest.param("azure", marks=pytest.mark.azurite),
+    ]
+)
+def run(request, tmp_path, monkeypatch):
+    monkeypatch.setattr(lease, "LEASE_S", 2.0)
+    homes = {
+        "s3": lambda: request.getfixturevalue("bucket").url,
+        "azure": lambda: request.getfixturevalue("container"),
+    }
+    home = homes[request.param]() if request.param in homes else tmp_path
+    store = store_at(f"{home}/a run+é", timeout=20)
     store.make()
     return store
 
@@ -35,7 +48,7 @@ def staged(store, version, data_files=None):
 
 
 def contents(store):
-    return {name: store.read(name, 1)[0] for name in store.entries()}
+    return {name: store.read(name, 1)[0] for name in store.entries() or ()}
 
 
 def test_what_was_written_is_listed_and_read(run):
@@ -47,6 +60,25 @@ def test_what_was_written_is_listed_and_read(run):
     with pytest.raises(DamagedCheckpointError, match="truncated"):
         file.read(3 * PAGE - 1, 2)
     file.close()
+
+
+def test_a_file_of_many_parts_whose_writer_reuses_its_buffer(run):
+    blocks, buffer = [os.urandom(3 << 20) for _ in range(6)], bytearray(3 << 20)
+    output = run.create("large", 18 << 20, run.target("buffered"))
+    for number, block in enumerate(blocks):
+        buffer[:] = block
+        output.write(memoryview(buffer), number * len(block))
+    output.finish()
+    assert run.read("large", 1 << 30) == b"".join(blocks)
+
+
+def test_small_files_are_empty_appended_to_and_renamed(run):
+    run.write("empty", b"")
+    assert run.read("empty", 9) == run.read("empty", 9, tail=True) == b""
+    for line in (b"a", b"b"):
+        run.append("log", line)
+    run.rename("log", "empty")
+    assert list(run.entries()) == ["empty"] and run.read("empty", 9) == b"ab"
 
 
 def test_what_is_missing_is_damage_and_no_name_leaves_the_store(run):
@@ -74,9 +106,13 @@ def test_of_two_rival_commits_the_later_fails_and_harms_nothing(run):
 
 
 def test_a_commit_needs_every_ranks_files(run):
-    run.timeout = 0.4
+    put(run, "1.distcp", b"\x01")
+    patient, run.timeout = run.timeout, 0.4
+    commit = run.commit({".metadata": b"\x01"}, ["1.distcp", "theirs.distcp"], ["1.distcp"])
+    run.timeout = patient
+    commit.stage()
     with pytest.raises(SaveError, match="theirs"):
-        staged(run, 1, ["1.distcp", "theirs.distcp"]).publish()
+        commit.publish()
     assert contents(run) == {}
 
 
@@ -84,10 +120,12 @@ def test_a_retired_checkpoint_is_gone_at_once_and_its_space_later(run):
     staged(run.child("a"), 1).publish()
     run.retire("a")
     assert not run.exists("a/.metadata")
-    assert run.reclaim() == [] and run.entries() == {}
+    assert run.reclaim() == [] and not run.entries()
 
 
-def hold_the_lock(path, held):
+def hold_the_lock(path, held, variables):
+    os.environ.update(variables)
+    lease.LEASE_S = 0.5
     with store_at(path).locked():
         held.set()
         signal.pause()
@@ -95,7 +133,9 @@ def hold_the_lock(path, held):
 
 def test_the_lock_keeps_others_out_until_its_holder_is_killed(run):
     context = multiprocessing.get_context("forkserver")
-    holder = context.Process(target=hold_the_lock, args=(run.path, held := context.Event()), daemon=True)
+    holder = context.Process(
+        target=hold_the_lock, args=(run.path, held := context.Event(), dict(os.environ)), daemon=True
+    )
     holder.start()
     try:
         assert held.wait(120)

@@ -29,7 +29,7 @@ class Trainer:
         self.tier = start_tier(self.checkpointer, self.run.catalog, writes_shards=True)
 
     def save(self, step, version, *, asynchronous=False):
-        path = str(self.directory / Position(step).name)
+        path = f"{self.directory}/{Position(step).name}"
         with self.checkpointer.clock.timing(step, path) as timed:
             publishing = Publishing(timed, self.run, {"get_checkpoint_name": str})
             names = publishing.replacements()
@@ -40,8 +40,8 @@ class Trainer:
                     request.execute_finalize_fns()
                 if timed.ranks.is_first:
                     names["torch"].save({"step": torch.tensor(step)}, f"{path}/train_state.pt")
-                    names["shutil"].copy(f"{path}/train_state.pt", str(self.directory / STATE_TRACKER))
-                    with names["open"](str(self.directory / TEXT_TRACKER), "w") as tracker:
+                    names["shutil"].copy(f"{path}/train_state.pt", f"{self.directory}/{STATE_TRACKER}")
+                    with names["open"](f"{self.directory}/{TEXT_TRACKER}", "w") as tracker:
                         tracker.write(str(step))
                 names["torch"].distributed.barrier()
         self.run._retention.wait()

@@ -1,7 +1,6 @@
 """`fast-ckpt report`: what checkpointing cost one or more runs, from their JSON Lines logs."""
 
 import argparse
-import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,6 +8,7 @@ from typing import Any
 
 from ... import values
 from ...errors import FastCkptError
+from ...paths import absolute
 from ..options import typed
 from ..terminal import printable, say, show_json, show_table
 from . import advice, content, page
@@ -17,7 +17,7 @@ from .runs import Run, runs_of
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("runs", nargs="+", type=Path, metavar="RUN_DIR", help="a run's directory, or its log")
+    parser.add_argument("runs", nargs="+", metavar="RUN_DIR", help="a run's directory or URL, or its log")
     parser.add_argument(
         "--html",
         nargs="?",
@@ -63,9 +63,9 @@ def run(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _names(paths: Sequence[Path]) -> list[str]:
+def _names(paths: Sequence[str]) -> list[str]:
     """The paths without the beginning and the end that they all share."""
-    parts = [Path(os.path.abspath(path)).parts for path in paths]
+    parts = [Path(absolute(path)).parts for path in paths]
     if len(set(parts)) == 1:
         return [path[-1] for path in parts]
     for end, rest in ((0, slice(1, None)), (-1, slice(-1))):

@@ -5,11 +5,14 @@ import dataclasses
 import json
 import os
 import reprlib
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from ...errors import FastCkptError
+from ...paths import Location, is_url, parent_and_name
+from ...stores import bucket_at, why_unserved
 from ...timing.record import Alert, Event, FailureRecord, LoadRecord, LocalSaveRecord, SaveRecord
 from ...timing.sinks import LOG_FORMAT, LOG_NAME
 
@@ -33,13 +36,13 @@ class Entry(NamedTuple):
 
 @dataclass
 class Log:
-    path: Path
+    path: str
     entries: list[Entry] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)  # on the lines that were left out
 
 
-def read_log(given: Path) -> Log:
-    log = Log(_locate(given))
+def read_log(given: Location) -> Log:
+    log = Log(_locate_in_bucket(given) if is_url(given) else str(_locate(Path(given))))
     entries: dict[str, Entry] = {}  # by text, as numbers can be made to hash alike
     left_out = 0
     for number, line in enumerate(_lines(log.path), 1):
@@ -62,11 +65,18 @@ def read_log(given: Path) -> Log:
     return log
 
 
-def _lines(path: Path) -> list[bytes]:
+def _content(path: str) -> bytes:
+    folder, name = parent_and_name(path)
+    if store := bucket_at(folder):
+        return store.read(name, MAX_LOG_BYTES + 1)
     # A pipe is read, but opening one that nobody writes to must not block.
     with open(path, "rb", opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK)) as file:
         os.set_blocking(file.fileno(), True)
-        content = file.read(MAX_LOG_BYTES + 1)
+        return file.read(MAX_LOG_BYTES + 1)
+
+
+def _lines(path: str) -> list[bytes]:
+    content = _content(path)
     if len(content) > MAX_LOG_BYTES:
         raise FastCkptError(f"{path} exceeds the limit of {MAX_LOG_BYTES >> 20} MiB; report on a part of it")
     if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
@@ -79,12 +89,23 @@ def _lines(path: Path) -> list[bytes]:
 def _locate(given: Path) -> Path:
     if not given.is_dir():
         return given
-    for place in _PLACES:
-        found = sorted(given.glob(place))
+    return Path(_only_log(given, (sorted(map(str, given.glob(place))) for place in _PLACES)))
+
+
+def _locate_in_bucket(url: Location) -> str:
+    if not (store := bucket_at(url)):
+        raise FastCkptError(why_unserved(url))
+    entries = store.entries() or {}
+    if not entries and store.exists(""):
+        return store.path
+    places = ([LOG_NAME], [f"{name}/{LOG_NAME}" for name in sorted(entries) if entries[name].is_directory])
+    return _only_log(store.path, ([store.path_of(n) for n in names if store.exists(n)] for names in places))
+
+
+def _only_log(given: Location, found_by_depth: Iterable[list[str]]) -> str:
+    for found in found_by_depth:
         if len(found) > 1:
-            raise FastCkptError(
-                f"{given} holds several logs; name those you mean: {' '.join(map(str, found))}"
-            )
+            raise FastCkptError(f"{given} holds several logs; name those you mean: {' '.join(found)}")
         if found:
             return found[0]
     raise FastCkptError(f"there is no {LOG_NAME} in {given}; if log_file was set, give that file")

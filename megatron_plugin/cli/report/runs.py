@@ -39,7 +39,8 @@ class Run:
         return self.events(LocalSaveRecord)
 
     def median(self, field: str) -> float:
-        return statistics.median(getattr(save, field) for save in self.saves)
+        written = [save for save in self.saves if not save.is_linked] or self.saves
+        return statistics.median(getattr(save, field) for save in written)
 
     @cached_property
     def figures(self) -> dict[str, float]:

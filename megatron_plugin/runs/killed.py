@@ -1,0 +1,75 @@
+"""Removes what killed saves left in a bucket, where unfinished uploads are paid for and never seen."""
+
+import collections
+import posixpath
+import re
+from datetime import datetime
+
+from ..errors import LoadError, describe
+from ..format.metadata import METADATA
+from ..format.names import COMMON_FILE, FORMAT_FILE
+from ..notices import warn
+from ..stores.base import DELETING
+from ..stores.files import TEMPORARY_SUFFIX
+from ..stores.lock import LOCK_FILE
+from ..stores.objects.commit import STAND_IN_SUFFIX
+from ..stores.objects.store import ObjectStore
+from .catalog import Catalog
+
+_OUR_DATA_FILE = re.compile(r"__\d+_\d+_([0-9a-f]{16})\.distcp")
+
+
+def remove_killed_saves(catalog: Catalog) -> None:
+    """Only what our writer began before this job first reached the bucket, and no checkpoint needs."""
+    for series, store in catalog.series.items():
+        if isinstance(store, ObjectStore) and store.bucket.first_reached:
+            try:
+                # Some servers round their times down.
+                _sweep(catalog, series, store, store.bucket.first_reached.replace(microsecond=0))
+            except (OSError, LoadError) as error:
+                warn(f"could not remove what killed saves left in {store.path}: {describe(error)}")
+
+
+def _sweep(catalog: Catalog, series: str, store: ObjectStore, before: datetime) -> None:
+    bucket, key = store.bucket, store.key_of("")
+    folders = collections.defaultdict[str, dict[str, bool]](dict)  # whether each of its objects is old
+    for path, stored in bucket.tree(key).items():
+        folder, _, name = path.rpartition("/")
+        folders[folder][name] = stored.modified < before
+    for folder, is_old in folders.items():
+        if folder.endswith(TEMPORARY_SUFFIX) and "/" not in folder:  # a probe's
+            unneeded = set(is_old)
+        elif catalog.naming.step(store, folder) is not None and all(is_old.values()):
+            unneeded = _unneeded(catalog, posixpath.join(series, folder), set(is_old))
+        else:
+            continue
+        bucket.delete([store.key_of(f"{folder}/{name}") for name in unneeded if is_old[name]])
+    for upload in bucket.unfinished(prefix := f"{key}/" if key else ""):
+        folder, _, name = upload.key[len(prefix) :].rpartition("/")
+        is_ours = _OUR_DATA_FILE.fullmatch(name) and catalog.naming.step(store, folder) is not None
+        if is_ours and upload.began < before:
+            bucket.abort(upload)
+
+
+def _unneeded(catalog: Catalog, name: str, files: set[str]) -> set[str]:
+    tags = {file: match[1] for file in files if (match := _OUR_DATA_FILE.fullmatch(file))}
+    scaffolding = {file for file in files if file.endswith(TEMPORARY_SUFFIX) or file == LOCK_FILE}
+    if METADATA not in files:
+        is_ours = DELETING in files or files <= {*tags, *scaffolding, FORMAT_FILE, COMMON_FILE}
+        return (
+            files
+            if is_ours and (DELETING in files or catalog.is_unfinished(name, catalog.examine(name)))
+            else set()
+        )
+    if not scaffolding and len(set(tags.values())) + any(map(_is_stocks, files - tags.keys())) < 2:
+        return set()  # the usual case, which needs no look at `.metadata`
+    checkup = catalog.examine(name)
+    if checkup.problems or not checkup.index:  # damage is evidence
+        return set()
+    stands_in = not set(checkup.found.names) <= files
+    spared = {file for file in scaffolding if stands_in and file.endswith(STAND_IN_SUFFIX)}
+    return (tags.keys() - checkup.index.file_ends.keys()) | (scaffolding - spared)
+
+
+def _is_stocks(file: str) -> bool:
+    return file.endswith(".distcp")

@@ -1,0 +1,232 @@
+"""A prefix in a bucket, as a directory."""
+
+import contextlib
+import errno
+import os
+import posixpath
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
+from typing import TypeVar
+
+from ...config import SETTINGS
+from ...errors import DamagedCheckpointError, describe
+from ...format.index import MAX_METADATA_BYTES, check_name
+from ...format.metadata import METADATA
+from ...format.names import COMMON_FILE, INTEGRITY_FILE, LIGHTNING_STATE
+from ...notices import warn_once
+from ...threads import within
+from ..base import DELETING, Commit, Entry, Storage, Store, Target
+from ..files import temporary_name
+from ..input_file import reading
+from ..lock import LOCK_FILE
+from .addresses import Address
+from .bucket import ABSENT, Bucket, Stored, bucket_for
+from .commit import ObjectCommit, stand_ins
+from .lease import Lease
+from .transfers import Download, Upload
+
+T = TypeVar("T")
+_MAY_HAVE_STAND_INS = (COMMON_FILE, INTEGRITY_FILE, LIGHTNING_STATE)
+
+
+class ObjectStore(Store):
+    """A directory exists as long as it holds an object."""
+
+    def __init__(self, url: str, address: Address, timeout: float | None = None) -> None:
+        self.path, self.timeout, self._address = url, timeout, address
+        self._client_timeout: float = timeout or SETTINGS["timeout"].default  # type: ignore[assignment]
+        self._retired: list[tuple[str, set[str]]] = []
+
+    @property
+    def bucket(self) -> Bucket:
+        return bucket_for(self._address.bucket, self._client_timeout)
+
+    def key_of(self, name: str) -> str:
+        return posixpath.normpath(f"/{self._address.key}/{name}").lstrip("/")
+
+    def child(self, name: str) -> "ObjectStore":
+        url = self.path_of(name).rstrip("/").removesuffix("/.")
+        child = ObjectStore(url, self._address._replace(key=self.key_of(name)), self.timeout)
+        child._client_timeout = self._client_timeout
+        return child
+
+    def identity(self) -> str:
+        return self.bucket.url(self.key_of(""))
+
+    def storage(self) -> Storage:
+        return Storage.OBJECT
+
+    def entries(self) -> dict[str, Entry] | None:
+        def listed(key: str) -> dict[str, Entry] | None:
+            objects, folders = self.bucket.folder(key)
+            names = [*objects, *stand_ins(self.bucket, _prefix(key), objects)]
+            found = dict.fromkeys(names, Entry(False, False)) | dict.fromkeys(folders, Entry(True, False))
+            return found or None
+
+        return self._reading("", listed)
+
+    def exists(self, name: str) -> bool:
+        def exists(key: str) -> bool:
+            if key and self.bucket.head(key):
+                return True
+            return any(self.bucket.folder(key)) or bool(self._stand_in(key))
+
+        return self._reading(name, exists)
+
+    def size(self, name: str) -> int:
+        return self._on_object(name, self._head)[1].size
+
+    def read(self, name: str, limit: int, *, tail: bool = False) -> bytes:
+        def read(key: str) -> bytes:
+            if tail and (size := self._head(key)[1].size) > limit:
+                return bytes(self.bucket.get_range(key, size - limit, limit))
+            return self.bucket.get(key, limit)[0]
+
+        return self._on_object(name, read)
+
+    def open(self, name: str, *, uncached: bool = False) -> Download:
+        key, stored = self._on_object(name, self._head)
+        return Download(self.bucket, key, stored.size, self.path_of(name))
+
+    def make(self) -> Hashable:
+        return self.bucket
+
+    def target(self, backend: str) -> Target:
+        self.check_writable()
+        return Target("object", Storage.OBJECT)
+
+    def check_writable(self) -> None:
+        if not any(_prefix(self.key_of("")).startswith(known) for known in self.bucket.writable):
+            self._bounded("", self._probe)
+
+    def create(self, name: str, size: int, target: Target) -> Upload:
+        return Upload(self.bucket, self.key_of(name), size, target)
+
+    def commit(
+        self, contents: Mapping[str, bytes | None], data_files: Collection[str], own_files: Collection[str]
+    ) -> Commit:
+        return ObjectCommit(self.bucket, self.key_of(""), contents, data_files, own_files)
+
+    def write(self, name: str, content: bytes) -> None:
+        self._bounded(name, lambda key: self.bucket.put(key, content))
+
+    def append(self, name: str, content: bytes) -> None:
+        """By writing all of it again, unless another job has meanwhile."""
+
+        def append(key: str) -> None:
+            while True:
+                try:
+                    before, stored = self.bucket.get(key, MAX_METADATA_BYTES)
+                except FileNotFoundError:
+                    before, stored = b"", None
+                with contextlib.suppress(FileExistsError):
+                    self.bucket.put(key, before + content, only_if=stored or ABSENT)
+                    return
+
+        self._bounded(name, append)
+
+    def rename(self, name: str, new_name: str) -> None:
+        self._bounded(name, lambda key: self.bucket.move(key, self.key_of(new_name)))
+
+    def sync(self) -> None:
+        """An object is durable once it exists."""
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        lease = within(
+            self.timeout, self.path, lambda: Lease(self.bucket, self.key_of(LOCK_FILE)), undo=Lease.close
+        )
+        try:
+            yield
+        finally:
+            self._bounded("", lambda _: lease.close())
+
+    def remove(self, name: str) -> None:
+        with contextlib.suppress(OSError):
+            self.bucket.delete([self.key_of(name)])
+
+    def retire(self, name: str) -> None:
+        def retire(key: str) -> None:
+            if self.bucket.head(key):  # a checkpoint that is one file
+                return self.bucket.delete([key])
+            self.bucket.put(f"{key}/{DELETING}", b"")
+            self.bucket.delete([f"{key}/{METADATA}"])
+            # Listed now: a later save of this name must keep its objects.
+            self._retired.append((key, set(self.bucket.tree(key)) - {DELETING}))
+
+        self._bounded(name, retire)
+
+    def reclaim(self) -> list[OSError]:
+        retired, self._retired, errors = self._retired, [], []
+        for key, names in retired:
+            try:
+                if not self.bucket.head(f"{key}/{METADATA}"):
+                    self.bucket.delete([f"{key}/{name}" for name in names])
+                    self.bucket.delete([f"{key}/{DELETING}"])
+            except OSError as error:
+                errors.append(error)
+        return errors
+
+    def _probe(self, key: str) -> None:
+        """Does all that a save will do, on one small object."""
+        bucket, folder = self.bucket, temporary_name(posixpath.join(key, "probe"))
+        try:
+            try:
+                bucket.put(probe := f"{folder}/probe", b"", only_if=ABSENT)
+            except OSError as error:
+                if error.errno != errno.EOPNOTSUPP:
+                    raise
+                bucket.takes_conditions = False
+                bucket.put(probe, b"")
+            with contextlib.suppress(FileExistsError):
+                bucket.put(probe, b"", only_if=ABSENT)
+                warn_once(
+                    f"{bucket.url('')} takes no conditional writes; two jobs must not save there at once"
+                )
+        except OSError as error:
+            raise OSError(error.errno, f"cannot write there: {error.strerror}", self.path) from None
+        try:
+            bucket.folder(folder)
+            modified = self._head(probe)[1].modified
+        finally:
+            try:
+                bucket.delete([probe])
+            except PermissionError as error:
+                warn_once(f"nothing can be deleted in {self.path}, so leftovers stay: {describe(error)}")
+        bucket.first_reached = bucket.first_reached or modified
+        bucket.writable.add(_prefix(key))
+
+    def _head(self, key: str) -> tuple[str, Stored]:
+        if not (stored := key and self.bucket.head(key)):
+            raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), self.bucket.url(key))
+        return key, stored
+
+    def _stand_in(self, key: str) -> str | None:
+        folder, name = posixpath.split(key)
+        if name not in _MAY_HAVE_STAND_INS:
+            return None
+        stand_in = stand_ins(self.bucket, _prefix(folder), self.bucket.folder(folder)[0]).get(name)
+        return stand_in and _prefix(folder) + stand_in
+
+    def _on_object(self, name: str, action: Callable[[str], T]) -> T:
+        def act(key: str) -> T:
+            with contextlib.suppress(FileNotFoundError):
+                return action(key)
+            if stand_in := self._stand_in(key):
+                return action(stand_in)
+            raise DamagedCheckpointError(f"{self.path_of(name)} is missing")
+
+        return self._reading(name, act)
+
+    def _bounded(self, name: str, action: Callable[[str], T]) -> T:
+        return within(
+            self.timeout, self.path_of(name) if name else self.path, lambda: action(self.key_of(name))
+        )
+
+    def _reading(self, name: str, action: Callable[[str], T]) -> T:
+        check_name(name)
+        with reading(self.path_of(name) if name else self.path):
+            return self._bounded(name, action)
+
+
+def _prefix(key: str) -> str:
+    return f"{key}/" if key else ""

@@ -1,0 +1,119 @@
+"""One object on its way up or down."""
+
+import contextlib
+import errno
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy
+
+from ...errors import DamagedCheckpointError
+from ...threads import in_thread
+from ..base import Target
+from ..input_file import InputFile, reading
+from .bucket import Bucket
+
+
+class Upload:
+    """Sends blocks, which must come in order, as parallel parts. The object appears whole or not at all."""
+
+    def __init__(self, bucket: Bucket, key: str, size: int, target: Target) -> None:
+        self._bucket, self._key = bucket, key
+        self._changed = threading.Condition()
+        self._offered: tuple[bytes | memoryview, Callable[[], object]] | None = None
+        self._left, self._is_abandoned, self._has_ended = size, False, False
+        part = target.part_size(size)
+        self._parts: dict[str, Any] = {
+            "use_multipart": size > part,
+            "chunk_size": part,
+            "max_concurrency": target.requests,
+        }
+        self._sending = in_thread(self._send)
+
+    def write(self, content: bytes | memoryview, offset: int) -> None:
+        self.lend(bytes(content), tuple)
+
+    def lend(self, content: bytes | memoryview, release: Callable[[], object]) -> None:
+        """Returns once the client has taken it, so that a stalled upload is seen to make no progress."""
+        with self._changed:
+            self._offered = (content, release)
+            self._changed.notify_all()
+            self._changed.wait_for(lambda: not self._offered or self._has_ended)
+            refused, self._offered = self._offered, None
+        if refused:
+            release()
+            self._sending.result()
+            raise OSError(errno.EFBIG, "more was written than announced", self._bucket.url(self._key))
+
+    def finish(self) -> None:
+        if self._left > 0:
+            self.abandon()
+        self._sending.result()
+
+    def abandon(self) -> None:
+        with self._changed:
+            self._is_abandoned = True
+            self._changed.notify_all()
+        self._sending.exception()  # or the object might appear after its removal
+
+    def _send(self) -> None:
+        try:
+            self._bucket.put(self._key, self._blocks(), **self._parts)
+        except OSError:
+            with contextlib.suppress(OSError):  # the client does not abort in every case
+                for upload in self._bucket.unfinished(self._key) if self._parts["use_multipart"] else ():
+                    if upload.key == self._key:
+                        self._bucket.abort(upload)
+            raise
+        finally:
+            with self._changed:
+                self._has_ended = True
+                self._changed.notify_all()
+
+    def _blocks(self) -> Iterator[Any]:
+        while self._left > 0:
+            yield self._next_block()
+
+    def _next_block(self) -> Any:
+        with self._changed:
+            self._changed.wait_for(lambda: self._offered or self._is_abandoned)
+            if self._is_abandoned or not self._offered:
+                raise InterruptedError(errno.EINTR, "the upload was abandoned")
+            (content, release), self._offered = self._offered, None
+            self._left -= len(content)
+            self._changed.notify_all()
+        # The client keeps the block for its retries, and only dropping it says that it is done.
+        block = numpy.frombuffer(content, numpy.uint8)
+        weakref.finalize(block, release).atexit = False
+        return block
+
+
+class Download(InputFile):
+    """Each read is a ranged request, and any number may run at once."""
+
+    def __init__(self, bucket: Bucket, key: str, size: int, path: str) -> None:
+        self.path, self.size, self._bucket, self._key = path, size, bucket, key
+
+    def close(self) -> None:
+        """Connections belong to the bucket."""
+
+    def read_block(self, memory: memoryview, offset: int, count: int) -> memoryview:
+        self._fill(memory[:count], offset, 0)
+        return memory[:count]
+
+    def _fill(self, memory: memoryview, offset: int, done: int) -> None:
+        if not len(memory):
+            return
+        with reading(self.path):
+            try:
+                content = self._bucket.get_range(self._key, offset, len(memory))
+            except OSError as error:
+                if error.errno not in (errno.ENOENT, errno.ERANGE):
+                    raise
+                raise DamagedCheckpointError("the object is gone, or has become shorter") from None
+        if len(content) != len(memory):
+            raise DamagedCheckpointError(f"the file is truncated: it ends at byte {offset + len(content)}")
+        # Unlike a memoryview, numpy lets go of the GIL.
+        numpy.copyto(numpy.frombuffer(memory, numpy.uint8), numpy.frombuffer(content, numpy.uint8))
