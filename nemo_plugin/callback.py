@@ -57,6 +57,10 @@ class FastCheckpointCallback(Callback):
         lightning_hooks.guard_loads(trainer, resume.load, resume.restore, in_strategy=saver.sharded)
         nemo_hooks.time_exports(pl_module, saver.timed_export)
 
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._saver and trainer.checkpoint_callback:
+            self._saver.reserve()
+
     def on_train_batch_end(self, *args: Any, **kwargs: Any) -> None:
         if self._saver and self._loggers:
             self._saver.after_step()

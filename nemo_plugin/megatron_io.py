@@ -16,6 +16,7 @@ from megatron_plugin.strategies import compat
 from megatron_plugin.strategies.estimate import expected_bytes
 from megatron_plugin.strategies.megatron_checkpointer import MegatronCheckpointer
 from megatron_plugin.strategies.repeats import Repeats
+from megatron_plugin.strategies.reserving import reserve_for
 from megatron_plugin.timing.clock import Clock
 
 from . import nemo_hooks
@@ -45,6 +46,13 @@ class MegatronIO(Saver):
         if tier := start_tier(self._checkpointer, self.catalog(self.run_directory), writes_shards=is_plain):
             tier.expect(expected_bytes([self.trainer.lightning_module], with_adam=True))
         return tier
+
+    def reserve(self) -> None:
+        self._attach_io()
+        if self._known:
+            model, asynchronous = [self.trainer.lightning_module], self.trainer.strategy.async_save
+            nbytes = expected_bytes(model, with_adam=True)
+            reserve_for(self._checkpointer, model, nbytes, asynchronous=asynchronous)
 
     def after_step(self) -> None:
         self._repeats.forget()

@@ -54,6 +54,9 @@ class Saver:
             raise ConfigError("local_dir needs NeMo 2's MegatronStrategy, Megatron-LM or Megatron Bridge")
         return None
 
+    def reserve(self) -> None:
+        """Called before the first step, once the model is on its device."""
+
     def after_step(self) -> None:
         """Collective."""
 

@@ -11,6 +11,7 @@ from megatron_plugin.engine.resources import shared_resources
 from megatron_plugin.engine.torch_file import save_file
 from megatron_plugin.errors import SaveError, describe
 from megatron_plugin.ranks import Ranks
+from megatron_plugin.strategies.reserving import pin_for_sync_saves
 
 from . import lightning_hooks
 from .intercept import inherits
@@ -24,6 +25,10 @@ class SingleFile(Saver):
 
     def attach(self) -> None:
         lightning_hooks.write_files_with(self.trainer.strategy, self._write, self._save)
+
+    def reserve(self) -> None:
+        if self.sharded or self.trainer.is_global_zero:
+            pin_for_sync_saves(shared_resources(self.config), [self.trainer.lightning_module])
 
     def knows(self, location: str) -> bool:
         return os.path.isfile(location)
