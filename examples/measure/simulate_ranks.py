@@ -1,14 +1,17 @@
 """Rank 0's share of planning and committing a save on many ranks, simulated in one process.
 
-    python examples/measure/simulate_ranks.py DIR [--ranks 1024 8192] [--shards 32]
+    python examples/measure/simulate_ranks.py DIR [--ranks 500 5000] [--shards 32] [--sides ours]
 
-Real: unpickling what the ranks send, the planner, pickling the replies, writing `.metadata`.
-Left out: the network, the data files, and Megatron's validation, which stock repeats for every save
-and we run for the first.
+Real: unpickling what the ranks send, the planner, writing `.metadata`.
+Left out: the network, the data files, and Megatron's validation, which all sides
+run for the first save. Stock has its plan cache, as with `--ckpt-assume-constant-structure`.
 """
 
 import argparse
 import dataclasses
+import importlib.util
+import itertools
+import math
 import multiprocessing
 import os
 import pickle
@@ -87,48 +90,93 @@ def ours(directory: str, ranks: int, shards: int) -> list[Figures]:
     return measure(first, later)
 
 
-def stock(directory: str, ranks: int, shards: int) -> list[Figures]:
-    sent_plans, sent_results = [], []
+def sent_by_stock(ranks: int, shards: int) -> tuple[list[bytes], list[list[WriteResult]]]:
+    plans, results = [], []
     for rank in range(ranks):
         local, name = local_plan(rank, ranks, shards), f"__{rank}_0.distcp"
-        results = [
-            WriteResult(i.index, LENGTH, storage_info(name, n * LENGTH, LENGTH))
-            for n, i in enumerate(local.items)
-        ]
-        sent_plans.append(pickle.dumps(local))
-        sent_results.append(pickle.dumps(results))
+        plans.append(pickle.dumps(local))
+        places = (storage_info(name, n * LENGTH, LENGTH) for n in range(shards))
+        results.append([WriteResult(i.index, LENGTH, at) for i, at in zip(local.items, places, strict=True)])
+    return plans, results
 
-    def save() -> None:
-        planner = MCoreSavePlanner(flatten_state_dict=False, flatten_sharded_tensors=False)
-        writer = dcp.FileSystemWriter(directory)
-        plans, metadata = planner.create_global_plan(list(map(pickle.loads, sent_plans)))
-        for reply in writer.prepare_global_plan(plans):
-            pickle.dumps(reply)
-        writer.finish(metadata, list(map(pickle.loads, sent_results)))
-        pickle.dumps(metadata)  # `dcp.save` returns it on every rank
 
-    return measure(save, save)
+def stock_metadata(sent_plans: list[bytes]) -> dcp.Metadata:
+    """Megatron's ranks finish their own plans, so there are no replies."""
+    planner = MCoreSavePlanner(flatten_state_dict=False, flatten_sharded_tensors=False)
+    return planner.create_global_plan(list(map(pickle.loads, sent_plans)))[1]
+
+
+def stock(directory: str, ranks: int, shards: int) -> list[Figures]:
+    """With its plan cache: a later save only gathers the results, and pickles the metadata."""
+    sent_plans, results = sent_by_stock(ranks, shards)
+    sent_results, kept = list(map(pickle.dumps, results)), []
+    del results
+
+    def first() -> None:
+        kept.append(stock_metadata(sent_plans))
+        later()
+
+    def later() -> None:
+        dcp.FileSystemWriter(directory).finish(kept[0], list(map(pickle.loads, sent_results)))
+
+    return measure(first, later)
+
+
+def nvrx(directory: str, ranks: int, shards: int) -> list[Figures]:
+    """Stock's async save with the plan cache of NVRx 0.7, which gathers the results as tables."""
+    import numpy
+    from nvidia_resiliency_ext.checkpointing.async_ckpt import state_dict_saver as saver
+    from nvidia_resiliency_ext.checkpointing.async_ckpt.filesystem_async import FileSystemWriterAsync
+
+    sent_plans, results = sent_by_stock(ranks, shards)
+    writer, kept = FileSystemWriterAsync(directory), []
+    sent = [saver._encode_write_results(one_rank, writer) for one_rank in results]
+    del results
+    width = -(-max(map(len, sent)) // 8) * 8
+    rows = numpy.stack([numpy.frombuffer(row.ljust(width, b"\0"), numpy.uint8) for row in sent])
+
+    def first() -> None:
+        kept.append(saver.MetadataTemplate.from_metadata(stock_metadata(sent_plans)))
+        later()
+
+    def later() -> None:
+        saver._write_metadata(writer, kept[0], rows, *saver._decode_payloads(rows))
+
+    return measure(first, later)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("directory")
-    parser.add_argument("--ranks", type=int, nargs="+", default=[1024, 8192])
+    parser.add_argument("--ranks", type=int, nargs="+", default=[500, 5000])
     parser.add_argument("--shards", type=int, default=32, help="per rank")
+    sides = {side.__name__: side for side in (stock, nvrx, ours)}
+    parser.add_argument("--sides", nargs="+", choices=sides, default=list(sides))
     options = parser.parse_args()
     os.makedirs(options.directory, exist_ok=True)
-    for ranks in options.ranks:
-        for side in (stock, ours):
+    for name in options.sides:
+        if name == "nvrx" and not importlib.util.find_spec("nvidia_resiliency_ext"):
+            print("nvrx is absent: nvidia-resiliency-ext is not installed")
+            continue
+        runs = []
+        for ranks in options.ranks:
             # A process each, so that neither reuses memory that the other has freed.
             with (
                 tempfile.TemporaryDirectory(dir=options.directory) as directory,
                 ProcessPoolExecutor(1, multiprocessing.get_context("fork"), join_a_group_of_one) as process,
             ):
-                first, later = process.submit(side, directory, ranks, options.shards).result()
+                first, later = process.submit(sides[name], directory, ranks, options.shards).result()
+            runs.append((ranks, first[0], first[1], later[0]))
             print(
-                f"simulated, {ranks} ranks, {side.__name__:5}: "
+                f"simulated, {ranks} ranks, {name:5}: "
                 f"first save {first[0]:.2f} s, +{first[1]:.0f} MiB; "
-                f"later saves {later[0]:.2f} s, +{later[1]:.0f} MiB"
+                f"later saves {later[0]:.3f} s, +{later[1]:.0f} MiB",
+                flush=True,
+            )
+        for few, many in itertools.pairwise(runs):
+            growth = [more / less if less else math.nan for less, more in zip(few, many, strict=True)]
+            print(
+                "  {:.1f}x the ranks: first save {:.1f}x, its memory {:.1f}x, later {:.1f}x".format(*growth)
             )
 
 

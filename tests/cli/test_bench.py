@@ -4,10 +4,13 @@ import json
 import os
 
 import pytest
+import torch
+from zlib_ng.zlib_ng import crc32
 
 from megatron_plugin.cli import main
-from megatron_plugin.cli.bench import apis, workloads
+from megatron_plugin.cli.bench import apis, floors, limits, peers, pytorch_peer, summary, workloads
 from megatron_plugin.engine.blocks import Copier
+from megatron_plugin.errors import FastCkptError
 
 TINY = ["--states", "none", "--size", "1 MB", "--shards", "6", "--repeats", "1"]
 
@@ -26,6 +29,9 @@ def test_two_ranks_give_every_ratio_as_json(tmp_path, capfd):
     ours, stock = (rows["save", name]["later"]["seconds"] for name in ("ours", "stock"))
     assert state["ratios"]["save_vs_stock"] == stock / ours
     assert {"stall_over_one_copy", "cold_load_vs_stock", "save_over_device_limit"} < set(state["ratios"])
+    assert {"save_over_limit", "cold_load_over_limit", "first_stall_over_later"} < set(state["ratios"])
+    assert {"first_save_vs_best_stock", "strategy_load_over_flag"} < set(state["ratios"])
+    assert rows["cold load", "CPU floor, 4 x 1 MiB"]["checked"]
     assert rows["local", "ours, replicated async save"]["checked"]
     assert {"local_stall_over_async", "local_copy_over_bare_tcp"} < set(state["ratios"])
     assert os.listdir(tmp_path) == []
@@ -37,6 +43,61 @@ def test_without_megatron_it_compares_plain_dcp(tmp_path, capsys, monkeypatch):
     output = capsys.readouterr().out
     assert "dcp.save with FastWriter" in output and "times as fast as stock" in output
     assert "over a bare TCP copy" in output
+
+
+def test_only_the_chosen_contenders_run_and_an_absent_one_is_named(tmp_path, capsys, monkeypatch):
+    for module in (peers, pytorch_peer):
+        monkeypatch.setattr(module, "is_installed", lambda module: False)
+    chosen = ["--parts", "save,cold-load", "--contenders", "ours,stock,fastpersist,torch-checkpointing"]
+    assert main(["bench", str(tmp_path), *TINY, *chosen, "--repeats=2", "--peer-repeats=1", "--json"]) == 0
+    report = json.loads(capsys.readouterr().out)
+    state = report["states"]["custom"]
+    assert {(row["group"], row["name"]): len(row["later_samples_s"]) for row in state["rows"]} == {
+        ("save", "ours"): 2,
+        ("save", "stock"): 1,
+        ("cold load", "ours"): 2,
+        ("cold load", "ours, strategy alone"): 2,
+        ("cold load", "stock"): 1,
+    }
+    assert [peer["name"] for peer in state["absent"]] == ["DeepSpeed FastPersist", "torch-checkpointing"]
+    summary.show(report)
+    assert "DeepSpeed FastPersist is absent: deepspeed is not installed" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(("device_s", "over_limit"), [(1.0, 3.0), (4.0, 1.5)])
+def test_the_limit_is_the_slower_of_the_device_and_the_best_cpu_floor(device_s, over_limit):
+    times = {"ours": 6.0, "device limit": device_s, "CPU floor, a": 2.0, "CPU floor, b": 5.0}
+    ratios = summary.ratios(
+        [
+            {"group": group, "name": name, "first": {"seconds": 9.0}, "later": {"seconds": seconds}}
+            for group in ("save", "cold load")
+            for name, seconds in times.items()
+        ]
+    )
+    assert ratios["save_over_limit"] == ratios["cold_load_over_limit"] == over_limit
+
+
+@pytest.mark.parametrize("direct", [True, False])
+def test_the_cpu_floor_writes_syncs_and_checks_every_byte(tmp_path, monkeypatch, direct):
+    monkeypatch.setattr(torch.distributed, "get_rank", lambda: 0)
+    monkeypatch.setattr(limits, "is_direct", lambda directory: direct)
+    synced, fsync, size = set(), os.fsync, 8192
+    monkeypatch.setattr(os, "fsync", lambda fd: (synced.add(os.fstat(fd).st_ino), fsync(fd)))
+    state = {"a": torch.arange(5000.0), "b": torch.arange(3.0).bfloat16(), "c": torch.arange(1500.0)}
+    stream = b"".join(bytes(tensor.view(torch.uint8).tolist()) for tensor in state.values())
+    (saver := floors.BareLoop(state, 2, size)).save(str(tmp_path))()
+    files = sorted(tmp_path.iterdir())
+    assert synced == {path.stat().st_ino for path in (tmp_path, *files)}
+    contents = [path.read_bytes() for path in files]
+    blocks = [contents[n % len(files)][n // len(files) * size :][:size] for n in range(4)]
+    assert b"".join(blocks)[: len(stream)] == stream
+    assert [saver.crcs[n * size] for n in range(4)] == list(map(crc32, blocks))
+
+    monkeypatch.setattr(limits, "is_direct", lambda directory: False)
+    (tmp_path / "stream").write_bytes(stream[:-1] + b"?")
+    crcs = [crc32(stream[start : start + size]) for start in range(0, len(stream), size)]
+    with pytest.raises(FastCkptError, match="does not hold the bytes"):
+        saver.load(str(tmp_path / "stream"), crcs)()
 
 
 @pytest.mark.parametrize("part", ["save", "local"])

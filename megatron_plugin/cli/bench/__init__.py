@@ -18,6 +18,13 @@ from ...timing.record import format_bytes
 from ..options import typed
 
 _STATES, _PARTS = ("dense", "moe"), ("save", "async", "local", "load", "file")
+_COLD_LOAD = "cold-load"  # half of `load`
+OWN_CONTENDERS = ("ours", "limits", "busy-loop")
+_CONTENDERS = (
+    *OWN_CONTENDERS,
+    *("switch", "stock", "stock-threads", "torch.save", "dcp-async", "nvrx", "fastpersist"),
+    *("torch-checkpointing", "lightning"),
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -36,8 +43,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--states", type=_some_of((*_STATES, "none")), default=_STATES, help="dense,moe or none"
     )
-    parser.add_argument("--parts", type=_some_of(_PARTS), default=_PARTS, help=f"any of {','.join(_PARTS)}")
+    parts = (*_PARTS, _COLD_LOAD)
+    parser.add_argument("--parts", type=_some_of(parts), default=_PARTS, help=f"any of {', '.join(parts)}")
+    parser.add_argument(
+        "--contenders",
+        type=_some_of(_CONTENDERS),
+        default=_CONTENDERS,
+        help=f"any of {', '.join(_CONTENDERS)}",
+    )
     parser.add_argument("--repeats", type=count, help="runs after the first (default 3, or 1 with --quick)")
+    parser.add_argument("--peer-repeats", type=count, help="the same for stock, the peers and the switch")
     parser.add_argument("--without-peers", action="store_true", help="only ours and the machine's limits")
 
 
@@ -45,6 +60,11 @@ def run(arguments: argparse.Namespace) -> int:
     from .rank import run_rank
 
     arguments.repeats = arguments.repeats or (1 if arguments.quick else 3)
+    arguments.peer_repeats = arguments.peer_repeats or arguments.repeats
+    if arguments.without_peers:
+        arguments.contenders = [kind for kind in arguments.contenders if kind in OWN_CONTENDERS]
+    if "load" in arguments.parts:
+        arguments.parts = [part for part in arguments.parts if part != _COLD_LOAD]
     os.makedirs(arguments.directory, exist_ok=True)
     _check(arguments)
     with (
@@ -71,9 +91,8 @@ def _check(arguments: argparse.Namespace) -> None:
         raise FastCkptError("there is no state to run: give --size, or --states dense,moe")
     if min(map(len, chosen)) < arguments.ranks:
         raise FastCkptError(f"a state has fewer shards than the {arguments.ranks} ranks; raise --shards")
-    # The checkpoint that is loaded may still be there during a save and its copy.
-    held = 3 if {"load", "local"} <= set(arguments.parts) else 2
-    needed, free = held * max(map(workloads.total_bytes, chosen)), shutil.disk_usage(arguments.directory).free
+    # A checkpoint and its copy on a peer, or the one that is loaded and the CPU floor's file.
+    needed, free = 2 * max(map(workloads.total_bytes, chosen)), shutil.disk_usage(arguments.directory).free
     if needed > free:
         raise FastCkptError(
             f"{arguments.directory} has {format_bytes(free)} free; this needs {format_bytes(needed)}"

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -27,9 +27,22 @@ class Contender:
     close: Callable[[], object] | None = None
 
 
+class Absent(NamedTuple):
+    """Takes the place of a contender that can't run here."""
+
+    group: str
+    name: str
+    reason: str
+
+
 def turn_directory(scratch: str) -> str:
     """What `ready` gets, emptied before each contender."""
     return os.path.join(scratch, "checkpoint")
+
+
+def input_directory(scratch: str) -> str:
+    """For what the contenders of one part read, emptied after that part."""
+    return os.path.join(scratch, "input")
 
 
 def rank_file(directory: str, suffix: str) -> str:

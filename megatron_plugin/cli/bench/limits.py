@@ -14,12 +14,16 @@ from .contender import State, rank_file
 _BLOCK, _THREADS = 4 << 20, 8
 
 
-def warm_blocks() -> list[memoryview]:
-    memory = mmap.mmap(-1, _BLOCK * _THREADS, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+def warm_blocks(count: int = _THREADS, size: int = _BLOCK) -> list[memoryview]:
+    memory = mmap.mmap(-1, count * size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     with contextlib.suppress(OSError):
         memory.madvise(mmap.MADV_HUGEPAGE)
     memory.write(os.urandom(len(memory)))  # storage may treat zeros specially
-    return [memoryview(memory)[start : start + _BLOCK] for start in range(0, len(memory), _BLOCK)]
+    return [memoryview(memory)[start : start + size] for start in range(0, len(memory), size)]
+
+
+def is_direct(directory: str) -> bool:
+    return filesystems.choose(directory, "auto").backend == "direct"
 
 
 def _in_threads(task: Callable[[int], None]) -> None:
@@ -29,7 +33,7 @@ def _in_threads(task: Callable[[int], None]) -> None:
 
 def raw_write(directory: str, nbytes: int) -> Callable[[], None]:
     """As many bytes from warm memory, with no copy and no CRC, then fsync."""
-    direct, blocks = filesystems.choose(directory, "auto").backend == "direct", warm_blocks()
+    direct, blocks = is_direct(directory), warm_blocks()
     count = -(-nbytes // _BLOCK)
 
     def into_one_file() -> None:
@@ -58,7 +62,7 @@ def _data_files(directory: str) -> Iterator[str]:
 
 def raw_read(directory: str) -> Callable[[], None]:
     # Probed beside the checkpoint, which the other ranks are listing.
-    flags = os.O_DIRECT if filesystems.choose(os.path.dirname(directory), "auto").backend == "direct" else 0
+    flags = os.O_DIRECT if is_direct(os.path.dirname(directory)) else 0
     blocks = warm_blocks()
 
     def read(thread: int) -> None:
@@ -74,11 +78,15 @@ def raw_read(directory: str) -> Callable[[], None]:
 def set_cache(directory: str, *, warm: bool) -> None:
     """Put a checkpoint into the page cache, or drop it from there."""
     for name in os.listdir(directory):
-        with open(os.path.join(directory, name), "rb", buffering=0) as file:
-            if not warm:
-                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-            while warm and file.read(_BLOCK):
-                pass
+        set_file_cache(os.path.join(directory, name), warm=warm)
+
+
+def set_file_cache(path: str, *, warm: bool) -> None:
+    with open(path, "rb", buffering=0) as file:
+        if not warm:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        while warm and file.read(_BLOCK):
+            pass
 
 
 def one_copy(state: State) -> Callable[[], None]:

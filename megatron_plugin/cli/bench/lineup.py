@@ -1,109 +1,139 @@
-"""Who is compared with whom."""
+"""Who is compared with whom. A part makes only the kinds of contender that are asked for."""
 
 import contextlib
 import functools
 import io
 import os
-import time
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
 
 import torch
 
 from ...engine.resources import IoResources
 from ...engine.torch_file import save_file
-from . import limits, local, peers, switched
+from . import busy_loop, floors, limits, local, peers, pytorch_peer, switched
 from .apis import Action, Megatron, PlainDcp
-from .contender import Contender, Figures, State, blank, rank_file, state_bytes
+from .contender import Absent, Contender, State, blank, input_directory, rank_file, state_bytes
 
+Lineup = dict[str, Callable[[], Iterable[Contender | Absent]]]
 _STOCK_THREADS = (2, 4, 8)
-_STEP_S = 0.05  # between two polls of the busy loop
 
 
-def save(state: State, api: PlainDcp, scratch: str) -> Iterator[Contender]:
-    yield Contender("save", "ours", api.saver(state), functools.partial(api.stock_reads, state))
-    yield Contender("save", "stock", api.stock_saver(state, None))
-    for threads in _STOCK_THREADS:
-        yield Contender("save", f"stock, {threads} threads", api.stock_saver(state, threads))
-    yield from switched.saves(state, api, functools.partial(api.stock_reads, state))
-    yield peers.torch_save(state)
-    yield from peers.fast_persist(state)
-    yield Contender("save", "device limit", lambda directory: limits.raw_write(directory, state_bytes(state)))
+def save(state: State, api: PlainDcp, scratch: str) -> Lineup:
+    reads, nbytes = functools.partial(api.stock_reads, state), state_bytes(state)
+    device = Contender("save", "device limit", lambda directory: limits.raw_write(directory, nbytes))
+    return {
+        "ours": lambda: [Contender("save", "ours", api.saver(state), reads)],
+        "stock": lambda: [Contender("save", "stock", api.stock_saver(state, None))],
+        "stock-threads": lambda: [
+            Contender("save", f"stock, {threads} threads", api.stock_saver(state, threads))
+            for threads in _STOCK_THREADS
+        ],
+        "switch": lambda: switched.saves(state, api, reads),
+        "torch.save": lambda: [peers.torch_save(state)],
+        "fastpersist": lambda: peers.fast_persist(state),
+        "torch-checkpointing": lambda: pytorch_peer.saves(state),
+        "limits": lambda: [device, *floors.saves(state)],
+    }
 
 
-def async_save(state: State, api: PlainDcp, scratch: str) -> Iterator[Contender]:
-    if isinstance(api, Megatron):
-        strategy = api.strategy()
+def async_save(state: State, api: PlainDcp, scratch: str) -> Lineup:
+    if not isinstance(api, Megatron):
+        return {"ours": lambda: [Absent("async", "ours", "megatron-core is not installed")]}
+    return {
+        **our_async_saves(state, api, functools.partial(api.stock_reads, state)),
+        "switch": lambda: [switched.async_save(state)],
+        "dcp-async": lambda: peers.dcp_async(state),
+        "nvrx": lambda: peers.nvrx(state, api),
+        "torch-checkpointing": lambda: pytorch_peer.async_saves(state),
+        "limits": lambda: [one_copy(state)],
+    }
+
+
+def our_async_saves(state: State, api: Megatron, reads: Callable[[str], State]) -> Lineup:
+    strategy = api.strategy()
+
+    @functools.cache
+    def prepare() -> None:
         strategy.prepare(api.sharded(state))
+        busy_loop.wait_for_background_work()
 
-        def idle(directory: str) -> Action:
-            start = api.async_save(state, directory, strategy)
-            return lambda: start().wait
+    def idle(directory: str) -> Action:
+        prepare()
+        start = api.async_save(state, directory, strategy)
+        return lambda: start().wait
 
-        def busy(directory: str) -> Action:
-            start, idle_rate = (
-                api.async_save(state, directory, strategy),
-                _spin(4 * _STEP_S)[0] / (4 * _STEP_S),
-            )
-            return lambda: functools.partial(_spin_until_saved, start(), idle_rate)
+    def busy(directory: str) -> Action:
+        prepare()
+        start, idle_rate = api.async_save(state, directory, strategy), busy_loop.idle_rate()
+        return lambda: functools.partial(busy_loop.spin_until, start().poll, idle_rate)
 
-        copy = limits.one_copy(state)
-        yield Contender("async", "ours", idle, functools.partial(api.stock_reads, state), strategy.close)
-        yield Contender("async", "ours, beside a busy loop", busy)
-        yield switched.async_save(state)
-        yield from peers.dcp_async(state)
-        yield from peers.nvrx(state, api)
-        yield Contender("async", "one copy", lambda _: copy)
+    return {
+        "ours": lambda: [Contender("async", "ours", idle, reads, strategy.close)],
+        "busy-loop": lambda: [Contender("async", "ours, beside a busy loop", busy, close=strategy.close)],
+    }
 
 
-def load(state: State, api: PlainDcp, scratch: str) -> Iterator[Contender]:
-    checkpoint, targets = os.path.join(scratch, "to-load"), blank(state)
-    with contextlib.redirect_stdout(io.StringIO()):  # our console line
-        api.saver(state)(checkpoint)()
+def one_copy(state: State) -> Contender:
+    copy = limits.one_copy(state)
+    return Contender("async", "one copy", lambda _: copy)
 
-    def ready(loader: Callable[[State, str], Action], warm: bool, _: str) -> Action:
+
+def load(state: State, api: PlainDcp, scratch: str, caches: tuple[str, ...] = ("cold", "warm")) -> Lineup:
+    checkpoint, targets = save_input(state, api, scratch), blank(state)
+
+    def ready(loader: Callable[[State, str], Action], cache: str, _: str) -> Action:
         torch._foreach_zero_(list(targets.values()))
-        limits.set_cache(checkpoint, warm=warm)
+        limits.set_cache(checkpoint, warm=cache == "warm")
         return loader(targets, checkpoint)
 
-    for group, warm in (("cold load", False), ("warm load", True)):
-        for name, loader in api.loaders().items():
-            yield Contender(group, name, functools.partial(ready, loader, warm), lambda _: targets)
-    yield Contender(
-        "cold load", "device limit", functools.partial(ready, lambda _, path: limits.raw_read(path), False)
+    def loads(kind: str) -> Iterator[Contender]:
+        for cache in caches:
+            for name, loader in api.loaders().items():
+                if name.startswith(kind):
+                    prepared = functools.partial(ready, loader, cache)
+                    yield Contender(f"{cache} load", name, prepared, lambda _: targets)
+
+    raw = functools.partial(ready, lambda _, path: limits.raw_read(path), "cold")
+    return {
+        "ours": lambda: loads("ours"),
+        "stock": lambda: loads("stock"),
+        "limits": lambda: [
+            Contender("cold load", "device limit", raw),
+            *floors.loads(state, targets, input_directory(scratch)),
+        ],
+    }
+
+
+def save_input(state: State, api: PlainDcp, scratch: str) -> str:
+    checkpoint = os.path.join(input_directory(scratch), "ours")
+    with contextlib.redirect_stdout(io.StringIO()):  # our console line
+        api.saver(state)(checkpoint)()
+    return checkpoint
+
+
+def local_tier(state: State, api: PlainDcp, scratch: str) -> Lineup:
+    return {
+        "ours": lambda: local.contenders(state, api, scratch),
+        "nvrx": lambda: peers.nvrx_local(state, api),
+    }
+
+
+def single_file(state: State, api: PlainDcp, scratch: str) -> Lineup:
+    resources = IoResources(api.config)
+    ours = Contender(
+        "file",
+        "ours",
+        lambda directory: lambda: save_file(state, rank_file(directory, ".ckpt"), resources),
+        lambda directory: torch.load(rank_file(directory, ".ckpt"), weights_only=True),
     )
+    return {"ours": lambda: [ours], "lightning": lambda: peers.lightning(state)}
 
 
-def single_file(state: State, api: PlainDcp, scratch: str) -> Iterator[Contender]:
-    if rivals := list(peers.lightning(state)):
-        resources = IoResources(api.config)
-        yield Contender(
-            "file",
-            "ours",
-            lambda directory: lambda: save_file(state, rank_file(directory, ".ckpt"), resources),
-            lambda directory: torch.load(rank_file(directory, ".ckpt"), weights_only=True),
-        )
-        yield from rivals
-
-
-PARTS = {"save": save, "async": async_save, "local": local.contenders, "load": load, "file": single_file}
-
-
-def _spin(seconds: float) -> tuple[int, float]:
-    """Pure Python, which never offers the GIL. Returns its turns and the longest gap between two."""
-    turns, longest, last = 0, 0.0, time.perf_counter()
-    end = last + seconds
-    while last < end:
-        now = time.perf_counter()
-        turns, longest, last = turns + 1, max(longest, now - last), now
-    return turns, longest
-
-
-def _spin_until_saved(pending: Any, idle_rate: float) -> Figures:
-    turns, spun_s, longest = 0, 0.0, 0.0
-    while True:
-        started = time.perf_counter()
-        more, gap = _spin(_STEP_S)
-        turns, spun_s, longest = turns + more, spun_s + time.perf_counter() - started, max(longest, gap)
-        if pending.poll():
-            return {"loop_rate_lost": 1 - turns / spun_s / idle_rate, "longest_gap_s": longest}
+PARTS: dict[str, Callable[[State, PlainDcp, str], Lineup]] = {
+    "save": save,
+    "async": async_save,
+    "local": local_tier,
+    "load": load,
+    "cold-load": functools.partial(load, caches=("cold",)),
+    "file": single_file,
+}

@@ -11,7 +11,7 @@ from ...format.trackers import Position
 from ...ranks import Ranks
 from ...stores.node import NodeStore
 from ...stores.peer import PeerDirectory
-from . import limits, peers
+from . import limits
 from .apis import Action, Megatron, PlainDcp
 from .contender import Contender, State, rank_file, state_bytes, turn_directory
 from .receivers import Receivers
@@ -25,7 +25,6 @@ def contenders(state: State, api: PlainDcp, scratch: str) -> Iterator[Contender]
     if isinstance(api, Megatron):
         yield _plain_save(state, api)
         yield _replicated_save(state, api, receivers.peer(_CHECKPOINT), os.path.join(root, _CHECKPOINT))
-        yield from peers.nvrx_local(state, api)
     yield from _copies(state_bytes(state), receivers)
 
 

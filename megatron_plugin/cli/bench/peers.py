@@ -11,7 +11,7 @@ import torch.distributed.checkpoint as dcp
 
 from ...stores import files
 from .apis import Action, Megatron, PlainDcp, has_current_device, is_installed
-from .contender import Contender, State, rank_file
+from .contender import Absent, Contender, State, rank_file
 
 _TUNED_THREADS = 2
 _FAST_PERSIST_BUFFER_BYTES = 64 << 20
@@ -32,20 +32,21 @@ def torch_save(state: State) -> Contender:
     return Contender("save", "torch.save", _synced(lambda path: torch.save(state, path)))
 
 
-def lightning(state: State) -> Iterator[Contender]:
-    if is_installed("lightning"):
-        from lightning.fabric.plugins import TorchCheckpointIO
+def lightning(state: State) -> Iterator[Contender | Absent]:
+    if not is_installed("lightning"):
+        yield Absent("file", "TorchCheckpointIO", "lightning is not installed")
+        return
+    from lightning.fabric.plugins import TorchCheckpointIO
 
-        yield Contender(
-            "file",
-            "TorchCheckpointIO",
-            _synced(lambda path: TorchCheckpointIO().save_checkpoint(state, path)),
-        )
+    yield Contender(
+        "file", "TorchCheckpointIO", _synced(lambda path: TorchCheckpointIO().save_checkpoint(state, path))
+    )
 
 
-def fast_persist(state: State) -> Iterator[Contender]:
+def fast_persist(state: State) -> Iterator[Contender | Absent]:
     """DeepSpeed's writer, in torch's legacy format, which has no checksums."""
     if not is_installed("deepspeed"):
+        yield Absent("save", "DeepSpeed FastPersist", "deepspeed is not installed")
         return
     kept: list[Any] = []
 
@@ -117,13 +118,17 @@ def _awaiting(response: Any) -> Action:
     return getattr(response, "upload_completion", response).result
 
 
-def _has_nvrx(api: Megatron) -> bool:
-    return api.compat.VERSION >= (0, 20) and is_installed("nvidia_resiliency_ext")
+def _why_no_nvrx(api: PlainDcp) -> str | None:
+    if not isinstance(api, Megatron) or api.compat.VERSION < (0, 20):
+        return "it is measured with megatron-core 0.20 or later"
+    return None if is_installed("nvidia_resiliency_ext") else "nvidia-resiliency-ext is not installed"
 
 
-def nvrx(state: State, api: PlainDcp) -> Iterator[Contender]:
-    if not (isinstance(api, Megatron) and _has_nvrx(api)):
+def nvrx(state: State, api: PlainDcp) -> Iterator[Contender | Absent]:
+    if reason := _why_no_nvrx(api):
+        yield Absent("async", "Megatron with NVRx", reason)
         return
+    assert isinstance(api, Megatron)
     on_cpu, queues = all(tensor.is_cpu for tensor in state.values()), list[Any]()
     strategy = api.compat.StockSaveStrategy(
         thread_count=_TUNED_THREADS, cached_metadata=True, cpu_shm_mode=on_cpu
@@ -151,9 +156,10 @@ def nvrx(state: State, api: PlainDcp) -> Iterator[Contender]:
     yield Contender("async", "Megatron with NVRx", ready, close=lambda: [queue.close() for queue in queues])
 
 
-def nvrx_local(state: State, api: Megatron) -> Iterator[Contender]:
+def nvrx_local(state: State, api: PlainDcp) -> Iterator[Contender | Absent]:
     """Its sync save, as the async one needs a GPU. Only pairs of ranks can keep each other's copies."""
-    if not _has_nvrx(api):
+    if reason := _why_no_nvrx(api):
+        yield Absent("local", "NVRx local", reason)
         return
     from nvidia_resiliency_ext.checkpointing.local.basic_state_dict import BasicTensorAwareStateDict
     from nvidia_resiliency_ext.checkpointing.local.ckpt_managers.local_manager import LocalCheckpointManager

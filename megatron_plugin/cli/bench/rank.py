@@ -16,9 +16,8 @@ from rich.progress import Progress
 
 from ...config import FastCkptConfig
 from ...stores.filesystems import filesystem_of
-from . import apis, lineup, runner, summary, workloads
-
-_NOT_PEERS = ("ours", "one copy", "device", "bare")
+from . import OWN_CONTENDERS, apis, lineup, runner, summary, workloads
+from .contender import Absent, input_directory
 
 
 def chosen_workloads(options: argparse.Namespace) -> dict[str, workloads.Workload]:
@@ -59,19 +58,25 @@ def _measure(options: argparse.Namespace, scratch: str, device: torch.device) ->
     ) as progress:
         task = progress.add_task("", total=len(chosen) * len(options.parts))
         for name, workload in chosen.items():
-            state, rows = workloads.build(workload, dist.get_rank(), options.ranks, device), []
+            state, rows, absent = workloads.build(workload, dist.get_rank(), options.ranks, device), [], []
 
             def advance(what: str, share: float, name: str = name) -> None:
                 progress.update(task, description=f"{name}, {what}".ljust(44), advance=share)
 
             for part in options.parts:
-                contenders = list(lineup.PARTS[part](state, api, scratch))
-                if options.without_peers:
-                    contenders = [c for c in contenders if c.name.startswith(_NOT_PEERS)]
-                rows += runner.compete(contenders, state, scratch, options.repeats, advance)
-                del contenders
+                runner.clear(input_directory(scratch))
+                entries = [
+                    (entry, options.repeats if kind in OWN_CONTENDERS else options.peer_repeats)
+                    for kind, make in lineup.PARTS[part](state, api, scratch).items()
+                    if kind in options.contenders
+                    for entry in make()
+                ]
+                absent += [entry._asdict() for entry, _ in entries if isinstance(entry, Absent)]
+                present = [(entry, repeats) for entry, repeats in entries if not isinstance(entry, Absent)]
+                rows += runner.compete(present, state, scratch, advance)
+                del entries, present
             size = {"shards": len(workload), "bytes": workloads.total_bytes(workload)}
-            states[name] = size | {"rows": rows, "ratios": summary.ratios(rows)}
+            states[name] = size | {"rows": rows, "absent": absent, "ratios": summary.ratios(rows)}
             del state
     place = torch.cuda.get_device_name(device) if options.device == "cuda" else "CPU"
     machine = (
@@ -83,6 +88,7 @@ def _measure(options: argparse.Namespace, scratch: str, device: torch.device) ->
         "stock": api.stock,
         "machine": machine,
         "repeats": options.repeats,
+        "peer_repeats": options.peer_repeats,
         "states": states,
     }
 

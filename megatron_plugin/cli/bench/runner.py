@@ -18,45 +18,51 @@ import torch.distributed as dist
 from torch.distributed.checkpoint import CheckpointException
 
 from ...errors import FastCkptError, describe
+from . import floors
 from .contender import Contender, Figures, State, turn_directory
 
 
 def compete(
-    contenders: list[Contender],
+    entries: list[tuple[Contender, int]],
     state: State,
     scratch: str,
-    repeats: int,
     advance: Callable[[str, float], None],
 ) -> list[dict[str, Any]]:
-    """One row per contender. `advance` gets what runs next, and the share of the work that it is."""
+    """One row for each contender, which comes with its number of repeats.
+
+    `advance` gets what runs next, and the share of the work that it is.
+    """
+    contenders, repeats = [entry[0] for entry in entries], [entry[1] for entry in entries]
     runs: dict[int, list[Figures]] = {index: [] for index in range(len(contenders))}
     failures: dict[int, str] = {}
     directory = turn_directory(scratch)
-    for turn in range(1 + repeats):
+    for turn in range(1 + max(repeats, default=0)):
         # Each turn starts elsewhere, so that no contender always follows the same one.
         for index in sorted(runs, key=lambda index: (index - turn) % len(runs)):
+            if turn > repeats[index]:
+                continue
             contender = contenders[index]
-            advance(f"{contender.group}: {contender.name}", 1 / len(runs) / (1 + repeats))
+            advance(f"{contender.group}: {contender.name}", 1 / (len(runs) + sum(repeats)))
             if index in failures:
                 continue
-            _clear(directory)
+            clear(directory)
             try:
                 runs[index].append(_time(contender, directory))
             except (Exception, CheckpointException) as error:
-                if contender.name.startswith("ours") or dist.get_world_size() > 1:
+                if contender.name.startswith(("ours", floors.NAME)) or dist.get_world_size() > 1:
                     raise
                 failures[index] = describe(error).splitlines()[0]
                 continue
-            if contender.result and turn == repeats:
+            if contender.result and turn == repeats[index]:
                 _check(contender, contender.result(directory), state)
-    _clear(directory)
+    clear(directory)
     for contender in contenders:
         if contender.close:
             contender.close()
     return [_row(contender, runs[index], failures.get(index)) for index, contender in enumerate(contenders)]
 
 
-def _clear(directory: str) -> None:
+def clear(directory: str) -> None:
     """So that nobody pays for an earlier contender's files."""
     dist.barrier()
     if dist.get_rank() == 0:
@@ -72,7 +78,7 @@ def _time(contender: Contender, directory: str) -> Figures:
     with contextlib.redirect_stdout(io.StringIO()):  # our console line, and the peers' chatter
         action = contender.ready(directory)
         gc.collect()
-        memory_before = _reset_peak_memory()
+        memory_before = reset_peak_memory()
         dist.barrier()
         started = time.perf_counter()
         outcome = action()
@@ -84,7 +90,7 @@ def _time(contender: Contender, directory: str) -> Figures:
                 **(extra if isinstance(extra, dict) else {}),
             }
     if memory_before:
-        figures["added_memory"] = max(0, _memory("VmHWM") - memory_before)
+        figures["added_memory"] = max(0, peak_memory() - memory_before)
     worst = torch.tensor(list(figures.values()), dtype=torch.float64)
     dist.all_reduce(worst, dist.ReduceOp.MAX)
     return dict(zip(figures, worst.tolist(), strict=True))
@@ -95,7 +101,11 @@ def _memory(field: str) -> int:
     return int(match[1]) * 1024 if match else 0
 
 
-def _reset_peak_memory() -> int:
+def peak_memory() -> int:
+    return _memory("VmHWM")
+
+
+def reset_peak_memory() -> int:
     try:
         Path("/proc/self/clear_refs").write_text("5")
     except OSError:

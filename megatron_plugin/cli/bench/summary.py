@@ -1,21 +1,31 @@
 """Ratios between the rows of one run, and the tables that show them."""
 
+import sys
 from typing import Any
 
 from rich.console import Console
 from rich.markup import escape
 from rich.table import Table
 
+from ...errors import printable
 from ...timing.record import format_bytes
+from .floors import NAME as FLOOR
 
+_WIDTH_OF_A_PIPE = 200
 _RATIO_LABELS = {
     "save_vs_stock": "save: times as fast as stock",
     "save_vs_best_stock": "save: times as fast as stock at its best thread count",
     "first_save_vs_stock": "first save: times as fast as stock's",
+    "first_save_vs_best_stock": "first save: times as fast as stock's at its best thread count",
+    "save_vs_torch_checkpointing": "save: times as fast as torch-checkpointing at its best",
     "save_vs_fast_persist": "save: times as fast as DeepSpeed FastPersist",
     "save_over_device_limit": "save: time over the device limit",
+    "save_over_cpu_floor": "save: time over the CPU floor",
+    "save_over_limit": "save: time over THE LIMIT, the larger of the two",
     "stock_over_device_limit": "stock's time over the device limit (the most that any writer can gain)",
     "stall_over_one_copy": "async: stall over one copy",
+    "first_stall_over_later": "async: the first stall, with memory prepared, over a later one",
+    "stall_vs_best_peer": "async: the best peer's stall over ours",
     "durable_vs_best_peer": "async: times as soon durable as the best peer",
     "busy_durable_vs_best_peer": "async: the same beside a busy loop",
     "busy_loop_rate": "async: share of its rate that the busy loop keeps",
@@ -28,6 +38,11 @@ _RATIO_LABELS = {
     "switch_stall_over_tuned": "switch: dcp.async_save's stall over stock's tuned one",
     "switch_durable_vs_tuned": "switch: dcp.async_save, times as soon durable as stock's tuned one",
     "cold_load_vs_stock": "cold load: times as fast as stock",
+    "cold_load_over_device_limit": "cold load: time over the device limit",
+    "cold_load_over_cpu_floor": "cold load: time over the CPU floor",
+    "cold_load_over_limit": "cold load: time over THE LIMIT, the larger of the two",
+    "strategy_load_over_flag": "cold load: FastLoadStrategy in dist_checkpointing.load, time over the flag's",
+    "strategy_load_vs_stock": "cold load: the same, times as fast as stock",
     "warm_load_vs_stock": "warm load: times as fast as stock",
     "file_vs_lightning": "single file: times as fast as TorchCheckpointIO",
 }
@@ -39,25 +54,38 @@ def ratios(rows: list[dict[str, Any]]) -> dict[str, float]:
     def figure(group: str, name: str, key: str = "seconds", when: str = "later") -> float | None:
         return done[group, name][when].get(key) if (group, name) in done else None
 
-    def best(group: str, prefixes: tuple[str, ...], key: str) -> float | None:
+    def best(
+        group: str, prefixes: tuple[str, ...], key: str = "seconds", when: str = "later"
+    ) -> float | None:
         found = [
-            row["later"][key] for (g, name), row in done.items() if g == group and name.startswith(prefixes)
+            row[when][key] for (g, name), row in done.items() if g == group and name.startswith(prefixes)
         ]
         return min(found, default=None)
 
+    def limit(group: str) -> float | None:
+        return max(filter(None, (figure(group, "device limit"), best(group, (FLOOR,)))), default=None)
+
+    load, alone = figure("cold load", "ours"), figure("cold load", "ours, strategy alone")
+    first, async_peers = figure("save", "ours", when="first"), ("dcp", "Megatron", "torch-checkpointing")
     ours, busy = figure("save", "ours"), "ours, beside a busy loop"
-    best_peer, lost = best("async", ("dcp", "Megatron"), "durable_s"), figure("async", busy, "loop_rate_lost")
+    best_peer, lost = best("async", async_peers, "durable_s"), figure("async", busy, "loop_rate_lost")
     switched, tuned = "switch: dcp.async_save", "dcp.async_save, tuned"
     plain, replicated = "ours, async save", "ours, replicated async save"
     bare = figure("local", "bare TCP copy")
     quotients = {
         "save_vs_stock": (figure("save", "stock"), ours),
-        "save_vs_best_stock": (best("save", ("stock",), "seconds"), ours),
-        "first_save_vs_stock": (figure("save", "stock", when="first"), figure("save", "ours", when="first")),
+        "save_vs_best_stock": (best("save", ("stock",)), ours),
+        "first_save_vs_stock": (figure("save", "stock", when="first"), first),
+        "first_save_vs_best_stock": (best("save", ("stock",), when="first"), first),
+        "save_vs_torch_checkpointing": (best("save", ("torch-checkpointing",)), ours),
         "save_vs_fast_persist": (figure("save", "DeepSpeed FastPersist"), ours),
         "save_over_device_limit": (ours, figure("save", "device limit")),
+        "save_over_cpu_floor": (ours, best("save", (FLOOR,))),
+        "save_over_limit": (ours, limit("save")),
         "stock_over_device_limit": (figure("save", "stock"), figure("save", "device limit")),
         "stall_over_one_copy": (figure("async", "ours"), figure("async", "one copy")),
+        "first_stall_over_later": (figure("async", "ours", when="first"), figure("async", "ours")),
+        "stall_vs_best_peer": (best("async", async_peers), figure("async", "ours")),
         "durable_vs_best_peer": (best_peer, figure("async", "ours", "durable_s")),
         "busy_durable_vs_best_peer": (best_peer, figure("async", busy, "durable_s")),
         "busy_loop_rate": (None if lost is None else 1 - lost, 1.0),
@@ -75,7 +103,12 @@ def ratios(rows: list[dict[str, Any]]) -> dict[str, float]:
             figure("async", tuned, "durable_s"),
             figure("async", switched, "durable_s"),
         ),
-        "cold_load_vs_stock": (figure("cold load", "stock"), figure("cold load", "ours")),
+        "cold_load_vs_stock": (figure("cold load", "stock"), load),
+        "cold_load_over_device_limit": (load, figure("cold load", "device limit")),
+        "cold_load_over_cpu_floor": (load, best("cold load", (FLOOR,))),
+        "cold_load_over_limit": (load, limit("cold load")),
+        "strategy_load_over_flag": (alone, load),
+        "strategy_load_vs_stock": (figure("cold load", "stock"), alone),
         "warm_load_vs_stock": (figure("warm load", "stock"), figure("warm load", "ours")),
         "file_vs_lightning": (figure("file", "TorchCheckpointIO"), figure("file", "ours")),
     }
@@ -83,7 +116,7 @@ def ratios(rows: list[dict[str, Any]]) -> dict[str, float]:
 
 
 def show(report: dict[str, Any]) -> None:
-    console = Console(highlight=False)
+    console = Console(highlight=False, width=None if sys.stdout.isatty() else _WIDTH_OF_A_PIPE)
     for name in ("ours", "stock", "machine"):
         console.print(f"{name}: {report[name]}", markup=False)
     for name, state in report["states"].items():
@@ -91,10 +124,11 @@ def show(report: dict[str, Any]) -> None:
         table = Table(title=title, title_justify="left", box=None)
         for heading in ("", "", "first s", "later s", "durable s", "GB/s", "+MiB"):
             table.add_column(heading, justify="right" if heading else "left")
-        notes = []
-        for row in state["rows"]:
+        notes = [f"{peer['group']}: {peer['name']} is absent: {peer['reason']}" for peer in state["absent"]]
+        groups = [row["group"] for row in state["rows"]]
+        for row in sorted(state["rows"], key=lambda row: groups.index(row["group"])):
             if "failed" in row:
-                notes.append(f"{row['name']} did not run: {row['failed']}")
+                notes.append(f"{row['group']}: {row['name']} did not run: {printable(row['failed'])}")
                 continue
             later = row["later"]
             durable = later.get("durable_s")
@@ -112,8 +146,11 @@ def show(report: dict[str, Any]) -> None:
         console.print()
         console.print(table)
         for line in [f"{value:9.2f}  {_RATIO_LABELS[key]}" for key, value in state["ratios"].items()] + notes:
-            console.print(line, markup=False)
+            console.print(line, markup=False, soft_wrap=True)
+    fewer = f" (the peers: of {report['peer_repeats']})" * (report["peer_repeats"] != report["repeats"])
     console.print(
-        f"\nLater: the median of {report['repeats']} after the first. Every write ends with fsync. "
-        "The stock loader read our checkpoints back with equal values."
+        f"\nLater: the median of {report['repeats']} after the first{fewer}. Every write is durable."
     )
+    rows = [row for state in report["states"].values() for row in state["rows"] if row["name"] == "ours"]
+    if any(row["checked"] and row["group"] in ("save", "async") for row in rows):
+        console.print("The stock loader read our checkpoints back with equal values.")
