@@ -63,7 +63,8 @@ class _Large(NamedTuple):
 class _File(NamedTuple):
     input: Input
     small: list[Request]
-    large: list[tuple[Request, Future[_Large]]]
+    large: list[Request]
+    parsing: list[Future[_Large]]  # of the first few of those
 
 
 class _Running(NamedTuple):
@@ -186,10 +187,16 @@ class ReadJob:
         except BaseException:
             file.close()
             raise
-        # Parsed before the bulk reads fill the storage's queue.
-        large = [request for request in requests if request.extent.length > self._span]
-        parsing = [(request, self._workers.submit(self._parse_large, file, request)) for request in large]
-        return _File(file, [request for request in requests if request.extent.length <= self._span], parsing)
+        opened = _File(file, [], [], [])
+        for request in requests:
+            (opened.large if request.extent.length > self._span else opened.small).append(request)
+        self._parse_ahead(opened, done=0)
+        return opened
+
+    def _parse_ahead(self, file: _File, done: int) -> None:
+        """Not all at once, which would leave the storage idle before the first block."""
+        for request in file.large[len(file.parsing) : done + self._workers.threads.writers]:
+            file.parsing.append(self._workers.submit(self._parse_large, file.input, request))
 
     def _drain(self, keep: int) -> None:
         while len(self._running) > keep:
@@ -216,7 +223,7 @@ class ReadJob:
             opening = self._opening.pop()
             if opening.done() and not opening.cancelled() and not opening.exception():
                 self._open.append(opening.result())
-        self._settle(future for file in self._open for _, future in file.large)
+        self._settle(future for file in self._open for future in file.parsing)
         while self._running and not self._hung:
             self._running.pop().slot.lock.release()
         while self._open and not self._hung:
@@ -242,8 +249,9 @@ class ReadJob:
     def _tasks(self, file: _File) -> Iterator[Task]:
         for batch in self._batches(file.small):
             yield functools.partial(self._read_batch, file.input, batch)
-        for request, parsing in file.large:
-            raw, has_crcs = self._result(parsing)
+        for number, request in enumerate(file.large):
+            raw, has_crcs = self._result(file.parsing[number])
+            self._parse_ahead(file, done=number + 1)
             if raw:
                 yield from self._pieces(file.input, request, raw, has_crcs)
             else:

@@ -9,11 +9,15 @@ from ..errors import SaveError
 from .compat import mapping
 
 _ShardedTensor = mapping.ShardedTensor
-_tensor_traits = operator.attrgetter(
-    *("key", "global_shape", "global_offset", "replica_id", "local_shape", "flattened_range"),
-    *("data.shape", "data.dtype", "data.__class__", "data.layout"),
-)
 _object_traits = operator.attrgetter("key", "global_shape", "global_offset", "replica_id")
+
+
+def _tensor_traits(shard: Any) -> tuple[Any, ...]:
+    data = shard.data  # an `attrgetter` takes half as long again
+    return (
+        shard.key, shard.global_shape, shard.global_offset, shard.replica_id, shard.local_shape,
+        shard.flattened_range, data.shape, data.dtype, data.__class__, data.layout,
+    )  # fmt: skip
 
 
 @dataclass

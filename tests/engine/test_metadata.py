@@ -115,6 +115,22 @@ def test_a_table_is_held_to_the_limits_of_a_pickle(column, value, reason):
         index.parse_index(content, "")
 
 
+def test_a_mangled_table_with_a_right_crc_is_read_or_refused():
+    chance, content = random.Random(0), image_of(some_tensors(3)).content(TAG)[:-19]
+    start, refused = content.index(b'{"file"'), 0
+    for _ in range(1500):
+        body = bytearray(content)
+        for _ in range(chance.randint(1, 3)):
+            body[chance.randrange(start, len(body))] = chance.choice(b'0179-.e,:"[]{}\xff')
+        body += b"fast-ckpt crc32" + struct.pack("<I", zlib.crc32(body))
+        for parse in (index.parse_index, index.parse_abridged):
+            try:
+                parse(bytes(body), "")
+            except DamagedCheckpointError:
+                refused += 1
+    assert 500 < refused < 3000
+
+
 def test_entries_past_a_limit_do_not_pass_for_whole_by_being_abridged():
     beyond = {"k" * 5000: TensorEntry(torch.int8, (), {(): Chunk((), (), Extent("f", 0, 1))})}
     with pytest.raises(DamagedCheckpointError, match="limit of 4096 characters"):

@@ -23,6 +23,7 @@ class WatchedStore(PosixStore):
     def __init__(self, path, together=None):
         super().__init__(path)
         self.open_files, self.most_open = set(), 0
+        self.steps = []
         self._together, self._barrier = together, threading.Barrier(READERS, timeout=60)
         self._turns = iter(range(READERS))
 
@@ -38,16 +39,17 @@ class WatchedStore(PosixStore):
         return file
 
     def _meet(self, step):
+        self.steps.append(step)
         if step == self._together and next(self._turns, None) is not None:
             self._barrier.wait()
 
 
-def saved(directory, elements):
-    """A tensor in each file. Returns the state, and requests for it."""
+def saved(directory, elements, files=FILES):
+    """By default a tensor in each file. Returns the state, and requests for it."""
     state = {f"t{n}": torch.full((elements,), float(n + 1)) for n in range(FILES)}
-    dcp.save(state, storage_writer=FastWriter(directory, FastCkptConfig(files_per_rank=FILES)))
+    dcp.save(state, storage_writer=FastWriter(directory, FastCkptConfig(files_per_rank=files)))
     index = read_index(directory)
-    assert len(index.file_ends) == FILES
+    assert len(index.file_ends) == files
     return state, [
         Request(key, entry.chunks[0,].extent, entry.shape, [(torch.zeros(elements), None)])
         for key, entry in index.tensors.items()
@@ -76,3 +78,10 @@ def test_damage_leaves_no_file_open(tmp_path, elements, content):
     with pytest.raises(DamagedCheckpointError, match=f"{requests[30].key} in {path}"):
         read(store := WatchedStore(tmp_path), requests)
     assert not store.open_files
+
+
+def test_reading_starts_before_all_edges_are_parsed(tmp_path):
+    state, requests = saved(tmp_path, LARGE, files=1)
+    read(store := WatchedStore(tmp_path), requests)
+    assert all(request.targets[0][0].equal(state[request.key]) for request in requests)
+    assert store.steps.index("read_block") < FILES // 2 and store.steps.count("archive") == FILES
