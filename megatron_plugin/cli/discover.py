@@ -10,9 +10,10 @@ from typing import NamedTuple
 from ..config import FastCkptConfig
 from ..errors import FastCkptError, LoadError
 from ..format.names import LEGACY_RANK_PREFIX, NEMO_WEIGHTS
+from ..paths import parent_and_name
 from ..runs.kinds import Kind, find, holds_shards
 from ..runs.namings import MegatronNaming
-from ..stores import Store, store_at
+from ..stores import Store, store_at, why_unserved
 from ..stores.base import Entry
 
 _TORCH_SUFFIXES = (".ckpt", ".pt", ".pth")
@@ -51,15 +52,14 @@ def store_for(path: str) -> Store:
     if not path:
         raise FastCkptError("a path is empty")
     if not (store := store_at(path, FastCkptConfig().timeout)):
-        raise FastCkptError(f"there is no store for {path}")
+        raise FastCkptError(why_unserved(path))
     return store
 
 
 def place_of(path: str) -> Place:
     store = store_for(path)
-    directory, name = os.path.split(store.path)
-    is_root = not name or directory.endswith(":")  # of a filesystem or a bucket
-    return Place(store if is_root else store_for(directory), "" if is_root else name, path.rstrip("/") or "/")
+    directory, name = parent_and_name(store.path)
+    return Place(store_for(directory) if name else store, name, path.rstrip("/") or "/")
 
 
 def discover(path: str) -> Discovery:

@@ -11,7 +11,7 @@ from ..config import FastCkptConfig
 from ..errors import LoadError
 from ..format.layout import PAGE
 from ..stores import filesystems
-from ..stores.base import Input, Storage, Store
+from ..stores.base import Input, Store
 from .budget import Threads
 from .staging import Pool
 from .workers import Workers
@@ -21,7 +21,7 @@ R = TypeVar("R")
 BLOCK_BYTES = 4 << 20
 # What a read may add to a block, so that a small item or one element need not be split.
 OVERHANG_BYTES = 256 << 10
-_THREADS, _THREADS_FOR_A_NETWORK, _MAX_BLOCKS = 8, 16, 24
+_THREADS = 8  # each of which may have a block in a bucket's client too
 _MAX_IDLE_FILES = 64
 
 
@@ -31,12 +31,10 @@ class Readers:
     def __init__(self, config: FastCkptConfig, *stores: Store, blocks: int = 1) -> None:
         self.config = config
         self.stopping = threading.Event()
-        is_near = all(store.storage() in (Storage.LOCAL, Storage.MEMORY) for store in stores)
-        count = min(_THREADS if is_near else _THREADS_FOR_A_NETWORK, _MAX_BLOCKS // blocks)
-        slots = Pool(BLOCK_BYTES + OVERHANG_BYTES + 4 * PAGE).first(count * blocks)
+        slots = Pool(BLOCK_BYTES + OVERHANG_BYTES + 4 * PAGE).first(_THREADS * blocks)
         # A stack, so that a small job touches few pages.
-        self._free = [[slot.memory for slot in slots[start::count]] for start in range(count)]
-        self._workers, self._ahead = Workers(Threads(count, 1)), 4 * count
+        self._free = [[slot.memory for slot in slots[start::_THREADS]] for start in range(_THREADS)]
+        self._workers, self._ahead = Workers(Threads(_THREADS, 1)), 4 * _THREADS
         self._where = " and ".join(store.path for store in stores)
         self._running: collections.deque[concurrent.futures.Future] = collections.deque()
         self._files: list[OpenFiles] = []

@@ -21,6 +21,7 @@ from ..source import Source
 
 _MEGATRONS_NAME = re.compile(r"iter_([0-9]{7,})|release")
 _LOOK_AGAIN_S = 0.1
+_PARTS_IN_FLIGHT = 4  # a bucket's client keeps each in memory
 _NOT_WRITTEN = "was not written"
 
 
@@ -132,7 +133,7 @@ class Destination:
         backend = "buffered" if size % PAGE or readers.config.backend == "stock" else readers.config.backend
         if (store.path, backend) not in self._targets:
             store.make()
-            self._targets[store.path, backend] = store.target(backend)
+            self._targets[store.path, backend] = store.target(backend)._replace(requests=_PARTS_IN_FLIGHT)
         self._files.append(NewFile(store, name, size, self._targets[store.path, backend], readers.stopping))
         self.nbytes += size
         return self._files[-1]
