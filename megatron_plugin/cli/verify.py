@@ -116,6 +116,10 @@ def _read_file(checkup: Checkup, name: str, progress: Progress, finite: bool) ->
             failure = f"its tensors can't be listed ({describe(error)[:200]})"
     with Readers(FastCkptConfig(), store) as readers:
         findings = scan_file(readers, store, name, tensors, progress, finite=finite)
+    for key in list(findings.nans):
+        # Lightning's callbacks start their best scores at infinity.
+        if key.startswith("callbacks.") and not tensors[key].shape and not findings.nans[key]:
+            del findings.nans[key], findings.infinities[key]
     if finite and failure:
         findings.opaque[name] = failure
     if checkup.found.names:  # one of several files, whose keys repeat

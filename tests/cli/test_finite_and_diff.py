@@ -70,7 +70,8 @@ def test_finite_tells_the_last_good_checkpoint_of_a_run(tmp_path):
 
 def test_finite_reads_a_single_file(tmp_path):
     state = {"fine": torch.ones(9), "fp8": torch.tensor([1, math.nan]).to(torch.float8_e4m3fn)}
-    torch.save({"state_dict": state, "big": torch.full((BLOCK_BYTES,), math.inf).half()}, tmp_path / "m.ckpt")
+    rest = {"big": torch.full((BLOCK_BYTES,), math.inf).half(), "callbacks": {"best": torch.tensor(math.inf)}}
+    torch.save({"state_dict": state, **rest}, tmp_path / "m.ckpt")
     assert non_finite(tmp_path / "m.ckpt") == {"state_dict.fp8": (1, 0), "big": (0, BLOCK_BYTES)}
 
 
