@@ -8,7 +8,7 @@ import torch
 from zlib_ng.zlib_ng import crc32
 
 from megatron_plugin.cli import main
-from megatron_plugin.cli.bench import apis, floors, limits, peers, pytorch_peer, summary, workloads
+from megatron_plugin.cli.bench import apis, floors, limits, peers, pytorch_peer, runner, summary, workloads
 from megatron_plugin.engine.blocks import Copier
 from megatron_plugin.errors import FastCkptError
 
@@ -72,7 +72,8 @@ def test_the_limit_is_the_slower_of_the_device_and_the_best_cpu_floor(device_s, 
             {"group": group, "name": name, "first": {"seconds": 9.0}, "later": {"seconds": seconds}}
             for group in ("save", "cold load")
             for name, seconds in times.items()
-        ]
+        ],
+        staging_limit=1,
     )
     assert ratios["save_over_limit"] == ratios["cold_load_over_limit"] == over_limit
 
@@ -124,3 +125,45 @@ def test_wrong_output_fails_the_run(tmp_path, capsys, monkeypatch, part):
 def test_an_impossible_request_is_refused_up_front(tmp_path, capsys, options, cause):
     assert main(["bench", str(tmp_path), *options]) == 2
     assert cause in capsys.readouterr().err
+
+
+@pytest.mark.cloud
+def test_in_a_bucket_it_is_held_against_a_bare_transfer_and_leaves_only_what_was_there(bucket, capsys):
+    bucket.put("run/theirs", b"kept")
+    bucket.client.create_multipart_upload(Bucket=bucket.name, Key="run/their-upload")
+    state = ["--states", "none", "--size", "9MiB", "--shards", "3", "--repeats", "1"]
+    assert main(["bench", f"{bucket.url}/run", *state, "--json"]) == 0
+    state = json.loads(capsys.readouterr().out)["states"]["custom"]
+    assert [row for row in state["rows"] if "failed" in row] == []
+    for group, ratio in (("save", "save_over_limit"), ("cold load", "cold_load_over_limit")):
+        rows = {row["name"]: row for row in state["rows"] if row["group"] == group}
+        bare = min(row["later"]["seconds"] for name, row in rows.items() if name.startswith("bare transfer"))
+        assert rows["ours"]["checked"] and state["ratios"][ratio] == rows["ours"]["later"]["seconds"] / bare
+    assert {"stock", "s3torchconnector"} < {row["name"] for row in state["rows"] + state["absent"]}
+    assert "stall_over_one_copy" in state["ratios"]
+    assert (bucket.keys(), bucket.uploads()) == (["run/theirs"], ["run/their-upload"])
+
+
+@pytest.mark.cloud
+def test_a_run_that_fails_in_a_bucket_leaves_no_object_and_no_upload(bucket, capsys, monkeypatch):
+    def fail(contender, directory):
+        key = directory.removeprefix(f"{bucket.url}/")
+        bucket.put(f"{key}/object", b"")
+        bucket.client.create_multipart_upload(Bucket=bucket.name, Key=f"{key}/upload")
+        raise FastCkptError("it broke")
+
+    monkeypatch.setattr(runner, "_time", fail)
+    assert main(["bench", bucket.url, *TINY, "--parts", "save", "--contenders", "ours"]) == 2
+    assert "it broke" in capsys.readouterr().err
+    assert (bucket.keys(), bucket.uploads()) == ([], [])
+
+
+@pytest.mark.cloud
+def test_what_a_bucket_cannot_do_is_refused_up_front(bucket, capsys):
+    for arguments, cause in (
+        ([bucket.url, "--parts", "local"], "needs a directory"),
+        ([f"{bucket.url}-gone"], "no such bucket"),
+        (["hdfs://somewhere"], "can't reach hdfs://somewhere"),
+    ):
+        assert main(["bench", *arguments, *TINY]) == 2
+        assert cause in capsys.readouterr().err

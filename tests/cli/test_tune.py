@@ -195,3 +195,23 @@ def test_an_interrupt_leaves_no_file_and_no_process(storage, tmp_path, number):
         os.killpg(child.pid, number)  # its own group, as a terminal does
         assert (child.stderr.read(), child.wait(60)) == (b"", 130)  # the pipe closes with the last rank
     assert list(tmp_path.iterdir()) == [storage]
+
+
+@pytest.mark.cloud
+def test_in_a_bucket_it_tries_settings_and_leaves_only_what_was_there(bucket, tmp_path, monkeypatch, capsys):
+    def two_real_trials(trials, backends):
+        chosen = Settings(None, 2, None, 2)
+        timings = {settings: [trials.measure(settings)] for settings in (DEFAULT, chosen)}
+        assert backends == [] and bucket.keys() == ["run/theirs"]
+        return Outcome(chosen, timings, [(2.0, 1.0)] * 5, searched_all=True)
+
+    bucket.put("run/theirs", b"kept")
+    monkeypatch.setattr(tune, "search", two_real_trials)
+    monkeypatch.setattr(StorageTrials, "calibrate", lambda self: None)
+    options = ["--seconds", "5min", "--output", str(tmp_path / "tuned.yaml")]
+    assert main(["tune", f"{bucket.url}/run", *options]) == 0
+    out = capsys.readouterr().out
+    assert "Chose writers=2, files_per_rank=2" in out and "object" in out
+    assert (bucket.keys(), bucket.uploads()) == (["run/theirs"], [])
+    assert main(["tune", f"{bucket.url}-gone", *options]) == 2
+    assert "no such bucket" in capsys.readouterr().err

@@ -14,22 +14,27 @@ from typing import Any
 from ... import values
 from ...config import FastCkptConfig
 from ...errors import FastCkptError
+from ...paths import is_url
 from ...timing.record import format_bytes
 from ..options import typed
+from ..scratch import scratch_in, served_bucket
 
 _STATES, _PARTS = ("dense", "moe"), ("save", "async", "local", "load", "file")
 _COLD_LOAD = "cold-load"  # half of `load`
-OWN_CONTENDERS = ("ours", "limits", "busy-loop")
+_BUCKET_PARTS = ("save", "async", "load", _COLD_LOAD)
+OWN_CONTENDERS = ("ours", "limits", "busy-loop", "unprepared")
 _CONTENDERS = (
     *OWN_CONTENDERS,
     *("switch", "stock", "stock-threads", "torch.save", "dcp-async", "nvrx", "fastpersist"),
-    *("torch-checkpointing", "lightning"),
+    *("torch-checkpointing", "lightning", "s3torchconnector"),
 )
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     count, size = typed(values.count), typed(values.size)
-    parser.add_argument("directory", metavar="DIR", help="on the storage to measure; nothing is left in it")
+    parser.add_argument(
+        "directory", metavar="DIR", help="a directory or a bucket's URL; nothing is left in it"
+    )
     parser.add_argument(
         "--quick", action="store_true", help="small states: shows that it works, not how fast"
     )
@@ -44,7 +49,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--states", type=_some_of((*_STATES, "none")), default=_STATES, help="dense,moe or none"
     )
     parts = (*_PARTS, _COLD_LOAD)
-    parser.add_argument("--parts", type=_some_of(parts), default=_PARTS, help=f"any of {', '.join(parts)}")
+    parser.add_argument("--parts", type=_some_of(parts), help=f"any of {', '.join(parts)}")
     parser.add_argument(
         "--contenders",
         type=_some_of(_CONTENDERS),
@@ -63,12 +68,12 @@ def run(arguments: argparse.Namespace) -> int:
     arguments.peer_repeats = arguments.peer_repeats or arguments.repeats
     if arguments.without_peers:
         arguments.contenders = [kind for kind in arguments.contenders if kind in OWN_CONTENDERS]
+    arguments.parts = arguments.parts or (_BUCKET_PARTS if is_url(arguments.directory) else _PARTS)
     if "load" in arguments.parts:
         arguments.parts = [part for part in arguments.parts if part != _COLD_LOAD]
-    os.makedirs(arguments.directory, exist_ok=True)
     _check(arguments)
     with (
-        tempfile.TemporaryDirectory(prefix="fast-ckpt-bench-", dir=arguments.directory) as scratch,
+        scratch_in(arguments.directory, "fast-ckpt-bench-") as scratch,
         tempfile.TemporaryDirectory() as arguments.rendezvous,
     ):
         run_rank(arguments, scratch, 0) if arguments.ranks == 1 else _run_ranks(arguments, scratch)
@@ -91,6 +96,12 @@ def _check(arguments: argparse.Namespace) -> None:
         raise FastCkptError("there is no state to run: give --size, or --states dense,moe")
     if min(map(len, chosen)) < arguments.ranks:
         raise FastCkptError(f"a state has fewer shards than the {arguments.ranks} ranks; raise --shards")
+    if is_url(arguments.directory):
+        if others := [part for part in arguments.parts if part not in _BUCKET_PARTS]:
+            raise FastCkptError(f"--parts {others[0]} needs a directory, not a bucket")
+        served_bucket(arguments.directory).check_writable()
+        return
+    os.makedirs(arguments.directory, exist_ok=True)
     # A checkpoint and its copy on a peer, or the one that is loaded and the CPU floor's file.
     needed, free = 2 * max(map(workloads.total_bytes, chosen)), shutil.disk_usage(arguments.directory).free
     if needed > free:

@@ -11,6 +11,7 @@ import torch
 from ...stores import files, filesystems
 from .contender import State, rank_file
 
+BARE_TRANSFER = "bare transfer"  # a bucket's limit
 _BLOCK, _THREADS = 4 << 20, 8
 
 

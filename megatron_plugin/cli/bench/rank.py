@@ -15,8 +15,10 @@ from rich.console import Console
 from rich.progress import Progress
 
 from ...config import FastCkptConfig
+from ...engine import budget
+from ...paths import is_url
 from ...stores.filesystems import filesystem_of
-from . import OWN_CONTENDERS, apis, lineup, runner, summary, workloads
+from . import OWN_CONTENDERS, apis, bucket, lineup, runner, summary, workloads
 from .contender import Absent, input_directory
 
 
@@ -49,6 +51,8 @@ def run_rank(options: argparse.Namespace, scratch: str, rank: int) -> None:
 
 def _measure(options: argparse.Namespace, scratch: str, device: torch.device) -> dict[str, Any]:
     api, chosen, states = apis.best_available(FastCkptConfig()), chosen_workloads(options), {}
+    parts = bucket.PARTS if (in_bucket := is_url(scratch)) else lineup.PARTS
+    staging_limit = budget.staging_limit(api.config)
     with Progress(
         console=Console(stderr=True),
         transient=True,
@@ -67,7 +71,7 @@ def _measure(options: argparse.Namespace, scratch: str, device: torch.device) ->
                 runner.clear(input_directory(scratch))
                 entries = [
                     (entry, options.repeats if kind in OWN_CONTENDERS else options.peer_repeats)
-                    for kind, make in lineup.PARTS[part](state, api, scratch).items()
+                    for kind, make in parts[part](state, api, scratch).items()
                     if kind in options.contenders
                     for entry in make()
                 ]
@@ -76,16 +80,22 @@ def _measure(options: argparse.Namespace, scratch: str, device: torch.device) ->
                 rows += runner.compete(present, state, scratch, advance)
                 del entries, present
             size = {"shards": len(workload), "bytes": workloads.total_bytes(workload)}
-            states[name] = size | {"rows": rows, "absent": absent, "ratios": summary.ratios(rows)}
+            states[name] = size | {
+                "rows": rows,
+                "absent": absent,
+                "ratios": summary.ratios(rows, staging_limit),
+            }
             del state
     place = torch.cuda.get_device_name(device) if options.device == "cuda" else "CPU"
+    storage = f"{scratch.partition(':')[0]} bucket" if in_bucket else filesystem_of(scratch)
     machine = (
-        f"{filesystem_of(scratch)}, {len(os.sched_getaffinity(0))} CPUs ({platform.machine()}), "
+        f"{storage}, {len(os.sched_getaffinity(0))} CPUs ({platform.machine()}), "
         f"{options.ranks} rank(s), tensors on {place}, torch {torch.__version__}"
     )
     return {
         "ours": api.ours,
-        "stock": api.stock,
+        "stock": api.stock + ", through Multi-Storage Client" * in_bucket,
+        "staging_limit": staging_limit,
         "machine": machine,
         "repeats": options.repeats,
         "peer_repeats": options.peer_repeats,

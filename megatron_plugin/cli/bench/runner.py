@@ -18,6 +18,8 @@ import torch.distributed as dist
 from torch.distributed.checkpoint import CheckpointException
 
 from ...errors import FastCkptError, describe
+from ...paths import is_url
+from ..scratch import empty_prefix
 from . import floors
 from .contender import Contender, Figures, State, turn_directory
 
@@ -65,7 +67,9 @@ def compete(
 def clear(directory: str) -> None:
     """So that nobody pays for an earlier contender's files."""
     dist.barrier()
-    if dist.get_rank() == 0:
+    if dist.get_rank() == 0 and is_url(directory):
+        empty_prefix(directory)
+    elif dist.get_rank() == 0:
         shutil.rmtree(directory, ignore_errors=True)
         os.mkdir(directory)
         fd = os.open(directory, os.O_RDONLY)

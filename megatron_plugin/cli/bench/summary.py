@@ -10,6 +10,7 @@ from rich.table import Table
 from ...errors import printable
 from ...timing.record import format_bytes
 from .floors import NAME as FLOOR
+from .limits import BARE_TRANSFER
 
 _WIDTH_OF_A_PIPE = 200
 _RATIO_LABELS = {
@@ -18,10 +19,11 @@ _RATIO_LABELS = {
     "first_save_vs_stock": "first save: times as fast as stock's",
     "first_save_vs_best_stock": "first save: times as fast as stock's at its best thread count",
     "save_vs_torch_checkpointing": "save: times as fast as torch-checkpointing at its best",
+    "save_vs_s3torchconnector": "save: times as fast as s3torchconnector at its best",
     "save_vs_fast_persist": "save: times as fast as DeepSpeed FastPersist",
     "save_over_device_limit": "save: time over the device limit",
     "save_over_cpu_floor": "save: time over the CPU floor",
-    "save_over_limit": "save: time over THE LIMIT, the larger of the two",
+    "save_over_limit": "save: time over the limit (the longer one, or the bare transfer)",
     "stock_over_device_limit": "stock's time over the device limit (the most that any writer can gain)",
     "stall_over_one_copy": "async: stall over one copy",
     "first_stall_over_later": "async: the first stall, with memory prepared, over a later one",
@@ -40,15 +42,17 @@ _RATIO_LABELS = {
     "cold_load_vs_stock": "cold load: times as fast as stock",
     "cold_load_over_device_limit": "cold load: time over the device limit",
     "cold_load_over_cpu_floor": "cold load: time over the CPU floor",
-    "cold_load_over_limit": "cold load: time over THE LIMIT, the larger of the two",
+    "cold_load_over_limit": "cold load: time over the limit (the longer one, or the bare transfer)",
     "strategy_load_over_flag": "cold load: FastLoadStrategy in dist_checkpointing.load, time over the flag's",
     "strategy_load_vs_stock": "cold load: the same, times as fast as stock",
+    "cold_load_vs_s3torchconnector": "cold load: times as fast as s3torchconnector",
     "warm_load_vs_stock": "warm load: times as fast as stock",
     "file_vs_lightning": "single file: times as fast as TorchCheckpointIO",
+    "memory_over_staging_limit": "the most memory that one call of ours added, over staging_limit",
 }
 
 
-def ratios(rows: list[dict[str, Any]]) -> dict[str, float]:
+def ratios(rows: list[dict[str, Any]], staging_limit: int) -> dict[str, float]:
     done = {(row["group"], row["name"]): row for row in rows if "failed" not in row}
 
     def figure(group: str, name: str, key: str = "seconds", when: str = "later") -> float | None:
@@ -63,7 +67,12 @@ def ratios(rows: list[dict[str, Any]]) -> dict[str, float]:
         return min(found, default=None)
 
     def limit(group: str) -> float | None:
-        return max(filter(None, (figure(group, "device limit"), best(group, (FLOOR,)))), default=None)
+        found = figure(group, "device limit"), best(group, (FLOOR,)), best(group, (BARE_TRANSFER,))
+        return max(filter(None, found), default=None)
+
+    our_memory = [
+        row["later"].get("added_memory", 0) for (_, name), row in done.items() if name.startswith("ours")
+    ]
 
     load, alone = figure("cold load", "ours"), figure("cold load", "ours, strategy alone")
     first, async_peers = figure("save", "ours", when="first"), ("dcp", "Megatron", "torch-checkpointing")
@@ -78,6 +87,7 @@ def ratios(rows: list[dict[str, Any]]) -> dict[str, float]:
         "first_save_vs_stock": (figure("save", "stock", when="first"), first),
         "first_save_vs_best_stock": (best("save", ("stock",), when="first"), first),
         "save_vs_torch_checkpointing": (best("save", ("torch-checkpointing",)), ours),
+        "save_vs_s3torchconnector": (best("save", ("s3torchconnector",)), ours),
         "save_vs_fast_persist": (figure("save", "DeepSpeed FastPersist"), ours),
         "save_over_device_limit": (ours, figure("save", "device limit")),
         "save_over_cpu_floor": (ours, best("save", (FLOOR,))),
@@ -109,8 +119,10 @@ def ratios(rows: list[dict[str, Any]]) -> dict[str, float]:
         "cold_load_over_limit": (load, limit("cold load")),
         "strategy_load_over_flag": (alone, load),
         "strategy_load_vs_stock": (figure("cold load", "stock"), alone),
+        "cold_load_vs_s3torchconnector": (figure("cold load", "s3torchconnector"), load),
         "warm_load_vs_stock": (figure("warm load", "stock"), figure("warm load", "ours")),
         "file_vs_lightning": (figure("file", "TorchCheckpointIO"), figure("file", "ours")),
+        "memory_over_staging_limit": (max(our_memory, default=None), staging_limit),
     }
     return {name: above / below for name, (above, below) in quotients.items() if above and below}
 
@@ -119,6 +131,7 @@ def show(report: dict[str, Any]) -> None:
     console = Console(highlight=False, width=None if sys.stdout.isatty() else _WIDTH_OF_A_PIPE)
     for name in ("ours", "stock", "machine"):
         console.print(f"{name}: {report[name]}", markup=False)
+    console.print(f"staging_limit: {report['staging_limit'] >> 20} MiB")
     for name, state in report["states"].items():
         title = f"{name}: {state['shards']:,} shards, {format_bytes(state['bytes'])}"
         table = Table(title=title, title_justify="left", box=None)

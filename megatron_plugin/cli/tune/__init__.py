@@ -26,7 +26,11 @@ _ROWS_SHOWN = 8
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("directory", metavar="DIR", help="an existing directory on the checkpoints' storage")
+    parser.add_argument(
+        "directory",
+        metavar="DIR",
+        help="an existing directory on the checkpoints' storage, or a bucket's URL",
+    )
     parser.add_argument(
         "--seconds", type=typed(values.duration), default=60.0, metavar="N", help="time limit (default: 60)"
     )

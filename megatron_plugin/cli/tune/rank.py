@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import os
 import random
 import signal
 import time
@@ -16,7 +15,7 @@ from ...engine.resources import IoResources
 from ...engine.write_job import write_now
 from ...errors import describe
 from ...format.container import tensor_frame
-from ...stores import files
+from ...stores import Store, bucket_at
 from ...stores.posix import PosixStore
 
 SHARD_BYTES = 4 << 20
@@ -29,19 +28,20 @@ def serve(commands: Connection, parents_ends: Sequence[Connection], directory: s
     for end in parents_ends:  # so that its death closes the pipe
         end.close()
     torch.set_num_threads(1)
+    store = bucket_at(directory) or PosixStore(directory)
     with contextlib.suppress(EOFError, BrokenPipeError):
         while True:
             config, nbytes = commands.recv()
             try:
-                write, paths = _prepare(config, nbytes, directory, rank)
+                write, names = _prepare(config, nbytes, store, rank)
                 commands.send(0.0)
                 commands.recv()
                 commands.send(write())
                 commands.recv()
                 del write
-                for path in paths:
-                    os.unlink(path)
-                files.sync_directory(directory)  # or the next trial would pay for the deletion
+                for name in names:
+                    store.remove(name)
+                store.sync()  # or the next trial would pay for the deletion
                 commands.send(0.0)
             except Exception as error:
                 commands.send(describe(error))
@@ -54,10 +54,10 @@ def _shard(number: int) -> torch.Tensor:
 
 
 def _prepare(
-    config: FastCkptConfig, nbytes: int, directory: str, rank: int
+    config: FastCkptConfig, nbytes: int, store: Store, rank: int
 ) -> tuple[Callable[[], float], list[str]]:
     """Does what a job's later saves find done: the plan, the threads and the blocks' pages."""
-    resources, store = IoResources(config), PosixStore(directory)
+    resources = IoResources(config)
     target = resources.target(store)
     sources = [_shard(number % _DISTINCT_SHARDS) for number in range(nbytes // SHARD_BYTES)]
     layout = resources.lay_out([tensor_frame(torch.uint8, (SHARD_BYTES,))] * len(sources), target)
@@ -70,4 +70,4 @@ def _prepare(
         write_now(resources, layout, sources, store, target, names)
         return time.perf_counter() - started
 
-    return write, list(map(store.path_of, names))
+    return write, names

@@ -4,7 +4,7 @@ import contextlib
 import multiprocessing
 import os
 import shutil
-import tempfile
+import sys
 import time
 from collections.abc import Iterator
 from multiprocessing.connection import Connection
@@ -12,9 +12,11 @@ from multiprocessing.connection import Connection
 from ...config import FastCkptConfig
 from ...engine import budget
 from ...errors import FastCkptError
+from ...paths import is_url
 from ...stores import filesystems
 from ...stores.base import Storage
 from ...timing.record import format_bytes
+from ..scratch import scratch_in, served_bucket
 from .rank import SHARD_BYTES, serve
 from .search import DEFAULT, OutOfTime, Settings
 
@@ -27,9 +29,15 @@ class StorageTrials:
     def __init__(self, directory: str, ranks: list[Connection], deadline: float) -> None:
         self.nbytes = _MIN_BYTES  # per rank
         self._directory, self._ranks, self._deadline = directory, ranks, deadline
-        self._automatic = filesystems.choose(directory, "auto")
+        self._automatic = (
+            served_bucket(directory).target("auto")
+            if is_url(directory)
+            else filesystems.choose(directory, "auto")
+        )
 
     def backends(self) -> list[str]:
+        if self._automatic.storage is Storage.OBJECT:
+            return []
         if self._automatic.storage is Storage.UNKNOWN:
             return ["buffered"]  # such storage may accept a write out of order and lose it
         return sorted({"buffered", filesystems.choose(self._directory, "direct").backend})
@@ -46,7 +54,7 @@ class StorageTrials:
 
     def calibrate(self) -> None:
         """Make a trial as large as the time and the free space allow."""
-        free = shutil.disk_usage(self._directory).free
+        free = sys.maxsize if is_url(self._directory) else shutil.disk_usage(self._directory).free
         most = min(_MAX_BYTES, int(free * _SHARE_OF_FREE_SPACE / len(self._ranks)))
         if most < _MIN_BYTES:
             raise FastCkptError(f"{os.path.dirname(self._directory)} has only {format_bytes(free)} free")
@@ -81,9 +89,10 @@ class StorageTrials:
 def storage_trials(directory: str, ranks: int, deadline: float) -> Iterator[StorageTrials]:
     """Leaves no process and no file. Enter it before starting any thread: it forks."""
     _config(DEFAULT)  # a bad variable or config file stops us here
-    os.stat(os.path.join(directory, ""))
+    if not is_url(directory):
+        os.stat(os.path.join(directory, ""))
     with contextlib.ExitStack() as cleanup:
-        scratch = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="fast-ckpt-tune-", dir=directory))
+        scratch = cleanup.enter_context(scratch_in(directory, "fast-ckpt-tune-"))
         cleanup.enter_context(_sharing_the_node(ranks))
         context, ends = multiprocessing.get_context("fork"), list[Connection]()
         for rank in range(ranks):
