@@ -4,7 +4,7 @@
 
 ARGUMENTS are Megatron's.
 Needs megatron-core 0.20 or later. Stock runs without the plugin, so only the outside stopwatch times it.
-The side `stock-async` needs NVRx, and runs only if it is named.
+Its async save needs a GPU.
 """
 
 import argparse
@@ -22,7 +22,6 @@ from examples.megatron import run_on_cpu
 JOB = "--num-layers 6 --hidden-size 1024 --train-iters 8 --save-interval 2"
 SIDES = {
     "stock": [],
-    "stock-async": ["--async-save", "--use-persistent-ckpt-worker", "--ckpt-assume-constant-structure"],
     "sync": ["--fast-ckpt"],
     "async": ["--fast-ckpt", "--async-save"],
 }
@@ -40,7 +39,7 @@ def measure(
     """The seconds of the job and of its training loop, and the text that describes it."""
     command = [
         *run_on_cpu.torchrun(ranks),
-        *(["-m", "megatron_plugin"] if "--fast-ckpt" in flags else []),
+        *(["-m", "megatron_plugin"] if flags else []),
         str(Path(__file__).with_name("stopwatch.py")),
         *(["--profile"] if profile else []),
         str(output / "seconds"),
@@ -63,7 +62,7 @@ def measure(
         f"job {job_s:.1f} s; first step to last save {loop_s:.1f} s, of which steps {steps_s:.1f} s",
         f"blocked, by the stopwatch: {summarize(blocked)}",
     ]
-    if "--fast-ckpt" in flags:
+    if flags:
         lines += from_our_log(output / "checkpoints/fast_ckpt_log.jsonl", blocked)
     if places := per_rank[0]["profile"]:
         lines.append("where the first rank is blocked in a later save, by sampling:")
@@ -101,7 +100,7 @@ def main() -> None:
     )
     parser.add_argument("directory", type=Path)
     parser.add_argument("--ranks", type=int, nargs="+", default=[1, 2])
-    parser.add_argument("--sides", nargs="+", choices=SIDES, default=["stock", "sync", "async"])
+    parser.add_argument("--sides", nargs="+", choices=SIDES, default=list(SIDES))
     parser.add_argument("--profile", action="store_true", help="show where the blocked time goes")
     options, extra = parser.parse_known_args()
     options.directory.mkdir(parents=True, exist_ok=True)

@@ -118,6 +118,12 @@ def _awaiting(response: Any) -> Action:
     return getattr(response, "upload_completion", response).result
 
 
+def check_can_share(state: State) -> None:
+    """With a worker process. Running out of descriptors would fail the other contenders too."""
+    if 2 * len(state) + len(os.listdir("/proc/self/fd")) > resource.getrlimit(resource.RLIMIT_NOFILE)[0]:
+        raise RuntimeError("it needs two descriptors per shard, more than the limit allows")
+
+
 def _why_no_nvrx(api: PlainDcp) -> str | None:
     if not isinstance(api, Megatron) or api.compat.VERSION < (0, 20):
         return "it is measured with megatron-core 0.20 or later"
@@ -139,8 +145,7 @@ def nvrx(state: State, api: PlainDcp) -> Iterator[Contender | Absent]:
 
         if not has_current_device():
             raise RuntimeError("it needs a GPU")
-        if 2 * len(state) + len(os.listdir("/proc/self/fd")) > resource.getrlimit(resource.RLIMIT_NOFILE)[0]:
-            raise RuntimeError("it needs two descriptors per shard, more than the limit allows")
+        check_can_share(state)
         queues[:] = queues or [AsyncCallsQueue(persistent=True, cpu_shm_mode=on_cpu)]
         sharded = api.sharded(state)
 

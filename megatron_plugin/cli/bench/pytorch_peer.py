@@ -11,7 +11,7 @@ from typing import Any
 import torch.distributed as dist
 
 from ...stores import files
-from . import busy_loop
+from . import busy_loop, peers
 from .apis import Action, is_installed
 from .contender import Absent, Contender, State, blank
 
@@ -39,6 +39,7 @@ class _Manager:
         writer = package.CheckpointWriterConfig(file_write_max_threads=self._threads)
         saver = package.SyncCheckpointSaverConfig(writer_config=writer)
         if self._asynchronous:
+            peers.check_can_share(self._state)
             # As with ours, the state may change once the call has returned.
             staging = package.CheckpointStagerConfig(use_async_staging=False)
             saver = package.AsyncCheckpointSaverConfig(writer_config=writer, staging_config=staging)
