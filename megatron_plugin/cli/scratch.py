@@ -20,7 +20,6 @@ def served_bucket(url: str) -> ObjectStore:
 
 @contextlib.contextmanager
 def scratch_in(directory: str, prefix: str) -> Iterator[str]:
-    """Entering makes no request, so the caller may still fork."""
     if not is_url(directory):
         with tempfile.TemporaryDirectory(prefix=prefix, dir=directory) as scratch:
             yield scratch

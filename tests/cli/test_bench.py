@@ -128,9 +128,14 @@ def test_an_impossible_request_is_refused_up_front(tmp_path, capsys, options, ca
 
 
 @pytest.mark.cloud
-def test_in_a_bucket_it_is_held_against_a_bare_transfer_and_leaves_only_what_was_there(bucket, capsys):
+def test_in_a_bucket_it_is_held_against_a_bare_transfer_and_leaves_only_what_was_there(
+    bucket, capsys, request
+):
     bucket.put("run/theirs", b"kept")
-    bucket.client.create_multipart_upload(Bucket=bucket.name, Key="run/their-upload")
+    theirs = {"Bucket": bucket.name, "Key": "run/their-upload"}
+    upload = bucket.client.create_multipart_upload(**theirs)["UploadId"]
+    # MinIO would list it for the other tests' buckets too.
+    request.addfinalizer(lambda: bucket.client.abort_multipart_upload(**theirs, UploadId=upload))
     state = ["--states", "none", "--size", "9MiB", "--shards", "3", "--repeats", "1"]
     assert main(["bench", f"{bucket.url}/run", *state, "--json"]) == 0
     state = json.loads(capsys.readouterr().out)["states"]["custom"]
@@ -141,7 +146,7 @@ def test_in_a_bucket_it_is_held_against_a_bare_transfer_and_leaves_only_what_was
         assert rows["ours"]["checked"] and state["ratios"][ratio] == rows["ours"]["later"]["seconds"] / bare
     assert {"stock", "s3torchconnector"} < {row["name"] for row in state["rows"] + state["absent"]}
     assert "stall_over_one_copy" in state["ratios"]
-    assert (bucket.keys(), bucket.uploads()) == (["run/theirs"], ["run/their-upload"])
+    assert (bucket.listing(), bucket.uploads()) == (["run/theirs"], ["run/their-upload"])
 
 
 @pytest.mark.cloud
@@ -155,7 +160,7 @@ def test_a_run_that_fails_in_a_bucket_leaves_no_object_and_no_upload(bucket, cap
     monkeypatch.setattr(runner, "_time", fail)
     assert main(["bench", bucket.url, *TINY, "--parts", "save", "--contenders", "ours"]) == 2
     assert "it broke" in capsys.readouterr().err
-    assert (bucket.keys(), bucket.uploads()) == ([], [])
+    assert (bucket.listing(), bucket.uploads()) == ([], [])
 
 
 @pytest.mark.cloud

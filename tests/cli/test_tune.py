@@ -202,7 +202,7 @@ def test_in_a_bucket_it_tries_settings_and_leaves_only_what_was_there(bucket, tm
     def two_real_trials(trials, backends):
         chosen = Settings(None, 2, None, 2)
         timings = {settings: [trials.measure(settings)] for settings in (DEFAULT, chosen)}
-        assert backends == [] and bucket.keys() == ["run/theirs"]
+        assert backends == [] and bucket.listing() == ["run/theirs"]
         return Outcome(chosen, timings, [(2.0, 1.0)] * 5, searched_all=True)
 
     bucket.put("run/theirs", b"kept")
@@ -212,6 +212,6 @@ def test_in_a_bucket_it_tries_settings_and_leaves_only_what_was_there(bucket, tm
     assert main(["tune", f"{bucket.url}/run", *options]) == 0
     out = capsys.readouterr().out
     assert "Chose writers=2, files_per_rank=2" in out and "object" in out
-    assert (bucket.keys(), bucket.uploads()) == (["run/theirs"], [])
+    assert (bucket.listing(), bucket.uploads()) == (["run/theirs"], [])
     assert main(["tune", f"{bucket.url}-gone", *options]) == 2
     assert "no such bucket" in capsys.readouterr().err

@@ -94,7 +94,11 @@ def storage_trials(directory: str, ranks: int, deadline: float) -> Iterator[Stor
     with contextlib.ExitStack() as cleanup:
         scratch = cleanup.enter_context(scratch_in(directory, "fast-ckpt-tune-"))
         cleanup.enter_context(_sharing_the_node(ranks))
-        context, ends = multiprocessing.get_context("fork"), list[Connection]()
+        # A bucket's client has threads of its own, and hangs in a fork of a process that has used it.
+        context = (
+            multiprocessing.get_context("spawn") if is_url(directory) else multiprocessing.get_context("fork")
+        )
+        ends = list[Connection]()
         for rank in range(ranks):
             ours, theirs = context.Pipe()
             ends.append(cleanup.enter_context(ours))
