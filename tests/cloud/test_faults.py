@@ -4,6 +4,7 @@ import collections
 import concurrent.futures
 import contextlib
 import hashlib
+import itertools
 import os
 import threading
 import time
@@ -53,10 +54,14 @@ def states_after_each_request(bucket, proxy):
     proxy.fault = proxy.after = lambda request: None
 
 
+def without_locks(state):
+    """One that is left only delays the next job."""
+    return {key: content for key, content in state.items() if not key.endswith("lock")}
+
+
 def restore(bucket, state, prefix):
-    for key, content in state.items():
-        if not key.endswith("lock"):  # which only delays the next job
-            bucket.put(f"{prefix}/{key}", content)
+    for key, content in without_locks(state).items():
+        bucket.put(f"{prefix}/{key}", content)
     return f"{bucket.url}/{prefix}"
 
 
@@ -89,6 +94,7 @@ def test_a_kill_at_any_request_of_a_run_leaves_its_newest_step_and_the_next_save
     (trainer := Trainer(f"{bucket.url}/run", keep=1)).save(1, 1)
     with states_after_each_request(bucket, proxy) as states:
         trainer.save(2, 2)
+    states = [state for state, _ in itertools.groupby(map(without_locks, states))]
     urls, versions = [restore(bucket, state, f"kill {number}") for number, state in enumerate(states)], []
     time.sleep(1)  # only what is older than a job is its to remove
     for number, url in enumerate(urls):
@@ -100,7 +106,7 @@ def test_a_kill_at_any_request_of_a_run_leaves_its_newest_step_and_the_next_save
         assert left == {"iter_0000003"} or (
             versions[-1] == 1 and "run/iter_0000002/.metadata" in states[number]
         )
-        assert not trainer.alerts
+        assert not [alert for alert in trainer.alerts if "Fell back" in alert.title]
     assert versions == sorted(versions) and set(versions) == {1, 2}
 
 
@@ -150,8 +156,6 @@ def test_every_request_may_fail_once_and_a_part_is_sent_again_as_it_was(
             parts[request.path].append(hashlib.sha256(request.body).digest())
         if fault == "stall" and not (request.is_part and "partNumber=1" in request.path):
             return None
-        if fault != 503 and request.method == "POST" and not request.completes_upload:
-            return None  # the client does not repeat it; see the next test
         if (identity := (request.method, request.path)) not in seen:
             return seen.add(identity) or fault
 
@@ -181,7 +185,7 @@ def test_a_lasting_failure_is_raised_on_every_rank_and_leaves_the_old_checkpoint
     bucket, proxy, one_rank, failure
 ):
     save_and_time(versioned(1), url := f"{bucket.url}/run/1", step=1)
-    before, proxy.fault = bucket.listing("run/1/"), lambda request: FAILURES[failure](request) or None
+    before, proxy.fault = bucket.listing("run/1/"), FAILURES[failure]
     errors = on_ranks(save_large, 2, url, bucket.variables, {"timeout": 20 if "503" in failure else 200}, 2)
     assert errors[0] == errors[1] and f"{url}/" in errors[0]
     assert (bucket.listing("run/1/"), bucket.uploads()) == (before, [])

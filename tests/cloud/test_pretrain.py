@@ -26,6 +26,10 @@ def steps(bucket):
     return sorted({int(key.split("/")[1][5:]) for key in bucket.listing("a run+é/iter_")})
 
 
+def small_files(checkpoint):
+    return {path.name for path in checkpoint.rglob("*") if path.is_file() and path.suffix != ".distcp"}
+
+
 def later_than(step, run):
     return {n: loss for n, loss in run.losses.items() if n > step}
 
@@ -41,9 +45,7 @@ def test_it_saves_resumes_and_reports_and_stock_resumes_from_a_download(
     assert not bucket.uploads() and not [key for key in bucket.listing() if "fast-ckpt" in key]
 
     copy = bucket.download("a run+é", tmp_path / "copy")
-    assert {path.name for path in stock_run.checkpoint(3).iterdir() if path.suffix != ".distcp"} == {
-        path.name for path in (copy / "iter_0000003").iterdir() if path.suffix != ".distcp"
-    }
+    assert small_files(copy / "iter_0000003") == small_files(stock_run.checkpoint(3))
     assert ranks_that_wrote_with_our_writer(copy / "iter_0000003") == {0, 1}
     assert (copy / TEXT_TRACKER).read_text() == "7"
     stock = pretrain.resume_with_stock(copy, tmp_path / "stock", 3, DATA_PARALLEL)

@@ -11,6 +11,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from tests.nemo_plugin.faults import flip_weight
 from tests.nemo_plugin.runs import Run, Runner, assert_logged, host_rows, ranks_with_our_files
+from tests.support.buckets import Bucket
 
 pytestmark = pytest.mark.bridge
 
@@ -47,6 +48,24 @@ def test_saves_are_ours_and_logged_and_stock_resumes(
 
     resumed = bridge(tmp_path, ranks=2, plugin=False, load=str(run.checkpoints), ckpt_step=3, save=None)
     assert host_rows(resumed.succeeded(), "lm loss") == losses[3:]
+
+
+@pytest.mark.cloud
+def test_a_run_in_a_bucket_resumes_there_and_in_stock_from_a_download(
+    bridge: Runner, runs: dict[str, Run], bucket: Bucket, tmp_path: Path
+) -> None:
+    losses, url = host_rows(runs["sync"], "lm loss"), f"{bucket.url}/run"
+    options = {"ranks": 2, "save": url, "load": url, "variables": bucket.variables | {"FAST_CKPT_KEEP": "2"}}
+    bridge(tmp_path / "first", until=3, **options).succeeded()
+    resumed = bridge(tmp_path / "second", async_save=True, **options).succeeded()
+    assert host_rows(resumed, "lm loss") == losses[3:]
+    copy = bucket.download("run", tmp_path / "copy")
+    assert {path.name[-1]: ranks_with_our_files(path) for path in copy.glob("iter_*")} == {
+        "6": {0, 1},
+        "7": {0, 1},
+    }
+    stock = bridge(tmp_path / "stock", ranks=2, plugin=False, load=str(copy), ckpt_step=6, save=None)
+    assert host_rows(stock.succeeded(), "lm loss") == losses[6:]
 
 
 def test_resume_falls_back_past_a_torn_tracker_and_a_flipped_weight(

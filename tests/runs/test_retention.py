@@ -84,7 +84,7 @@ def test_links_exports_and_a_later_save_in_progress_stay(tmp_path):
     assert steps_in(run) == [1, 2, 4, 9] and (tmp_path / "elsewhere/.metadata").exists()
 
 
-@pytest.mark.parametrize(("directory", "kind"), [("s3://bucket/run", "torch_dist"), ("run", "zarr")])
+@pytest.mark.parametrize(("directory", "kind"), [("hdfs://cluster/run", "torch_dist"), ("run", "zarr")])
 def test_keep_is_refused_at_start_up_where_it_cannot_work(directory, kind):
     with pytest.raises(ConfigError, match="keep=2 can't work"):
         TrackedRun(RunOptions(directory, MegatronNaming(), format=kind), FastCkptConfig(keep=2))
@@ -151,3 +151,11 @@ def test_a_directory_that_is_not_ours_to_enter_is_no_nemo_checkpoint(tmp_path):
     (tmp_path / "a.ckpt").touch()
     with faults.failing("stat", errno.EACCES, where=lambda path: "lost+found/" in path):
         assert NemoNaming().names(PosixStore(tmp_path)) == ["a.ckpt"]
+
+
+def test_keep_works_in_a_directory_with_a_relative_path(tmp_path, monkeypatch, one_rank):
+    monkeypatch.chdir(tmp_path)
+    trainer = Trainer("a/run", keep=1)
+    for step in (1, 2):
+        trainer.save(step, step)
+    assert [path.name for path in tmp_path.glob("a/run/iter_*")] == ["iter_0000002"]

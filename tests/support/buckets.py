@@ -125,10 +125,17 @@ class Bucket:
         return sorted(item["Key"] for page in pages for item in page.get("Contents", ()))
 
     def uploads(self):
-        """The keys of unfinished multipart uploads."""
-        return sorted(
-            item["Key"] for item in self.client.list_multipart_uploads(Bucket=self.name).get("Uploads", ())
-        )
+        """The keys of unfinished multipart uploads. Without a whole key, MinIO lists those of all buckets."""
+
+        def listed(key):
+            return [
+                item["Key"]
+                for item in self.client.list_multipart_uploads(Bucket=self.name, Prefix=key).get(
+                    "Uploads", ()
+                )
+            ]
+
+        return sorted(found for key in set(listed("")) for found in listed(key))
 
     def get(self, key):
         return self.client.get_object(Bucket=self.name, Key=key)["Body"].read()

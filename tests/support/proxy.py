@@ -63,7 +63,7 @@ class _Handler(BaseHTTPRequestHandler):
         proxy, length = self.server, int(self.headers.get("Content-Length", 0))
         request = Request(self.command, self.path, self.rfile.read(length), self.headers)
         time.sleep(proxy.delay_s)
-        fault = proxy.fault(request)
+        fault = proxy.fault(request) or None
         if isinstance(fault, int):
             return self.answer(fault, [], b"<Error><Code>Injected</Code></Error>")
         if fault == "stall":

@@ -58,3 +58,8 @@ def test_low_space_reaches_the_console_and_the_log_once(tmp_path, capsys):
     events = [json.loads(line)["event"] for line in (tmp_path / LOG_NAME).read_text().splitlines()]
     assert events == ["save", "save", "alert", "save"]
     assert f"fewer than two more checkpoints: {tmp_path} has" in capsys.readouterr().err
+
+
+def test_linked_saves_do_not_make_written_ones_look_slow(tmp_path):
+    linked, written = {"bytes": 0, "write_s": 0.01}, {"write_s": 5}
+    assert alerts(tmp_path, [linked, linked, written] * 4) == []

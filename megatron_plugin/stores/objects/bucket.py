@@ -1,6 +1,7 @@
 """The requests that a bucket gets. Each raises `OSError`, after the client's own retries."""
 
 import contextlib
+import errno
 import functools
 import os
 import secrets
@@ -82,17 +83,20 @@ class Bucket:
             mode = {"e_tag": only_if.etag} | ({"version": only_if.version} if only_if.version else {})
         elif only_if and self.takes_conditions:
             mode = "create"
-        try:
-            with self._client(key) as client:
-                reply = client.put(
-                    key, content, attributes={_MARK: mark}, mode=mode, **parts or {"use_multipart": False}
-                )
-        except OSError:
-            with contextlib.suppress(OSError), self._client(key) as client:
-                there = client.get(key, options={"head": True})
-                if there.attributes.get(_MARK) == mark:
-                    return Stored.of(there.meta)
-            raise
+        options = {"attributes": {_MARK: mark}, "mode": mode, **(parts or {"use_multipart": False})}
+        # The client never repeats a conditional put, as it can't tell whether one has arrived. We can.
+        for is_last in (not mode, True):
+            try:
+                with self._client(key) as client:
+                    reply = client.put(key, content, **options)
+                break
+            except OSError as error:
+                with contextlib.suppress(OSError), self._client(key) as client:
+                    there = client.get(key, options={"head": True})
+                    if there.attributes.get(_MARK) == mark:
+                        return Stored.of(there.meta)
+                if is_last or error.errno != errno.EIO:
+                    raise
         return Stored(0, datetime.min, reply["e_tag"], reply["version"])
 
     def move(self, key: str, new_key: str) -> None:
@@ -102,12 +106,14 @@ class Bucket:
     def delete(self, keys: Collection[str]) -> None:
         """One that is missing is no error."""
         try:
-            with self._client(min(keys, default="")) as client:
-                if keys:
-                    client.delete(list(keys))
-        except FileNotFoundError:  # as GCS and Azure say, and then the others may be left
-            for key in keys if len(keys) > 1 else ():
-                self.delete([key])
+            self._delete(list(keys))
+        except OSError as error:
+            # GCS and Azure stop at a missing one, and the client repeats no deletion whose connection broke.
+            if error.errno not in (errno.ENOENT, errno.EIO):
+                raise
+            for key in keys:
+                with contextlib.suppress(FileNotFoundError):
+                    self._delete([key])
 
     def folder(self, key: str) -> tuple[dict[str, Stored], list[str]]:
         """The objects and the folders right under `key`, by name."""
@@ -143,6 +149,11 @@ class Bucket:
             self._clients().boto.abort_multipart_upload(
                 Bucket=self.name.name, Key=upload.key, UploadId=upload.id
             )
+
+    def _delete(self, keys: list[str]) -> None:
+        if keys:
+            with self._client(keys[0]) as client:
+                client.delete(keys)
 
     def _clients(self) -> Clients:
         with self._connecting:

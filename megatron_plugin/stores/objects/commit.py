@@ -13,9 +13,10 @@ from ...format.index import MAX_METADATA_BYTES
 from ...format.metadata import DATA_SUFFIX, METADATA
 from ...format.names import FORMAT_FILE
 from ...notices import warn_once
+from ...threads import in_thread
 from ..files import TEMPORARY_SUFFIX
 from ..lock import LOCK_FILE
-from .bucket import ABSENT, Bucket, Stored, Unfinished
+from .bucket import ABSENT, Bucket, Stored
 from .lease import Lease
 
 STAND_IN_SUFFIX = f".stand-in{TEMPORARY_SUFFIX}"
@@ -48,31 +49,19 @@ class ObjectCommit:
         self._companions = dict(contents)
         self._metadata = self._companions.pop(METADATA) or b""
         self._data_files, self._own_files = set(data_files), set(own_files)
-        self._others_uploads: list[Unfinished] = []
         self._scaffolding: list[str] = []
         self._may_be_committed = False
 
     def stage(self) -> None:
-        """Whatever can be asked before the data is up."""
         if content := self._companions.get(FORMAT_FILE):  # all saves have the same, so it harms no other
             with contextlib.suppress(FileExistsError):
                 self._bucket.put(self._prefix + FORMAT_FILE, content, only_if=ABSENT)
                 del self._companions[FORMAT_FILE]
                 self._scaffolding.append(FORMAT_FILE)
-        try:
-            uploads = {
-                upload: upload.key[len(self._prefix) :] for upload in self._bucket.unfinished(self._prefix)
-            }
-        except OSError as error:
-            warn_once(f"cannot look for uploads that killed saves left: {describe(error)}", key="uploads")
-        else:
-            self._others_uploads = [
-                upload
-                for upload, name in uploads.items()
-                if "/" not in name and name.endswith(DATA_SUFFIX) and name not in self._data_files
-            ]
 
     def publish(self) -> None:
+        # This save's own uploads have ended, so any that is listed is left over.
+        uploads = in_thread(lambda: self._bucket.unfinished(self._prefix))
         try:
             listed = self._listed()
             if self._is_alone(listed):
@@ -84,8 +73,9 @@ class ObjectCommit:
             self._remove_own_files()
             raise
         with self._tidying():
-            for upload in self._others_uploads:
-                self._bucket.abort(upload)
+            for upload in uploads.result():
+                if "/" not in (name := upload.key[len(self._prefix) :]) and name.endswith(DATA_SUFFIX):
+                    self._bucket.abort(upload)
 
     def discard(self) -> None:
         with contextlib.suppress(OSError):
