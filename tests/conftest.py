@@ -89,7 +89,9 @@ class Requirement:
 
 @pytest.fixture(autouse=True)
 def fresh_process() -> None:
-    """Forget what earlier tests' filesystems refused, and which warnings were given."""
+    """Forget what filesystems refused, which warnings were given, and how long saves took."""
+    if timing := sys.modules.get("megatron_plugin.timing.reporter"):
+        timing.reporter._watch = timing.Watch()
     if notices := sys.modules.get("megatron_plugin.notices"):
         notices._given.clear()
     if resources := sys.modules.get("megatron_plugin.engine.resources"):

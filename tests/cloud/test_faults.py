@@ -166,7 +166,7 @@ def test_every_request_may_fail_once_and_a_part_is_sent_again_as_it_was(
     assert max(map(len, parts.values())) > 1 and all(len(set(sent)) == 1 for sent in parts.values())
     assert version_in(f"{bucket.url}/1", FastLoadStrategy(), LARGE) == 1
     assert version_in(bucket.download("1", tmp_path), rows=LARGE) == 1
-    assert not bucket.uploads() and bucket.get("fast_ckpt_log.jsonl").count(b"\n") == 1
+    assert not bucket.uploads() and bucket.get("fast_ckpt_log.jsonl").count(b'"event": "save"') == 1
 
 
 FAILURES = {
