@@ -12,10 +12,10 @@ from typing import Any
 from ..errors import LoadError, printable
 from ..format.trackers import MAX_TRACKER_BYTES, STATE_TRACKER, TEXT_TRACKER
 from ..runs.catalog import Catalog
-from ..runs.checkup import Checkup, Progress, examine
+from ..runs.checkup import Checkup, examine
 from ..runs.kinds import Found, Kind, fingerprint
 from ..runs.namings import MegatronNaming
-from ..runs.scan import Findings
+from ..runs.scan import Findings, Progress
 from .discover import Directory, Discovery, Place, discover
 from .terminal import progress_bar, say
 

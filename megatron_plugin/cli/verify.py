@@ -10,10 +10,10 @@ from zlib_ng.zlib_ng import crc32
 from ..config import FastCkptConfig
 from ..engine.readers import Readers
 from ..errors import DamagedCheckpointError, LoadError, describe
-from ..runs.checkup import Checkup, Problem, Progress
+from ..runs.checkup import Checkup, Problem
 from ..runs.file_tensors import file_tensors
 from ..runs.kinds import Kind
-from ..runs.scan import Findings, scan_file, scan_shards
+from ..runs.scan import Findings, Progress, scan_file, scan_shards
 from . import survey
 from .terminal import say, show_json
 

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -26,8 +26,6 @@ from ..format.trackers import STATE_TRACKER
 from ..stores.base import Input, Store
 from .file_tensors import damaged_values
 from .kinds import Found, Kind, backend_of, find
-
-Progress = Callable[[int, int], None]  # gets bytes done and bytes in all
 
 _TORCH_FILES = (COMMON_FILE, TRAIN_STATE, LIGHTNING_STATE)
 # Megatron and Bridge write these after the shards' commit.
@@ -81,7 +79,6 @@ def examine(
     contents: bool = False,
     untrusted: bool = False,
     brief: bool = False,
-    progress: Progress = lambda done, total: None,
 ) -> Checkup:
     """Check the structure and the small files of the checkpoint `name`, and with `contents` every CRC.
 
@@ -95,7 +92,7 @@ def examine(
         checkup.problems.append(Problem(name, None, "it is missing"))
     elif found.kind is Kind.TORCH_FILES:
         for file in found.torch_files:
-            _examine_file(checkup, file, progress if contents else None)
+            _examine_file(checkup, file, contents)
     elif found.kind is Kind.SHARDS:
         try:
             parse = parse_abridged if brief else functools.partial(parse_index, untrusted=untrusted)
@@ -104,7 +101,7 @@ def examine(
             checkup.problems.append(Problem(METADATA, None, str(error)))
             return checkup
         checkup.problems += _format_problems(found, checkup.index, is_nemos=name.endswith(".ckpt"))
-        _examine_shards(checkup, checkup.index, contents, progress)
+        _examine_shards(checkup, checkup.index, contents)
         checkup.problems += _run_config_problems(found, untrusted)
         missing = [] if checkup.problems else _missing_late_files(run, found, checkup.index)
         checkup.problems += [
@@ -114,20 +111,18 @@ def examine(
     return checkup
 
 
-def _examine_file(checkup: Checkup, name: str, progress: Progress | None) -> None:
+def _examine_file(checkup: Checkup, name: str, contents: bool) -> None:
     try:
         with contextlib.closing(checkup.found.data.open(name)) as file:
             archive = file.archive(0, file.size)
-            checkup.unchecked += bool(progress and not archive.has_crcs)
-            if progress and archive.has_crcs:
-                checkup.problems += [
-                    Problem(name, *found) for found in damaged_values(file, archive, progress)
-                ]
+            checkup.unchecked += contents and not archive.has_crcs
+            if contents and archive.has_crcs:
+                checkup.problems += [Problem(name, *found) for found in damaged_values(file, archive)]
     except DamagedCheckpointError as error:
         checkup.problems.append(Problem(name, None, str(error)))
 
 
-def _examine_shards(checkup: Checkup, index: Index, contents: bool, progress: Progress) -> None:
+def _examine_shards(checkup: Checkup, index: Index, contents: bool) -> None:
     store = checkup.found.data
     items = [
         _Item(key, chunk.extent, chunk.sizes)
@@ -140,7 +135,6 @@ def _examine_shards(checkup: Checkup, index: Index, contents: bool, progress: Pr
     for item in items:
         by_file.setdefault(item.extent.file, []).append(item)
 
-    done, total = 0, sum(item.extent.length for item in items)
     with ThreadPoolExecutor(_THREADS) as threads:
         for name, in_file in by_file.items():
             try:
@@ -155,12 +149,10 @@ def _examine_shards(checkup: Checkup, index: Index, contents: bool, progress: Pr
                 # Retention checks structure while the interpreter exits, when a pool takes no more work.
                 outcomes = (threads.map if contents else map)(functools.partial(_check, file), to_read)
                 try:
-                    for item, outcome in zip(to_read, outcomes, strict=True):
+                    for outcome in outcomes:
                         if isinstance(outcome, Problem):
                             checkup.problems.append(outcome)
                         checkup.unchecked += outcome is False
-                        done = min(total, done + item.extent.length)
-                        progress(done, total)
                 except BaseException:
                     threads.shutdown(cancel_futures=True)
                     raise

@@ -2,7 +2,6 @@
 
 import collections
 import contextlib
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -59,16 +58,13 @@ def file_tensors(file: Input, archive: Archive) -> dict[str, FileTensor]:
     return tensors
 
 
-def damaged_values(
-    file: Input, archive: Archive, progress: Callable[[int, int], None]
-) -> list[tuple[str, str]]:
+def damaged_values(file: Input, archive: Archive) -> list[tuple[str, str]]:
     """Compare each member with its CRC. Names the tensors in those that differ, each with the reason."""
     damaged = {}
     for member, (offset, nbytes, expected) in archive.records.items():
         try:
             crc, end = 0, offset + nbytes
             for start in range(offset, end, _READ_BYTES):
-                progress(start, file.size)
                 crc = crc32(file.read(start, min(_READ_BYTES, end - start)), crc)
             compare_crc(crc, expected)
         except DamagedCheckpointError as error:

@@ -18,8 +18,10 @@ from ..format.index import Extent, Index
 from ..format.layout import PAGE, round_up
 from ..format.padding import padding_of
 from ..stores.base import Input, Store
-from .checkup import Problem, Progress
+from .checkup import Problem
 from .file_tensors import FileTensor
+
+Progress = Callable[[int, int], None]  # gets bytes done and bytes in all
 
 _LARGEST_ELEMENT = 16
 _MAX_IMPLIED_ELEMENTS = 1 << 22  # of a sparse or an expanded tensor

@@ -15,8 +15,7 @@ from ...format.layout import round_up
 from ...format.metadata import DATA_SUFFIX, METADATA, data_file_name, new_tag
 from ...format.pickle_graph import without_entries
 from ...format.reindex import new_metadata
-from ...runs.checkup import Progress
-from ...runs.scan import Block, Scan, blocks_of, items_of
+from ...runs.scan import Block, Progress, Scan, blocks_of, items_of
 from ...stores import Store
 from ...stores.files import TEMPORARY_SUFFIX
 from ...stores.lock import LOCK_FILE

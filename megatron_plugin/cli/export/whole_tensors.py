@@ -9,7 +9,7 @@ from ...config import FastCkptConfig
 from ...engine.readers import BLOCK_BYTES, Readers
 from ...errors import FastCkptError
 from ...format import safetensors
-from ...runs.checkup import Progress
+from ...runs.scan import Progress
 from ...runs.values import Span, ValueReader, WholeTensor
 from ...stores.base import Storage
 from ..source import Source
