@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import functools
 from typing import Any, NamedTuple
 
 import torch
@@ -38,14 +39,14 @@ class _Anything:
 
 
 def file_tensors(file: Input, archive: Archive) -> dict[str, FileTensor]:
-    """Those inside dicts, lists and tuples, by dotted name. A malformed pickle may raise anything."""
+    """Those in dicts, lists and tuples by dotted name, others by member. A bad pickle may raise anything."""
     recipe = archive.records["data.pkl"]
     if recipe.nbytes > _MAX_PICKLE_BYTES:
         raise ValueError(f"its pickle has {recipe.nbytes} bytes")
     content = bytes(file.read(recipe.offset, recipe.nbytes))
     unpickle.check_bounds(content)
-    tensors, seen = {}, set()
-    pending: list[tuple[str, Any]] = [("", unpickle.load(content, _stand_in))]
+    tensors, seen, made = {}, set(), dict[str, FileTensor]()
+    pending: list[tuple[str, Any]] = [("", unpickle.load(content, functools.partial(_stand_in, made)))]
     while pending:
         name, value = pending.pop()
         if isinstance(value, FileTensor):
@@ -55,7 +56,8 @@ def file_tensors(file: Input, archive: Archive) -> dict[str, FileTensor]:
             for key, item in dict.items(value) if isinstance(value, dict) else enumerate(value):
                 label = str(key)[:_MAX_NAME_LENGTH] if isinstance(key, str | int) else "?"
                 pending.append((f"{name}.{label}"[-_MAX_NAME_LENGTH:], item))
-    return tensors
+    named = {tensor.member for tensor in tensors.values()}
+    return tensors | {member: tensor for member, tensor in made.items() if member not in named}
 
 
 def damaged_values(file: Input, archive: Archive) -> list[tuple[str, str]]:
@@ -90,15 +92,27 @@ def _tensor(storage: Any, shape: Any, dtype: object = None) -> FileTensor:
     return FileTensor(dtype, tuple(shape), f"data/{key}")
 
 
-def _stand_in(module: str, name: str) -> object:
+def _stand_in(made: dict[str, FileTensor], module: str, name: str) -> object:
+    def tensor(storage: Any, shape: Any, dtype: object = None) -> FileTensor:
+        found = _tensor(storage, shape, dtype)
+        made[found.member] = found
+        return found
+
+    def with_attributes(rebuild: object, kind: object, parts: Any, attributes: object) -> object:
+        if type(parts[0]) is not tuple:  # a wrapper or a sparse tensor, which has no storage of its own
+            return _Anything()
+        has_dtype = len(parts) > 6 and isinstance(parts[6], torch.dtype)
+        return tensor(parts[0], parts[2], parts[6] if has_dtype else None)
+
     if module == "torch" and isinstance(dtype := _DTYPES.get(name, vars(torch).get(name)), torch.dtype):
         return dtype
     known = {
         ("collections", "OrderedDict"): lambda *_: collections.OrderedDict(),
         ("collections", "defaultdict"): lambda *_: {},
-        ("torch._utils", "_rebuild_tensor_v2"): lambda storage, _, shape, *rest: _tensor(storage, shape),
-        ("torch._utils", "_rebuild_tensor_v3"): lambda data, _, shape, *rest: _tensor(data, shape, rest[3]),
-        ("torch._utils", "_rebuild_parameter"): lambda tensor, *_: tensor,
-        ("torch._utils", "_rebuild_parameter_with_state"): lambda tensor, *_: tensor,
+        ("torch._utils", "_rebuild_tensor_v2"): lambda storage, _, shape, *rest: tensor(storage, shape),
+        ("torch._utils", "_rebuild_tensor_v3"): lambda data, _, shape, *rest: tensor(data, shape, rest[3]),
+        ("torch._tensor", "_rebuild_from_type_v2"): with_attributes,
+        ("torch._utils", "_rebuild_parameter"): lambda data, *_: data,
+        ("torch._utils", "_rebuild_parameter_with_state"): lambda data, *_: data,
     }
     return known.get((module, name)) or type("Anything", (_Anything,), {})
