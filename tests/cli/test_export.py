@@ -204,6 +204,39 @@ def test_a_megatron_run_becomes_a_run_with_its_other_files(tmp_path):
     }
 
 
+@pytest.mark.parametrize("linked", ["directory", "file"])
+def test_a_file_that_source_and_destination_share_is_left_alone(tmp_path, linked):
+    source, out, content = (
+        simple(tmp_path / "source", 2.0),
+        simple(tmp_path / "out"),
+        os.urandom(BLOCK_BYTES + 5),
+    )
+    (out / "tokenizer").mkdir()
+    (out / "tokenizer/model").write_bytes(content)
+    if linked == "directory":
+        (source / "tokenizer").symlink_to(out / "tokenizer")
+    else:
+        (source / "tokenizer").mkdir()
+        (source / "tokenizer/model").symlink_to(out / "tokenizer/model")
+    command("export", source, out, "--overwrite")
+    assert (source / "tokenizer/model").read_bytes() == content and stock_tensors(out)["w"][0] == 2
+
+
+def test_no_link_lets_an_export_harm_other_files(tmp_path):
+    source, out, shared = simple(tmp_path / "source"), simple(tmp_path / "out"), tmp_path / "shared"
+    for folder in (source / "tokenizer", shared):
+        folder.mkdir()
+        (folder / "model").write_text(folder.name)
+    (out / "tokenizer").symlink_to(shared)
+    (links := tmp_path / "links").mkdir()
+    for name in files_in(out):
+        (links / name).symlink_to(out / name)
+    before = files_in(tmp_path)
+    assert "is a link" in command("export", source, out, "--overwrite", status=2)
+    assert "links into" in command("export", links, out, "--overwrite", "--weights-only", status=2)
+    assert files_in(tmp_path) == before
+
+
 @pytest.mark.parametrize("form", FORMS)
 def test_a_destination_is_replaced_only_on_request_and_only_when_all_is_written(tmp_path, form):
     old, new, out = simple(tmp_path / "old"), simple(tmp_path / "new", 2.0), tmp_path / "out"

@@ -85,6 +85,10 @@ class Destination:
             raise FastCkptError(f"{source.place.path} is {path} or lies inside it: export to another place")
         if is_within(here, there) or is_within(self.data.identity(), source.data.identity()):
             raise FastCkptError(f"{path} lies inside {source.place.path}: export to another place")
+        for name, entry in (source.data.entries() or {}).items():
+            is_linked = entry.is_link and name in source.index.file_ends and not as_safetensors
+            if is_linked and is_within(source.data.child(name).identity(), self.data.identity()):
+                raise FastCkptError(f"{source.data.path_of(name)} links into {path}: export to another place")
         entries = place.store.entries()
         self._was_there = entries is not None
         if entries is None and place.name and place.parent.exists(place.name):

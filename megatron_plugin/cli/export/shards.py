@@ -137,9 +137,14 @@ class _Copy:
                 continue
             if self._weights_only and (is_data or not above) and self._source.leaves_out(name):
                 continue
+            inner, copy = folder.child(name), target.child(name)
             if entry.is_directory:
-                self._refuse_link_around(inner := folder.child(name))
-                self.other_files(inner, target.child(name), above | {identity})
+                self._refuse_link_around(inner)
+                if inner.identity() != copy.identity():
+                    self._refuse_link_out(target, name)
+                    self.other_files(inner, copy, above | {identity})
+            elif entry.is_link and inner.identity() == os.path.join(target.identity(), name):
+                continue  # DST's file is the original
             elif (size := folder.size(name)) <= BLOCK_BYTES:
                 self._destination.write(target, name, folder.read(name, size))
             else:
@@ -149,6 +154,13 @@ class _Copy:
         inside = os.path.join(folder.identity(), "")
         if os.path.join(self._destination.checkpoint.identity(), "").startswith(inside):
             raise FastCkptError(f"{folder.path} links to a directory that holds DST")
+
+    def _refuse_link_out(self, target: Store, name: str) -> None:
+        entry, copy = (target.entries() or {}).get(name), target.child(name)
+        if entry and entry.is_link and copy.path != self._destination.data.path:
+            raise FastCkptError(
+                f"{copy.path} is a link, and the files in {copy.identity()} would be replaced. Remove it"
+            )
 
     def _copy_large(self, folder: Store, name: str, size: int, target: Store) -> None:
         target.remove(name)
