@@ -1,6 +1,7 @@
 """`fast-ckpt diff`: how two checkpoints' whole tensors differ, however each was sharded."""
 
 import argparse
+import hashlib
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -10,10 +11,13 @@ import numpy as np
 import torch
 
 from ..config import FastCkptConfig
-from ..engine.readers import BLOCK_BYTES, Readers
+from ..engine.readers import BLOCK_BYTES, OpenFiles, Readers
+from ..errors import DamagedCheckpointError
+from ..format.archive import in_memory
 from ..format.layout import round_up
+from ..format.names import COMMON_KEY
 from ..runs.values import Span, ValueReader, WholeTensor
-from .source import Source
+from .source import Source, object_name
 from .terminal import progress, say, show_json, show_table
 
 _STEP = 1 << 15  # elements that a thread holds in double precision at once
@@ -58,6 +62,9 @@ def _compare(a: Source, b: Source) -> dict[str, Any]:
     pairs = [(x, y) for x, y in both if x.shape == y.shape]
     differences, without_crc = _compare_values(a, b, pairs)
     both.sort(key=lambda pair: pair[0].key)
+    # The common state holds the job's arguments, such as its paths.
+    objects = sorted((a.index.objects.keys() & b.index.objects.keys()) - {COMMON_KEY})
+    unmatched = {object_name(key) for key in a.index.objects.keys() ^ b.index.objects.keys()}
     changes = {
         "removed": sorted((old.keys() - new.keys()) | (a.object_names - b.object_names)),
         "added": sorted((new.keys() - old.keys()) | (b.object_names - a.object_names)),
@@ -68,6 +75,7 @@ def _compare(a: Source, b: Source) -> dict[str, Any]:
         "values": [
             {"key": key, "elements": old[key].count, **vars(differences[key])} for key in sorted(differences)
         ],
+        "objects": _differing_objects(a, b, objects),
     }
     return {
         "same": not any(changes.values()),
@@ -75,7 +83,7 @@ def _compare(a: Source, b: Source) -> dict[str, Any]:
         "b": b.place.path,
         **changes,
         "tensors_compared": len(pairs),
-        "objects_not_compared": sorted(a.object_names & b.object_names),
+        "objects_not_compared": sorted(a.object_names & b.object_names & unmatched),
         "tensors_without_crc": without_crc,
     }
 
@@ -103,6 +111,42 @@ def _compare_values(a: Source, b: Source, pairs: list[Pair]) -> tuple[dict[str, 
                     differences.setdefault(span.tensor.key, _Difference()).add(difference)
             report(done, total)
     return differences, len(old.without_crc | new.without_crc)
+
+
+def _differing_objects(a: Source, b: Source, keys: list[str]) -> list[str]:
+    with Readers(FastCkptConfig(), a.data, b.data) as readers:
+        old, new = readers.files(a.data), readers.files(b.data)
+
+        def differs(key: str, memory: memoryview) -> bool:
+            return _digests(a, old, key, memory) != _digests(b, new, key, memory)
+
+        found = zip(keys, readers.map(differs, keys), strict=True)
+        return sorted({object_name(key) for key, is_different in found if is_different})
+
+
+def _digests(source: Source, files: OpenFiles, key: str, memory: memoryview) -> dict[str, bytes]:
+    """Of an object's pickle and storages. The container's other members depend on the writer."""
+    name, offset, length, _ = source.index.objects[key]
+    try:
+        with files.use(name) as file:
+            small = file.read_block(memory, offset, length) if 0 < length <= BLOCK_BYTES else None
+            archive = file.archive(offset, length) if small is None else in_memory(small)
+            archive.check()
+            digests = {}
+            for member, (at, nbytes, _) in archive.records.items():
+                if member == "data.pkl" or member.startswith("data/"):
+                    digest = hashlib.sha256()
+                    for start in range(at, at + nbytes, BLOCK_BYTES):
+                        count = min(BLOCK_BYTES, at + nbytes - start)
+                        digest.update(
+                            file.read(offset + start, count) if small is None else small[start:][:count]
+                        )
+                    digests[member] = digest.digest()
+            return digests
+    except DamagedCheckpointError as error:
+        raise DamagedCheckpointError(
+            f"{key} in {source.data.path_of(name)} can't be read: {error}"
+        ) from error
 
 
 def _windows(pairs: list[Pair]) -> Iterator[list[tuple[Span, Span]]]:
@@ -187,6 +231,8 @@ def _show(found: dict[str, Any]) -> None:
     for kind in ("shape", "dtype"):
         for change in found[f"{kind}s"]:
             say(f"{kind} of {change['key']}: {change['a']} in A, {change['b']} in B", "yellow")
+    for key in found["objects"]:
+        say(f"pickled object {key}: its bytes differ", "yellow")
     rows = [
         (
             value["key"],
@@ -199,11 +245,12 @@ def _show(found: dict[str, Any]) -> None:
     if rows:
         show_table(("tensor", "max abs", "max rel", "differing", "NaN or Inf"), rows)
     if count := len(found["objects_not_compared"]):
-        say(f"The values of {count} pickled object(s) were not compared.", "dim")
+        say(f"{count} pickled object(s) are sharded differently, and were not compared.", "dim")
     if count := found["tensors_without_crc"]:
         say(f"{count} tensor(s) have no CRC, so damage to them would show as a difference.", "yellow")
     compared = found["tensors_compared"]
     if found["same"]:
         say(f"same: {compared} tensor(s) have equal values", "green")
     else:
-        say(f"different: values differ in {len(rows)} of the {compared} tensor(s) that were compared", "red")
+        text = f"different: values differ in {len(rows)} of the {compared} tensor(s) that were compared"
+        say(text + (f", and in {len(found['objects'])} object(s)" if found["objects"] else ""), "red")

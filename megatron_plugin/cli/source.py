@@ -42,8 +42,7 @@ class Source:
 
     @property
     def object_names(self) -> set[str]:
-        """Without the suffix that says which rank's or layer's each one is."""
-        return {key.partition("/shard_")[0] for key in self.index.objects if key != COMMON_KEY}
+        return {object_name(key) for key in self.index.objects if key != COMMON_KEY}
 
     def refuse_compressed(self) -> None:
         if self.index.transformed:
@@ -69,6 +68,11 @@ class Source:
         if not tensors:
             raise FastCkptError(f"{self.place.path} holds no weights")
         return dataclasses.replace(index, tensors=tensors, objects=objects)
+
+
+def object_name(key: str) -> str:
+    """Without the suffix that says which rank's or layer's it is."""
+    return key.partition("/shard_")[0]
 
 
 def _one_checkpoint(path: str) -> Place:

@@ -1,3 +1,4 @@
+import argparse
 import math
 import pickle
 import random
@@ -75,6 +76,19 @@ def test_finite_reads_a_single_file(tmp_path):
     assert non_finite(tmp_path / "m.ckpt") == {"state_dict.fp8": (1, 0), "big": (0, BLOCK_BYTES)}
 
 
+def test_finite_finds_a_tensor_wherever_a_file_keeps_it(tmp_path):
+    def nan(dtype=torch.float32):
+        return torch.tensor([math.nan, 1]).to(dtype)
+
+    marked = {"fp32": nan(), "fp8": nan(torch.float8_e4m3fn)}
+    for tensor in marked.values():
+        tensor.tensor_model_parallel = True  # as Megatron marks its tensors
+    hidden = [argparse.Namespace(w=nan()), nan().to_sparse(), {(1,): nan()} | {(2,): nan()}]
+    torch.save({**marked, "hidden": hidden}, tmp_path / "m.pt")
+    found = non_finite(tmp_path / "m.pt")
+    assert {"fp32", "fp8", "data/2"} < found.keys() and list(found.values()) == [(1, 0)] * 6
+
+
 class Wrapped(torch.Tensor):
     pass
 
@@ -119,10 +133,25 @@ def test_sharding_and_writer_make_no_difference(tmp_path):
     state = awkward_tensors() | {"large": random_bits((3, 700, 601), torch.float32)}
     a = save(tmp_path / "a", state | {"epoch": 3})
     for seed, writer in enumerate(WRITERS):
-        b = save(tmp_path / writer, state | {"epoch": 4}, writer, random_cuts(state, seed))
+        b = save(tmp_path / writer, state | {"epoch": 3}, writer, random_cuts(state, seed))
         document = report("diff", a, b)
         assert document["same"] and document["tensors_compared"] == len(state)
-    assert "1 pickled object(s) were not compared" in command("diff", tmp_path / "ours", tmp_path / "stock")
+
+
+@pytest.mark.parametrize("writer", WRITERS)
+def test_a_pickled_object_that_differs_is_a_difference(tmp_path, writer):
+    large = torch.zeros(BLOCK_BYTES // 4 + 9)
+    state = {"w": torch.ones(2), "lr": 0.1, "ema": (torch.ones(3),), "large": (large,), "name": "gpt"}
+    a = save(tmp_path / "a", state | {"rng_state/shard_0_1": 1})
+    b = save(tmp_path / "b", state | {"rng_state/shard_0_2": 2, "rng_state/shard_1_2": 3}, writer)
+    assert report("diff", a, b)["objects_not_compared"] == ["rng_state"]
+    large[-1] = 1
+    c = save(tmp_path / "c", state | {"lr": 0.2, "ema": (torch.zeros(3),), "rng_state/shard_0_1": 2}, writer)
+    assert report("diff", a, c, status=1)["objects"] == ["ema", "large", "lr", "rng_state"]
+    assert "and in 3 object(s)" in command("diff", a, c, "--weights-only", status=1)
+    extent = read_index(c).objects["large"]
+    flip_bit(c / extent.file, extent.offset + 9000)
+    assert "large in" in command("diff", a, c, status=2)
 
 
 def test_differences_are_those_that_torch_finds(tmp_path):
