@@ -4,7 +4,7 @@ import errno
 import re
 
 _PASSWORD = re.compile(r"(?:(?<=\w://)|(?<=\w:/))[^\s/@:]{1,200}:[^\s@]{1,200}@")
-_SIGNED_QUERY = re.compile(r"\?[^\s?]{0,2000}?\b(?:sig|[\w-]{0,20}Signature)=\S*")
+_SIGNED_QUERY = re.compile(r"\?[^\s?]{0,2000}?\b(?:sig|[\w-]{0,20}(?:Signature|[Tt]oken))=\S*")
 
 
 class FastCkptError(RuntimeError):

@@ -16,6 +16,15 @@ def in_thread(task: Callable[[], T]) -> Future[T]:
     return future
 
 
+def beside(task: Callable[[], T]) -> Future[T]:
+    """In a thread, or right now where the interpreter is exiting, and starts none."""
+    try:
+        return in_thread(task)
+    except RuntimeError:
+        fulfil(future := Future[T](), task, ())
+        return future
+
+
 def within(timeout: float | None, path: str, task: Callable[[], T], *, undo: Callable[[T], object] = id) -> T:
     """The task's result, or an `OSError` that names `path` after `timeout`. `undo` gets a late result."""
     if timeout is None:

@@ -53,8 +53,18 @@ def prune(catalog: Catalog, keep: int, *, series: str = "", spare_every: int | N
 
     Damaged and abandoned checkpoints, and links, neither count nor go. Killed saves go.
     """
-    store, view = catalog.series[series], catalog.view()
-    for name in _Surplus(catalog, view, keep, series, spare_every).names():
+    view = catalog.view()
+    _delete(catalog, series, _Surplus(catalog, view, keep, series, spare_every).names(), view)
+
+
+def delete(catalog: Catalog, name: str) -> None:
+    view = catalog.view()
+    _delete(catalog, series_of(name), [name] if name in view.present else [], view)
+
+
+def _delete(catalog: Catalog, series: str, names: list[str], view: View) -> None:
+    store = catalog.series[series]
+    for name in names:
         try:
             with catalog.run.locked():
                 if _is_unchanged(catalog, name, view):

@@ -1,5 +1,6 @@
 """A job's hold on a run that has trackers, as Megatron-LM's and Bridge's do."""
 
+import functools
 import os
 from dataclasses import dataclass
 
@@ -12,7 +13,7 @@ from .catalog import NON_PERSISTENT, Catalog, series_of
 from .choice import FALLBACK_OFF, NAMED, Choice, Wish
 from .killed import remove_killed_saves
 from .namings import MegatronNaming
-from .retention import Retention
+from .retention import Retention, delete
 
 # Formats whose checkpoints can be checked, which retention needs.
 _CHECKABLE_FORMATS = ("torch_dist", "torch", "torch_dcp", "fsdp_dtensor")
@@ -75,6 +76,12 @@ class TrackedRun:
         if wait:
             self._retention.wait()
         return True
+
+    def delete_unless_retained(self, path: str, step: int) -> None:
+        """Stands in for what `save_retain_interval` does to the previous checkpoint."""
+        interval, name = self._options.retain_interval, self.catalog and self.catalog.name_of(path)
+        if self.catalog and name and interval and step % interval:
+            self._retention.later(self.catalog, functools.partial(delete, name=name))
 
     def may_delete(self, path: str) -> bool:
         """Whether the framework may delete a checkpoint that the one being saved follows."""

@@ -8,7 +8,7 @@ from typing import IO, Any
 from ..errors import DamagedCheckpointError
 from .base import Input, Store
 
-_READ_AHEAD_BYTES = 8 << 20
+_SMALL_BYTES, _READ_AHEAD_BYTES = 256 << 10, 8 << 20
 
 
 def open_in(store: Store, name: str, mode: str = "r", encoding: str | None = None) -> IO[Any]:
@@ -16,7 +16,12 @@ def open_in(store: Store, name: str, mode: str = "r", encoding: str | None = Non
     file: Any
     if "r" in mode:
         try:
-            file = io.BufferedReader(_Reading(store.open(name)), _READ_AHEAD_BYTES)
+            is_whole = len(start := store.read(name, _SMALL_BYTES)) < _SMALL_BYTES
+            file = (
+                io.BytesIO(start)
+                if is_whole
+                else io.BufferedReader(_Reading(store.open(name)), _READ_AHEAD_BYTES)
+            )
         except DamagedCheckpointError:
             raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), store.path_of(name)) from None
         return file if "b" in mode else io.TextIOWrapper(file, encoding or "utf-8")

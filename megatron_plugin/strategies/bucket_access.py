@@ -1,7 +1,6 @@
 """Lets Megatron's checkpoint modules reach buckets. Its datasets and other modules stay as they are."""
 
 import functools
-import shutil
 import sys
 from collections.abc import Iterable
 from typing import Any
@@ -58,13 +57,9 @@ def check_saving_to(directory: Location | None, config: FastCkptConfig, *, write
 def _open(modules: Iterable[str], config: FastCkptConfig) -> None:
     client = client_like(compat.msc_client, config.timeout)
 
-    def remove_tree(path: Any, *args: Any, **kwargs: Any) -> None:
-        client.delete(path) if bucket_at(path) else shutil.rmtree(path, *args, **kwargs)
-
     stand_ins = {
         "maybe_msc": client,
         "MultiStorageClientFeature": Overlay(None, is_enabled=lambda: True, import_package=lambda: client),
-        "shutil": Overlay(shutil, rmtree=remove_tree),
     }
     for name in (set(modules) - _opened) & sys.modules.keys():
         _opened.add(name)

@@ -14,6 +14,7 @@ from typing import IO, Any
 import torch
 
 from ..errors import ConfigError
+from ..format.metadata import METADATA
 from ..paths import absolute, is_url, parent_and_name
 from ..rebind import Overlay
 from ..stores import Store, bucket_at, why_unserved
@@ -42,7 +43,8 @@ class BucketPath:
         return self.store.exists("")
 
     def is_dir(self) -> bool:
-        return self.store.entries() is not None
+        # A checkpoint is known without a listing of every rank's objects.
+        return self.store.exists(METADATA) or self.store.entries() is not None
 
     def is_file(self) -> bool:
         return self.exists() and not self.is_dir()

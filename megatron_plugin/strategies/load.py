@@ -23,6 +23,7 @@ from ..paths import Location
 from ..ranks import Ranks, attempt, on_every_rank
 from ..runs.replacing import Began, replaced
 from ..stores import Store, store_at
+from ..threads import in_thread
 from . import compat
 from .bucket_access import open_core
 from .compat import mapping
@@ -215,8 +216,9 @@ def _only_common(store: Store) -> memoryview | None:
 
 
 def _index_and_common(store: Store, parse: Callable[[bytes, str], Index]) -> tuple[Index, memoryview | None]:
+    looking = in_thread(lambda: store.exists(COMMON_FILE))
     index = parse(store.read_metadata(), store.path_of(METADATA))
-    has_file = store.exists(COMMON_FILE)
+    has_file = looking.result()
     extent = None if has_file else index.objects.get(COMMON_KEY)
     if not has_file and not (extent and not extent.transformed):
         return index, None

@@ -35,6 +35,7 @@ class Publishing:
         self._timed, self._run, self._names = timed, run, names
         self._checkpoint: Store | None = None  # stays None for a URL that is left to the framework
         self._is_named = self._is_recorded = self._others_wait = False
+        self._previous: tuple[str, int] | None = None  # its path and step, if it is ours to delete
         self._run_config: tuple[str, str] | None = None  # its temporary name and its real one
 
     def replacements(self) -> dict[str, Any]:
@@ -139,6 +140,8 @@ class Publishing:
         yield (text := io.StringIO())
         self._write_tracker(path, text.getvalue().encode())
         self._run.after_commit(self._timed.path)
+        if self._previous and self._previous[1] < self._timed.step:
+            self._run.delete_unless_retained(*self._previous)
 
     def _previous_step(self, tracker: str) -> int:
         """For `save_retain_interval`, which deletes that checkpoint. Zero deletes nothing."""
@@ -147,7 +150,11 @@ class Publishing:
             position = read_tracker(store, TEXT_TRACKER)
         except DamagedCheckpointError:
             return 0
-        return position.iteration if position and self._run.may_delete(store.path_of(position.name)) else 0
+        if not position or not self._run.may_delete(store.path_of(position.name)):
+            return 0
+        if is_url(store.path):  # the framework would use `rmtree`, and some releases a fork
+            self._previous = (store.path_of(position.name), position.iteration)
+        return 0 if self._previous else position.iteration
 
     def _write_tracker(self, path: str, content: bytes) -> None:
         assert self._checkpoint

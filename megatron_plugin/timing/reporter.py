@@ -109,7 +109,8 @@ class Reporter:
             self._wandb = WandbSink(run, self._wandb_thread, steps_are_iterations=self.steps_are_iterations)
             self._wandb.before_drain.append(lambda: self._watch_thread.wait(1.0))
         # Each time: after a resume, the first event comes before automatic settings are known.
-        self._wandb.configure(dataclasses.asdict(config) | self.effective_settings)
+        log_file = {"log_file": config.log_file and without_secrets(config.log_file)}
+        self._wandb.configure(dataclasses.asdict(config) | log_file | self.effective_settings)
         return self._wandb
 
     def _dispatch(self, event: Event, *, log_file: str | None, local: bool) -> None:

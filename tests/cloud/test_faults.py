@@ -6,6 +6,8 @@ import contextlib
 import hashlib
 import itertools
 import os
+import subprocess
+import sys
 import threading
 import time
 import traceback
@@ -13,7 +15,7 @@ import traceback
 import pytest
 
 from megatron_plugin import FastCkptConfig, FastCkptError, FastLoadStrategy, FastSaveStrategy, save_and_time
-from megatron_plugin.errors import SaveError
+from megatron_plugin.errors import LoadError, SaveError
 from megatron_plugin.stores import store_at
 from megatron_plugin.stores.objects import lease
 from megatron_plugin.timing.reporter import reporter
@@ -192,6 +194,59 @@ def test_a_lasting_failure_is_raised_on_every_rank_and_leaves_the_old_checkpoint
     assert version_in(url, FastLoadStrategy()) == 1
 
 
+@pytest.mark.parametrize("second_put", [None, 403], ids=["meets its own object", "is refused"])
+def test_a_commit_whose_outcome_is_unknown_keeps_its_objects(bucket, proxy, one_rank, second_put):
+    save_and_time(versioned(1), url := f"{bucket.url}/1", step=1)
+    puts = []
+
+    def lose_the_reply_and_hide_the_object(request):
+        if request.path.endswith("/.metadata") and request.method == "PUT":
+            puts.append(request)
+            return "lose the reply" if len(puts) == 1 else second_put
+        return request.path.endswith("/.metadata") and puts and 400
+
+    proxy.fault = lose_the_reply_and_hide_the_object
+    with pytest.raises(SaveError):
+        save_and_time(versioned(2), url, step=1)
+    proxy.fault = lambda request: None
+    assert version_in(url, FastLoadStrategy()) == 2
+
+
+def test_a_log_whose_object_keeps_changing_gives_up(bucket, proxy):
+    proxy.fault = lambda request: request.changes and 412
+    with pytest.raises(OSError, match="another job has changed it"):
+        store_at(bucket.url).append("log", b"line")
+
+
+LEAVING = """
+import os, sys
+from megatron_plugin.stores import store_at
+store = store_at(sys.argv[1])
+upload = store.create("data.distcp", 64 << 20, store.target("auto"))
+upload.write(bytes(9 << 20), 0)
+if not (child := os.fork()):
+    try:
+        store.exists("data.distcp")
+    except RuntimeError as error:
+        print(error, flush=True)
+    os._exit(0)
+os.waitpid(child, 0)
+sys.exit(3)
+"""
+
+
+def test_a_fork_is_refused_and_an_exit_leaves_no_upload(bucket):
+    ended = subprocess.run([sys.executable, "-c", LEAVING, bucket.url], capture_output=True, text=True)
+    assert ended.returncode == 3 and "a fork can't use a bucket" in ended.stdout
+    assert not bucket.uploads() and not bucket.listing()
+
+
+def test_a_missing_certificate_is_not_taken_for_damage(bucket, monkeypatch):
+    monkeypatch.setenv("AWS_CA_BUNDLE", "/no/such/file")
+    with pytest.raises(LoadError, match="/no/such/file"):
+        store_at(bucket.url).size("any")
+
+
 def test_of_jobs_that_race_for_one_directory_the_last_to_succeed_is_whole(bucket):
     def save(directory, version):
         store = store_at(f"{bucket.url}/{directory}", 60)
@@ -228,10 +283,12 @@ def test_a_server_without_conditional_writes_works_and_is_named(bucket, proxy, o
     proxy.fault = lambda r: (
         501 if r.method == "PUT" and ("If-None-Match" in r.headers or "If-Match" in r.headers) else None
     )
-    strategy = FastSaveStrategy(FastCkptConfig(timeout=20, log_file=os.devnull))
+    strategy = FastSaveStrategy(FastCkptConfig(timeout=100))
     for version in (1, 2):
         save_and_time(versioned(version), f"{bucket.url}/1", step=1, strategy=strategy)
     assert version_in(f"{bucket.url}/1", FastLoadStrategy()) == 2 and "no conditional writes" in caplog.text
+    reporter.flush()
+    assert bucket.get("fast_ckpt_log.jsonl").count(b'"event": "save"') == 2
 
 
 def test_reading_needs_no_permission_to_write(bucket, proxy, one_rank):

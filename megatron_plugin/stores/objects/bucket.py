@@ -8,8 +8,10 @@ import secrets
 import threading
 from collections.abc import Collection, Iterator
 from datetime import datetime
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
+from ...errors import describe
+from ...notices import warn_once
 from .addresses import BucketName
 from .clients import Clients, connect
 from .failures import translating
@@ -19,6 +21,10 @@ ABSENT = "absent"
 # Tells our own put, whose reply was lost, from another's.
 _MARK = "fastckpt"
 _SCHEMES = {"s3": "s3", "gcs": "gs", "azure": "az"}
+
+
+class Undecided(OSError):
+    """A put has failed, and it is not known whether it has taken effect."""
 
 
 class Stored(NamedTuple):
@@ -41,6 +47,8 @@ class Unfinished(NamedTuple):
 
 
 class Bucket:
+    _first_pid: ClassVar[int | None] = None
+
     def __init__(self, name: BucketName, timeout: float) -> None:
         self.name, self._timeout = name, timeout
         self.takes_conditions = True
@@ -75,29 +83,37 @@ class Bucket:
         with self._client(key) as client:
             return client.get_range(key, start=offset, length=count)
 
+    def get_end(self, key: str, count: int) -> bytes:
+        """In one request, which Azure and empty objects refuse."""
+        with self._client(key) as client:
+            return bytes(client.get(key, options={"range": {"suffix": count}}).bytes())
+
     def put(self, key: str, content: Any, *, only_if: Stored | str | None = None, **parts: Any) -> Stored:
         """`only_if` is what `head` said, or `ABSENT`. If that no longer holds, raises `FileExistsError`."""
-        mark = secrets.token_hex(8)
         mode: object = None
         if isinstance(only_if, Stored) and self.takes_conditions:
             mode = {"e_tag": only_if.etag} | ({"version": only_if.version} if only_if.version else {})
         elif only_if and self.takes_conditions:
             mode = "create"
+        mark = secrets.token_hex(8)
         options = {"attributes": {_MARK: mark}, "mode": mode, **(parts or {"use_multipart": False})}
+        try:
+            return self._put(key, content, mark, options)
+        except OSError as error:
+            if mode and error.errno == errno.EOPNOTSUPP:
+                self.give_up_conditions()
+                return self.put(key, content)
+            if not mode or error.errno != errno.EIO:
+                raise
         # The client never repeats a conditional put, as it can't tell whether one has arrived. We can.
-        for is_last in (not mode, True):
-            try:
-                with self._client(key) as client:
-                    reply = client.put(key, content, **options)
-                break
-            except OSError as error:
-                with contextlib.suppress(OSError), self._client(key) as client:
-                    there = client.get(key, options={"head": True})
-                    if there.attributes.get(_MARK) == mark:
-                        return Stored.of(there.meta)
-                if is_last or error.errno != errno.EIO:
-                    raise
-        return Stored(0, datetime.min, reply["e_tag"], reply["version"])
+        try:
+            return self._put(key, content, mark, options)
+        except PermissionError as error:  # the first may still arrive
+            raise Undecided(error.errno, error.strerror, error.filename) from None
+
+    def give_up_conditions(self) -> None:
+        self.takes_conditions = False
+        warn_once(f"{self.url('')} takes no conditional writes; two jobs must not save there at once")
 
     def move(self, key: str, new_key: str) -> None:
         with self._client(key) as client:
@@ -150,14 +166,38 @@ class Bucket:
                 Bucket=self.name.name, Key=upload.key, UploadId=upload.id
             )
 
+    def _put(self, key: str, content: Any, mark: str, options: dict[str, Any]) -> Stored:
+        try:
+            with self._client(key) as client:
+                reply = client.put(key, content, **options)
+        except OSError as error:
+            # A refusal may be the answer to a repetition of a request that has succeeded.
+            try:
+                with self._client(key) as client:
+                    there = client.get(key, options={"head": True})
+            except FileNotFoundError:
+                raise error from None
+            except OSError:
+                raise Undecided(error.errno, error.strerror, error.filename) from None
+            if there.attributes.get(_MARK) != mark:
+                raise
+            return Stored.of(there.meta)
+        return Stored(0, datetime.min, reply["e_tag"], reply["version"])
+
     def _delete(self, keys: list[str]) -> None:
         if keys:
             with self._client(keys[0]) as client:
                 client.delete(keys)
 
     def _clients(self) -> Clients:
+        if Bucket._first_pid not in (None, os.getpid()):  # it would hang, and can crash its parent
+            raise OSError(errno.EIO, "a fork can't use a bucket after its parent has: spawn it", self.url(""))
+        Bucket._first_pid = os.getpid()
         with self._connecting:
-            self._connected = self._connected or connect(self.name, self._timeout)
+            try:
+                self._connected = self._connected or connect(self.name, self._timeout)
+            except OSError as error:  # a missing certificate is no missing object
+                raise OSError(errno.EIO, f"cannot set up a client: {describe(error)}", self.url("")) from None
             return self._connected
 
     @contextlib.contextmanager
@@ -169,11 +209,11 @@ class Bucket:
 def bucket_for(name: BucketName, timeout: float) -> Bucket:
     """Kept for as long as the providers' variables stay as they are."""
     variables = [item for item in os.environ.items() if item[0].startswith(("AWS_", "AZURE_", "GOOGLE_"))]
-    return _kept(name, timeout, frozenset(variables), os.getpid())
+    return _kept(name, timeout, frozenset(variables))
 
 
 @functools.lru_cache(maxsize=32)
-def _kept(name: BucketName, timeout: float, variables: object, pid: int) -> Bucket:
+def _kept(name: BucketName, timeout: float, variables: object) -> Bucket:
     return Bucket(name, timeout)
 
 

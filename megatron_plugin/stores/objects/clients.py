@@ -64,6 +64,12 @@ def _s3(name: str, options: dict[str, str], shared: dict[str, Any]) -> Clients:
     usual = {f"https://s3.{region}amazonaws.com" for region in ("", f"{boto.meta.region_name}.")}
     if boto.meta.endpoint_url not in usual:
         own["aws_endpoint_url_s3"] = boto.meta.endpoint_url.rstrip("/")
+    if (boto.meta.config.s3 or {}).get("addressing_style") == "virtual":
+        own["virtual_hosted_style_request"] = True
+        if "aws_endpoint_url_s3" in own:
+            own["aws_endpoint_url_s3"] = own["aws_endpoint_url_s3"].replace("://", f"://{name}.", 1)
+    if name.endswith("--x-s3"):
+        own["s3_express"] = True
     if "AWS_UNSIGNED_PAYLOAD" not in os.environ:  # hashing every part would take more CPU than sending it
         own["unsigned_payload"] = True
     credentials = Boto3CredentialProvider(session, ttl=_KEYS_LAST)

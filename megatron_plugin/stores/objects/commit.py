@@ -20,6 +20,8 @@ from .bucket import ABSENT, Bucket, Stored
 from .lease import Lease
 
 STAND_IN_SUFFIX = f".stand-in{TEMPORARY_SUFFIX}"
+# Exists while stand-ins may, so that a reader need not list every rank's objects to find out.
+REPLACING = f".replacing{STAND_IN_SUFFIX}"
 
 
 def stand_in_name(name: str, metadata: bytes) -> str:
@@ -126,7 +128,8 @@ class ObjectCommit:
         self, new: dict[str, bytes | None], old: dict[str, bytes | None], current: Stored, lease: Lease
     ) -> None:
         old_metadata = self._get(METADATA)
-        asides = {stand_in_name(name, old_metadata): old[name] for name in new if old[name] is not None}
+        asides: dict[str, bytes | None] = {REPLACING: b""}
+        asides |= {stand_in_name(name, old_metadata): old[name] for name in new if old[name] is not None}
         asides |= {stand_in_name(name, self._metadata): new[name] for name in new if new[name] is not None}
         try:
             self._set(asides)

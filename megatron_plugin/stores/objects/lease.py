@@ -20,7 +20,8 @@ class Lease:
         self._bucket, self._key = bucket, key
         self._writing, self._closed = threading.Lock(), threading.Event()
         self._held: Stored | None = self._acquire()
-        in_thread(self._keep)
+        with contextlib.suppress(RuntimeError):  # no thread starts at exit, and `confirm` still guards
+            in_thread(self._keep)
 
     def confirm(self) -> None:
         """Raises if the lock was taken over, as after a long pause of this process."""

@@ -4,6 +4,8 @@ import contextlib
 import errno
 import os
 import posixpath
+import random
+import time
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
 from typing import TypeVar
 
@@ -13,18 +15,20 @@ from ...format.index import MAX_METADATA_BYTES, check_name
 from ...format.metadata import METADATA
 from ...format.names import COMMON_FILE, INTEGRITY_FILE, LIGHTNING_STATE
 from ...notices import warn_once
-from ...threads import within
+from ...threads import beside, within
 from ..base import DELETING, Commit, Entry, Storage, Store, Target
 from ..files import temporary_name
 from ..input_file import reading
 from ..lock import LOCK_FILE
 from .addresses import Address
 from .bucket import ABSENT, Bucket, Stored, bucket_for
-from .commit import ObjectCommit, stand_ins
+from .commit import REPLACING, ObjectCommit, stand_ins
 from .lease import Lease
 from .transfers import Download, Upload
 
 T = TypeVar("T")
+_USUAL_METADATA_BYTES = 256 << 20
+_APPEND_TRIES = 20
 _MAY_HAVE_STAND_INS = (COMMON_FILE, INTEGRITY_FILE, LIGHTNING_STATE)
 
 
@@ -66,9 +70,8 @@ class ObjectStore(Store):
 
     def exists(self, name: str) -> bool:
         def exists(key: str) -> bool:
-            if key and self.bucket.head(key):
-                return True
-            return any(self.bucket.folder(key)) or bool(self._stand_in(key))
+            others = [beside(lambda: any(self.bucket.folder(key))), beside(lambda: bool(self._stand_in(key)))]
+            return bool(key and self.bucket.head(key)) or any(other.result() for other in others)
 
         return self._reading(name, exists)
 
@@ -77,11 +80,19 @@ class ObjectStore(Store):
 
     def read(self, name: str, limit: int, *, tail: bool = False) -> bytes:
         def read(key: str) -> bytes:
+            if tail and self.bucket.name.provider != "azure":
+                with contextlib.suppress(OSError):  # which the longer way meets again
+                    return self.bucket.get_end(key, limit)
             if tail and (size := self._head(key)[1].size) > limit:
                 return bytes(self.bucket.get_range(key, size - limit, limit))
             return self.bucket.get(key, limit)[0]
 
         return self._on_object(name, read)
+
+    def read_metadata(self) -> bytes:
+        """Asks for its size only if that may be past the limit."""
+        content = self.read(METADATA, _USUAL_METADATA_BYTES)
+        return content if len(content) < _USUAL_METADATA_BYTES else super().read_metadata()
 
     def open(self, name: str, *, uncached: bool = False) -> Download:
         key, stored = self._on_object(name, self._head)
@@ -113,14 +124,15 @@ class ObjectStore(Store):
         """By writing all of it again, unless another job has meanwhile."""
 
         def append(key: str) -> None:
-            while True:
+            for tries_left in reversed(range(_APPEND_TRIES)):
                 try:
                     before, stored = self.bucket.get(key, MAX_METADATA_BYTES)
                 except FileNotFoundError:
                     before, stored = b"", None
-                with contextlib.suppress(FileExistsError):
+                with contextlib.suppress(*[FileExistsError] if tries_left else []):
                     self.bucket.put(key, before + content, only_if=stored or ABSENT)
                     return
+                time.sleep(random.SystemRandom().uniform(0, 0.2))
 
         self._bounded(name, append)
 
@@ -170,18 +182,14 @@ class ObjectStore(Store):
         """Does all that a save will do, on one small object."""
         bucket, folder = self.bucket, temporary_name(posixpath.join(key, "probe"))
         try:
+            stored = bucket.put(probe := f"{folder}/probe", b"", only_if=ABSENT)
             try:
-                bucket.put(probe := f"{folder}/probe", b"", only_if=ABSENT)
-            except OSError as error:
-                if error.errno != errno.EOPNOTSUPP:
-                    raise
-                bucket.takes_conditions = False
-                bucket.put(probe, b"")
+                bucket.put(probe, b"", only_if=stored)
+            except FileExistsError:
+                bucket.give_up_conditions()
             with contextlib.suppress(FileExistsError):
                 bucket.put(probe, b"", only_if=ABSENT)
-                warn_once(
-                    f"{bucket.url('')} takes no conditional writes; two jobs must not save there at once"
-                )
+                bucket.give_up_conditions()
         except OSError as error:
             raise OSError(error.errno, f"cannot write there: {error.strerror}", self.path) from None
         try:
@@ -202,7 +210,7 @@ class ObjectStore(Store):
 
     def _stand_in(self, key: str) -> str | None:
         folder, name = posixpath.split(key)
-        if name not in _MAY_HAVE_STAND_INS:
+        if name not in _MAY_HAVE_STAND_INS or not self.bucket.head(_prefix(folder) + REPLACING):
             return None
         stand_in = stand_ins(self.bucket, _prefix(folder), self.bucket.folder(folder)[0]).get(name)
         return stand_in and _prefix(folder) + stand_in

@@ -1,10 +1,14 @@
 """One object on its way up or down."""
 
+import atexit
+import concurrent.futures
 import contextlib
 import errno
+import os
 import threading
 import weakref
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from typing import Any
 
 import numpy
@@ -14,6 +18,9 @@ from ...threads import in_thread
 from ..base import Target
 from ..input_file import InputFile, reading
 from .bucket import Bucket
+
+_EXIT_WAIT_S = 10.0
+_uploads: weakref.WeakSet["Upload"] = weakref.WeakSet()
 
 
 class Upload:
@@ -31,6 +38,7 @@ class Upload:
             "max_concurrency": target.requests,
         }
         self._sending = in_thread(self._send)
+        _uploads.add(self)
 
     def write(self, content: bytes | memoryview, offset: int) -> None:
         self.lend(bytes(content), tuple)
@@ -53,10 +61,13 @@ class Upload:
         self._sending.result()
 
     def abandon(self) -> None:
+        self.stop().exception()  # or the object might appear after its removal
+
+    def stop(self) -> Future[None]:
         with self._changed:
             self._is_abandoned = True
             self._changed.notify_all()
-        self._sending.exception()  # or the object might appear after its removal
+        return self._sending
 
     def _send(self) -> None:
         try:
@@ -117,3 +128,13 @@ class Download(InputFile):
             raise DamagedCheckpointError(f"the file is truncated: it ends at byte {offset + len(content)}")
         # Unlike a memoryview, numpy lets go of the GIL.
         numpy.copyto(numpy.frombuffer(memory, numpy.uint8), numpy.frombuffer(content, numpy.uint8))
+
+
+def _stop_uploads() -> None:
+    """They can't be committed any more, and the client's threads must not outlive the interpreter."""
+    concurrent.futures.wait([upload.stop() for upload in list(_uploads)], _EXIT_WAIT_S)
+
+
+# At import, so that it runs after the exit handlers that wait for saves.
+atexit.register(_stop_uploads)
+os.register_at_fork(after_in_child=_uploads.clear)
