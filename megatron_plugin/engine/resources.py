@@ -36,6 +36,10 @@ class IoResources:
     def staging_limit(self) -> int:
         return self._max_slots * self.block_size
 
+    @property
+    def last_progress(self) -> float:
+        return max((workers.last_progress for workers in list(self._workers.values())), default=0.0)
+
     def set_aside(self, nbytes: int) -> None:
         """Memory of this node that a RAM disk will take."""
         self._set_aside = nbytes

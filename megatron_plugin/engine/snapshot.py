@@ -94,6 +94,11 @@ class Snapshot:
         """Each payload's CRC-32, once a reader has read all blocks."""
         return self._sealer.crcs
 
+    @property
+    def writers_moved_at(self) -> float:
+        """When any writer that shares its slots last ended a task."""
+        return self._resources.last_progress
+
     def add_reader(self, reader: Reader) -> None:
         self._readers.append(reader)
 

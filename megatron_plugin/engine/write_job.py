@@ -80,7 +80,9 @@ class WriteJob:
         if self.snapshot.complete and seconds > 0:
             with self._changed:
                 self._changed.wait_for(lambda: self.done or self.error, seconds)
-        idle = time.monotonic() - max(self.snapshot.moved_at, self._workers.last_progress)
+        # Without a block of its own it waits for slots, which an earlier save's writers may still have.
+        others_moved_at = 0.0 if self._in_writers else self.snapshot.writers_moved_at
+        idle = time.monotonic() - max(self.snapshot.moved_at, self._workers.last_progress, others_moved_at)
         if idle > self.timeout and not self.done and not self.error:
             stuck = next((file for file in self._files if file.written < file.size), self._files[0])
             path = self._store.path_of(stuck.name)

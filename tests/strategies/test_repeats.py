@@ -4,12 +4,15 @@ import errno
 import os
 import shutil
 import threading
+import time
+from types import SimpleNamespace
 
 import pytest
 import torch
 import torch.distributed as dist
 
 from megatron_plugin import FastCkptConfig
+from megatron_plugin.engine import snapshot, workers, write_job
 from megatron_plugin.errors import SaveError
 from megatron_plugin.strategies.megatron_checkpointer import MegatronCheckpointer
 from megatron_plugin.strategies.repeats import Repeats
@@ -164,3 +167,23 @@ def links_are_synced_before_the_commit(rank, root):
 )
 def test_on_two_ranks(tmp_path, scenario):
     on_ranks(scenario, 2, tmp_path)
+
+
+def test_a_long_wait_for_slots_is_no_hang_while_the_writers_move(tmp_path, one_rank, monkeypatch):
+    job, advance, waited = Job(True), snapshot.Snapshot.advance, []
+    clock = SimpleNamespace(monotonic=lambda: time.monotonic() + sum(waited))
+    for module in (snapshot, workers, write_job):
+        monkeypatch.setattr(module, "time", clock)
+
+    def behind_an_earlier_save(self, seconds):
+        if waited:
+            return advance(self, seconds)
+        waited.append(2 * job.saver.config.timeout)
+        writers = job.saver.resources.workers(job.saver.plans[0].context.target.storage)
+        while writers.last_progress < self.moved_at + waited[0]:
+            writers.submit(tuple).result()
+
+    monkeypatch.setattr(snapshot.Snapshot, "advance", behind_an_earlier_save)
+    job.save(model(1), tmp_path / "late")
+    assert waited
+    assert_holds(tmp_path / "late", model(1))
