@@ -130,7 +130,8 @@ class MegatronIO(Saver):
                 local.commit()
             return request
         with self.timing(super().location(f"{os.path.dirname(checkpoint_dir)}.ckpt")) as timed:
-            request = self._checkpointer.save(sharded_state_dict, checkpoint_dir, sharded_strategy, **options)
+            save = self._checkpointer.save if self.writes(checkpoint_dir) else compat.stock_save
+            request = save(sharded_state_dict, checkpoint_dir, sharded_strategy, **options)
             if request:
                 timed.conclude_with(request)
         return request
