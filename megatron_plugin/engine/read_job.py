@@ -18,10 +18,10 @@ from zlib_ng.zlib_ng import crc32, crc32_combine
 
 from ..errors import DamagedCheckpointError, LoadError
 from ..format import tensors
-from ..format.archive import Archive, RawTensor, Templates, compare_crc, in_memory
-from ..format.container import contiguous_strides
+from ..format.archive import Archive, RawTensor, Templates, compare_crc, descriptor_start, in_memory
+from ..format.container import ALIGNMENT, contiguous_strides
 from ..format.index import Extent
-from ..format.layout import PAGE
+from ..format.layout import PAGE, round_up
 from ..notices import warn_once
 from ..stores import filesystems
 from ..stores.base import Input, Store
@@ -58,6 +58,8 @@ class _Large(NamedTuple):
 
     raw: RawTensor | None  # None if it must be read whole
     has_crcs: bool
+    request: Request
+    head: bytes = b""  # all that comes before the values, if others may be recognized by it
 
 
 class _File(NamedTuple):
@@ -141,10 +143,21 @@ class ReadJob:
         self._open = collections.deque[_File]()
         self._running = collections.deque[_Running]()
         self._hung = False
+        # Reading a large item's edges takes two requests. One with another's length and shape is taken to be
+        # like it, and read again if its own head or CRC then says otherwise.
+        self._alike: dict[object, Future[_Large]] | None = {}
+        self._unlike: list[Request] = []
 
     def run(self, requests: Sequence[Request]) -> None:
         """If this raises, the targets hold a mix of old and new values."""
         self.nbytes += sum(request.extent.length for request in requests)
+        self._alike, self._unlike = {}, []
+        self._read(requests)
+        if self._unlike:
+            self._alike = None
+            self._read(self._unlike)
+
+    def _read(self, requests: Sequence[Request]) -> None:
         targets = [target for request in requests for target, _ in request.targets]
         on_device = not all(map(self._resources.device.is_host, targets))
         blocks = self.nbytes // self._span + len(requests)
@@ -196,7 +209,11 @@ class ReadJob:
     def _parse_ahead(self, file: _File, done: int) -> None:
         """Not all at once, which would leave the storage idle before the first block."""
         for request in file.large[len(file.parsing) : done + self._workers.threads.writers]:
-            file.parsing.append(self._workers.submit(self._parse_large, file.input, request))
+            known = {} if self._alike is None else self._alike
+            kind = (request.extent.length, request.shape, *{target.dtype for target, _ in request.targets})
+            parsing = known.get(kind) or self._workers.submit(self._parse_large, file.input, request)
+            file.parsing.append(parsing)
+            known.setdefault(kind, parsing)
 
     def _drain(self, keep: int) -> None:
         while len(self._running) > keep:
@@ -250,10 +267,12 @@ class ReadJob:
         for batch in self._batches(file.small):
             yield functools.partial(self._read_batch, file.input, batch)
         for number, request in enumerate(file.large):
-            raw, has_crcs = self._result(file.parsing[number])
+            large = self._result(file.parsing[number])
             self._parse_ahead(file, done=number + 1)
-            if raw:
-                yield from self._pieces(file.input, request, raw, has_crcs)
+            if large.request is not request and not large.head:
+                self._unlike.append(request)
+            elif large.raw:
+                yield from self._pieces(file.input, request, large.raw, large)
             else:
                 yield lambda _, request=request: [functools.partial(self._read_whole, file.input, request)]  # type: ignore[misc]
 
@@ -333,16 +352,21 @@ class ReadJob:
 
     def _parse_large(self, file: Input, request: Request) -> _Large:
         if request.shape is None:
-            return _Large(None, has_crcs=False)
+            return _Large(None, False, request)
         with self._naming(request):
             archive = self._noting(file.archive(request.extent.offset, request.extent.length))
             if raw := archive.raw_tensor():
                 _check_shape(raw.shape, request.shape)
-        return _Large(raw if raw and raw.data.nbytes else None, archive.has_crcs)
+        if not (raw and raw.data.nbytes):
+            return _Large(None, archive.has_crcs, request)
+        is_usual = archive.has_crcs and raw.data.offset <= PAGE
+        return _Large(raw, archive.has_crcs, request, archive.start(raw.data.offset) if is_usual else b"")
 
-    def _pieces(self, file: Input, request: Request, raw: RawTensor, checked: bool) -> Iterator[Task]:
+    def _pieces(self, file: Input, request: Request, raw: RawTensor, large: _Large) -> Iterator[Task]:
         """A large tensor's CRC covers all of it, so all is read even if a part is wanted."""
-        deliver, crc = request.deliver, 0
+        given, deliver, crc, total = request, request.deliver, 0, raw.data.nbytes
+        is_guess, is_like = large.request is not request, True
+        step = round_up(-(-total // -(-total // (self._span - 2 * PAGE))), ALIGNMENT)
         if deliver:
             whole = torch.empty(raw.shape, dtype=raw.dtype, device="cpu")
             request = Request(request.key, request.extent, request.shape, [*request.targets, (whole, None)])
@@ -351,21 +375,31 @@ class ReadJob:
         same = all(not origin and t.shape == raw.shape and t.is_contiguous() for t, origin in request.targets)
         flat = [target.view(-1) for target, _ in request.targets if same]
 
-        def conclude(piece_crc: int, start: int, nbytes: int) -> None:
-            nonlocal crc
+        def conclude(piece_crc: int, start: int, nbytes: int, before: bytes, after: bytes) -> None:
+            nonlocal crc, is_like
             crc = crc32_combine(crc, piece_crc, nbytes)
-            if start + nbytes == raw.data.nbytes:
+            is_like &= bool(start) or before == large.head
+            if start + nbytes < total:
+                return
+            if not is_guess:
                 with self._naming(request):
-                    compare_crc(crc if checked else 0, raw.data.crc)
-                if deliver:
-                    deliver(whole)
+                    compare_crc(crc if large.has_crcs else 0, raw.data.crc)
+            elif not (is_like and after == descriptor_start(crc)):
+                return self._unlike.append(given)
+            if deliver:
+                deliver(whole)
 
         def read(start: int, slot: Slot) -> Later:
-            nbytes, size = min(self._span, raw.data.nbytes - start), raw.dtype.itemsize
+            nbytes, size = min(step, total - start), raw.dtype.itemsize
+            before = len(large.head) if is_guess and not start else 0
+            after = len(descriptor_start(0)) if is_guess and start + nbytes == total else 0
             with self._naming(request):
-                content = file.read_block(
-                    slot.memory, request.extent.offset + raw.data.offset + start, nbytes
-                )
+                offset = request.extent.offset + raw.data.offset + start - before
+                block = file.read_block(slot.memory, offset, before + nbytes + after)
+            content, edges = (
+                block[before : before + nbytes],
+                (bytes(block[:before]), bytes(block[before + nbytes :])),
+            )
             piece_crc, copies = crc32(content), _Copies(self._resources.device.is_host)
             values, first = _typed(content, raw.dtype), start // size
             if flat:
@@ -376,9 +410,9 @@ class ReadJob:
                 runs = values.split([math.prod(sizes) for _, sizes in boxes])
                 for run, box in zip(runs, boxes, strict=True):
                     copies.add(request, run.view(box[1]), box)
-            return [*copies.run(), functools.partial(conclude, piece_crc, start, nbytes)]
+            return [*copies.run(), functools.partial(conclude, piece_crc, start, nbytes, *edges)]
 
-        for start in range(0, raw.data.nbytes, self._span):
+        for start in range(0, total, step):
             yield functools.partial(read, start)
 
 

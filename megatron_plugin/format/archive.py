@@ -69,6 +69,9 @@ class Archive:
                     crc = crc32(self._read(start, min(_CHECK_STEP_BYTES, offset + nbytes - start)), crc)
                 compare_crc(crc, expected)
 
+    def start(self, count: int) -> bytes:
+        return bytes(self._read(0, count))
+
     def raw_tensor(self) -> RawTensor | None:
         """None for anything unusual. Checks all but the tensor's own bytes."""
         data, recipe = self.records.get("data/0"), self.records["data.pkl"]
@@ -130,6 +133,11 @@ def in_memory(content: bytes | memoryview) -> Archive:
     return Archive(lambda offset, count: content[offset : offset + count], len(content))
 
 
+def descriptor_start(crc: int) -> bytes:
+    """What follows a member's values."""
+    return DESCRIPTOR_MAGIC + crc.to_bytes(4, "little")
+
+
 def compare_crc(actual: int, expected: int) -> None:
     if actual != expected:
         raise DamagedCheckpointError(f"its CRC-32 is {actual:08x}, but {expected:08x} was saved")
@@ -146,7 +154,7 @@ class Templates:
         for head, tensor in self._known.get(len(content), ()):
             if bytes(content[: len(head)]) == head:
                 end = len(head) + tensor.data.nbytes
-                trailer = DESCRIPTOR_MAGIC + crc32(content[len(head) : end]).to_bytes(4, "little")
+                trailer = descriptor_start(crc32(content[len(head) : end]))
                 return tensor if bytes(content[end : end + 8]) == trailer else None
         return None
 

@@ -6,6 +6,7 @@ import pickle
 import random
 import resource
 import struct
+from unittest import mock
 
 import pytest
 import torch
@@ -150,3 +151,20 @@ def test_metadata_runs_no_code(tmp_path):
 def test_names_and_sizes_are_checked_before_use(tmp_path, field, value, reason):
     rewrite_metadata(tmp_path, lambda _, place: setattr(place, field, value))
     assert reason in str(examine(str(tmp_path), contents=True, untrusted=True).problems[0])
+
+
+@pytest.mark.parametrize("writer", [FastWriter, dcp.FileSystemWriter])
+def test_large_items_of_one_size_share_a_parse_and_one_that_differs_is_read_again(tmp_path, writer):
+    state = {f"like{n}": torch.randn(200, 200) for n in range(5)}
+    state["other"] = torch.randint(1000, (200, 200), dtype=torch.int32)
+    dcp.save(state, storage_writer=writer(tmp_path))
+    entries, targets = read_index(str(tmp_path)).tensors, {key: torch.zeros(200, 200) for key in state}
+    requests = [
+        Request(key, entries[key].chunks[0, 0].extent, (200, 200), [(targets[key], None)]) for key in state
+    ]
+    assert len({request.extent.length for request in requests}) == 1
+    job = ReadJob(IoResources(FastCkptConfig(block_size="64KiB")), PosixStore(tmp_path))
+    with mock.patch.object(job, "_parse_large", wraps=job._parse_large) as parse:
+        job.run(requests)
+    assert parse.call_count == 2
+    assert all(torch.equal(targets[key], state[key].float()) for key in state)
