@@ -6,6 +6,7 @@ The loop runs from the return of the call until the save is committed, the track
 checkpoint deleted, in the flag's order. It polls every 50 ms, and those polls count as waits.
 The first rank holds `--size` in 500 shards. The other chunks are tiny, and held by the last rank: with
 two ranks that one stands for the rest of a cluster, and with one the loop's own process writes them all.
+A cluster's ranks would not share the loop's CPUs, so the first rank's writing waits for the other's.
 """
 
 import argparse
@@ -15,6 +16,7 @@ import io
 import multiprocessing
 import os
 import tempfile
+import threading
 import time
 from concurrent.futures import Future
 from typing import Any
@@ -25,6 +27,8 @@ from megatron.core.dist_checkpointing import ShardedTensor
 
 from megatron_plugin import FastCkptConfig, FastSaveStrategy, async_save_and_time, values
 from megatron_plugin.cli.bench import busy_loop, workloads
+from megatron_plugin.engine.write_job import WriteJob
+from megatron_plugin.format.metadata import MetadataImage
 from megatron_plugin.format.trackers import TEXT_TRACKER, Position
 from megatron_plugin.runs.namings import MegatronNaming
 from megatron_plugin.runs.tracked_run import RunOptions, TrackedRun
@@ -62,7 +66,15 @@ def sharded(own: dict[str, torch.Tensor], tiny: tuple[torch.Tensor, ...]) -> dic
     return state
 
 
-def run_rank(options: argparse.Namespace, scratch: str, rank: int) -> None:
+def hold_until(event: Any, owner: type, name: str) -> None:
+    method = getattr(owner, name)
+    setattr(owner, name, lambda *arguments: event.wait() and method(*arguments))
+
+
+def run_rank(options: argparse.Namespace, scratch: str, rank: int, others_done: Any) -> None:
+    if options.ranks > 1 and rank == 0:
+        hold_until(others_done, WriteJob, "_write")
+        hold_until(others_done, MetadataImage, "content")
     os.environ |= {"GLOO_SOCKET_IFNAME": "lo", "LOCAL_WORLD_SIZE": "1"}  # each stands for a node
     store = dist.FileStore(os.path.join(scratch, "rendezvous"), options.ranks)
     dist.init_process_group("gloo", store=store, rank=rank, world_size=options.ranks)
@@ -75,6 +87,7 @@ def run_rank(options: argparse.Namespace, scratch: str, rank: int) -> None:
     for step in range(1, options.saves + 1):
         state = sharded(own, tiny)
         gc.collect()
+        others_done.clear()
         dist.barrier()
         idle_rate = busy_loop.idle_rate(0.5) if rank == 0 else 0
         with contextlib.redirect_stdout(io.StringIO()):
@@ -83,9 +96,15 @@ def run_rank(options: argparse.Namespace, scratch: str, rank: int) -> None:
             del state
             call_s = time.perf_counter() - started
             if rank:
+                written = threading.Event()
+                strategy._checkpointer.in_flight[-1].when_written(written.set)
+                written.wait()
+                others_done.set()
                 while not pending.poll():
                     pass
                 continue
+            if options.ranks > 1:
+                others_done.wait()
             loop = busy_loop.spin_until(Finishing(pending, run, step).poll, idle_rate)
         total_s = loop["spun_s"] + loop["polled_s"]
         rates.append((1 - loop["loop_rate_lost"]) * loop["spun_s"] / total_s)
@@ -119,9 +138,10 @@ def main() -> None:
     os.makedirs(options.directory, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=options.directory) as scratch:
         context = multiprocessing.get_context("fork")
+        others_done = context.Event()
         for rank in range(1, options.ranks):
-            context.Process(target=run_rank, args=(options, scratch, rank), daemon=True).start()
-        run_rank(options, scratch, 0)
+            context.Process(target=run_rank, args=(options, scratch, rank, others_done), daemon=True).start()
+        run_rank(options, scratch, 0, others_done)
 
 
 if __name__ == "__main__":

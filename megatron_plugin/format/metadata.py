@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from torch.distributed.checkpoint import filesystem
 from torch.distributed.checkpoint.metadata import Metadata, MetadataIndex, StorageMeta
-from zlib_ng.zlib_ng import crc32
+from zlib_ng.zlib_ng import crc32, crc32_combine
 
 from ..errors import DamagedCheckpointError
 from . import bulk_pickle, table
@@ -56,11 +56,15 @@ class MetadataImage:
             metadata.version = filesystem.CURRENT_DCP_VERSION
         parts = bulk_pickle.dumps(metadata, more_tensors or {}) + _tables(metadata, more_tensors or {})
         self._between_tags = b"".join(parts).split(b"%016x" % tag)
+        self._crcs = list(map(crc32, self._between_tags))
 
     def content(self, tag: int) -> bytes:
-        # Unlike `replace` and `+`, a large `join` lets go of the GIL.
-        body = (b"%016x" % tag).join(self._between_tags)
-        return b"".join((body, _TRAILER.pack(_TRAILER_MAGIC, crc32(body))))
+        mark, parts = b"%016x" % tag, self._between_tags
+        mark_crc, crc = crc32(mark), self._crcs[0]
+        for part, part_crc in zip(parts[1:], self._crcs[1:], strict=True):
+            crc = crc32_combine(crc32_combine(crc, mark_crc, len(mark)), part_crc, len(part))
+        # One copy, by a `join`, which unlike `replace` and `+` lets go of the GIL.
+        return mark.join([*parts[:-1], parts[-1] + _TRAILER.pack(_TRAILER_MAGIC, crc)])
 
 
 def _tables(metadata: Metadata, more_tensors: Mapping[str, TensorEntry]) -> list[bytes]:

@@ -19,9 +19,13 @@ from torch.distributed.checkpoint import CheckpointException
 
 from ...errors import FastCkptError, describe
 from ...paths import is_url
+from ...stores.base import Storage
+from ...stores.filesystems import storage_of
 from ..scratch import empty_prefix
-from . import floors
+from . import floors, limits
 from .contender import Contender, Figures, State, turn_directory
+
+_WRITING = ("save", "async", "file")
 
 
 def compete(
@@ -38,6 +42,7 @@ def compete(
     runs: dict[int, list[Figures]] = {index: [] for index in range(len(contenders))}
     failures: dict[int, str] = {}
     directory = turn_directory(scratch)
+    is_in_memory = not is_url(scratch) and storage_of(scratch) is Storage.MEMORY
     for turn in range(1 + max(repeats, default=0)):
         # Each turn starts elsewhere, so that no contender always follows the same one.
         for index in sorted(runs, key=lambda index: (index - turn) % len(runs)):
@@ -48,6 +53,8 @@ def compete(
             if index in failures:
                 continue
             clear(directory)
+            if not turn and contender.group in _WRITING and is_in_memory:
+                _use_once(directory, state)
             try:
                 runs[index].append(_time(contender, directory))
             except (Exception, CheckpointException) as error:
@@ -76,6 +83,12 @@ def clear(directory: str) -> None:
         ctypes.CDLL(None).syncfs(fd)
         os.close(fd)
     dist.barrier()
+
+
+def _use_once(directory: str, state: State) -> None:
+    """A virtual machine's host takes idle memory back, and whoever came first would pay to get it again."""
+    limits.raw_write(directory, sum(tensor.nbytes for tensor in state.values()))()
+    clear(directory)
 
 
 def _time(contender: Contender, directory: str) -> Figures:
