@@ -45,8 +45,8 @@ class WatchedStore(PosixStore):
 
 
 def saved(directory, elements, files=FILES):
-    """By default a tensor in each file, of a size of its own. Returns the state, and requests for it."""
-    state = {f"t{n}": torch.full((elements + n,), float(n + 1)) for n in range(FILES)}
+    """By default a tensor in each file; no two large ones share a parse. Returns the state, and requests for it."""
+    state = {f"t{n}": torch.full((elements + n * (elements == LARGE),), float(n + 1)) for n in range(FILES)}
     dcp.save(state, storage_writer=FastWriter(directory, FastCkptConfig(files_per_rank=files)))
     index = read_index(directory)
     assert len(index.file_ends) == files
