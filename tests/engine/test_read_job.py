@@ -45,7 +45,7 @@ class WatchedStore(PosixStore):
 
 
 def saved(directory, elements, files=FILES):
-    """By default a tensor in each file; no two large ones share a parse. Returns the state, and requests for it."""
+    """By default a tensor per file; large ones differ in size. Returns the state, and requests for it."""
     state = {f"t{n}": torch.full((elements + n * (elements == LARGE),), float(n + 1)) for n in range(FILES)}
     dcp.save(state, storage_writer=FastWriter(directory, FastCkptConfig(files_per_rank=files)))
     index = read_index(directory)
