@@ -4,10 +4,11 @@ BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 NOX := .nox/runner/bin/nox
 MINIO := .nox/servers/bin/minio
+SLOW := tests/cli/test_bench.py tests/nemo_plugin/test_nemo3.py
 PINS := pyproject.toml constraints.txt
 
 .PHONY: demo demo-local test lint test-matrix test-versions test-install clean
-.PHONY: test-cloud test-gpu
+.PHONY: test-slow test-cloud test-gpu
 .NOTPARALLEL:
 
 demo: .venv/.megatron
@@ -17,7 +18,10 @@ demo-local: $(NOX)
 	$(NOX) --sessions demo-local -- $(ARGS)
 
 test: .venv/.test $(MINIO)
-	$(BIN)/python -m pytest --require nemo3,torchao,cloud --ignore tests/cloud $(ARGS)
+	$(BIN)/python -m pytest --require torchao,cloud $(addprefix --ignore ,tests/cloud $(SLOW)) $(ARGS)
+
+test-slow: .venv/.test $(MINIO)
+	$(BIN)/python -m pytest --require nemo3,cloud $(SLOW) $(ARGS)
 
 test-cloud: .venv/.test $(MINIO)
 	$(BIN)/python -m pytest --require cloud tests/cloud $(ARGS)
