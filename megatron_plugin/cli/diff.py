@@ -14,6 +14,7 @@ from ..config import FastCkptConfig
 from ..engine.readers import BLOCK_BYTES, OpenFiles, Readers
 from ..errors import DamagedCheckpointError
 from ..format.archive import in_memory
+from ..format.container import ALIGNMENT
 from ..format.layout import round_up
 from ..format.names import COMMON_KEY
 from ..runs.values import Span, ValueReader, WholeTensor
@@ -21,7 +22,6 @@ from .source import Source, object_name
 from .terminal import progress, say, show_json, show_table
 
 _STEP = 1 << 15  # elements that a thread holds in double precision at once
-_ALIGNMENT = 64
 
 Pair = tuple[WholeTensor, WholeTensor]
 
@@ -160,7 +160,7 @@ def _windows(pairs: list[Pair]) -> Iterator[list[tuple[Span, Span]]]:
                 window, at = [], 0
             stop = min(x.count, start + (BLOCK_BYTES - at) // size)
             window.append((Span(x, start, stop, at), Span(y, start, stop, at)))
-            start, at = stop, round_up(at + (stop - start) * size, _ALIGNMENT)
+            start, at = stop, round_up(at + (stop - start) * size, ALIGNMENT)
     if window:
         yield window
 

@@ -7,12 +7,12 @@ import tempfile
 from collections.abc import Iterator
 
 from ..errors import FastCkptError
-from ..paths import is_url
+from ..paths import Location, is_url
 from ..stores import bucket_at, why_unserved
 from ..stores.objects.store import ObjectStore
 
 
-def served_bucket(url: str) -> ObjectStore:
+def served_bucket(url: Location) -> ObjectStore:
     if not (store := bucket_at(url)):
         raise FastCkptError(why_unserved(url))
     return store

@@ -18,7 +18,15 @@ from zlib_ng.zlib_ng import crc32, crc32_combine
 
 from ..errors import DamagedCheckpointError, LoadError
 from ..format import tensors
-from ..format.archive import Archive, RawTensor, Templates, compare_crc, descriptor_start, in_memory
+from ..format.archive import (
+    Archive,
+    RawTensor,
+    Templates,
+    compare_crc,
+    compare_shape,
+    descriptor_start,
+    in_memory,
+)
 from ..format.container import ALIGNMENT, contiguous_strides
 from ..format.index import Extent
 from ..format.layout import PAGE, round_up
@@ -338,11 +346,11 @@ class ReadJob:
         raw = archive.raw_tensor()
         if not raw:
             tensor = archive.load_unusual()
-            _check_shape(tensor.shape, request.shape)
+            compare_shape(tensor.shape, request.shape)
             return tensor
         archive.check()
         self._templates.learn(content, raw)
-        _check_shape(raw.shape, request.shape)
+        compare_shape(raw.shape, request.shape)
         return _typed(content[raw.data.offset : raw.data.offset + raw.data.nbytes], raw.dtype).view(raw.shape)
 
     def _noting(self, archive: Archive) -> Archive:
@@ -356,7 +364,7 @@ class ReadJob:
         with self._naming(request):
             archive = self._noting(file.archive(request.extent.offset, request.extent.length))
             if raw := archive.raw_tensor():
-                _check_shape(raw.shape, request.shape)
+                compare_shape(raw.shape, request.shape)
         if not (raw and raw.data.nbytes):
             return _Large(None, archive.has_crcs, request)
         is_usual = archive.has_crcs and raw.data.offset <= PAGE
@@ -414,11 +422,6 @@ class ReadJob:
 
         for start in range(0, total, step):
             yield functools.partial(read, start)
-
-
-def _check_shape(found: Sequence[int], listed: Sequence[int]) -> None:
-    if found != listed:
-        raise DamagedCheckpointError(f"it has shape {tuple(found)}, but .metadata says {tuple(listed)}")
 
 
 def _typed(content: memoryview, dtype: torch.dtype) -> torch.Tensor:

@@ -7,7 +7,7 @@ import pickle
 import struct
 import sys
 import zipfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -141,6 +141,11 @@ def descriptor_start(crc: int) -> bytes:
 def compare_crc(actual: int, expected: int) -> None:
     if actual != expected:
         raise DamagedCheckpointError(f"its CRC-32 is {actual:08x}, but {expected:08x} was saved")
+
+
+def compare_shape(found: Sequence[int], listed: Sequence[int]) -> None:
+    if found != listed:
+        raise DamagedCheckpointError(f"it has shape {tuple(found)}, but .metadata says {tuple(listed)}")
 
 
 class Templates:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import yaml
 
 from ..errors import DamagedCheckpointError, LoadError
+from ..format.archive import compare_shape
 from ..format.index import Extent, Index, parse_abridged, parse_index
 from ..format.metadata import METADATA
 from ..format.names import (
@@ -179,9 +180,8 @@ def _check(file: Input, item: _Item) -> Problem | bool:
     try:
         archive = file.archive(item.extent.offset, item.extent.length)
         archive.check()
-        raw = archive.raw_tensor() if item.shape is not None else None
-        if raw and raw.shape != item.shape:
-            raise DamagedCheckpointError(f"it has shape {raw.shape}, but .metadata says {item.shape}")
+        if item.shape is not None and (raw := archive.raw_tensor()):
+            compare_shape(raw.shape, item.shape)
     except DamagedCheckpointError as error:
         return Problem(item.extent.file, item.key, str(error))
     return archive.has_crcs

@@ -6,12 +6,13 @@ import re
 from datetime import datetime
 
 from ..errors import LoadError, describe
-from ..format.metadata import METADATA
+from ..format.metadata import DATA_SUFFIX, METADATA
 from ..format.names import COMMON_FILE, FORMAT_FILE
 from ..notices import warn
 from ..stores.base import DELETING
 from ..stores.files import TEMPORARY_SUFFIX
 from ..stores.lock import LOCK_FILE
+from ..stores.objects.bucket import prefix_of
 from ..stores.objects.commit import STAND_IN_SUFFIX
 from ..stores.objects.store import ObjectStore
 from .catalog import Catalog
@@ -44,7 +45,7 @@ def _sweep(catalog: Catalog, series: str, store: ObjectStore, before: datetime) 
         else:
             continue
         bucket.delete([store.key_of(f"{folder}/{name}") for name in unneeded if is_old[name]])
-    for upload in bucket.unfinished(prefix := f"{key}/" if key else ""):
+    for upload in bucket.unfinished(prefix := prefix_of(key)):
         folder, _, name = upload.key[len(prefix) :].rpartition("/")
         is_ours = _OUR_DATA_FILE.fullmatch(name) and catalog.naming.step(store, folder) is not None
         if is_ours and upload.began < before:
@@ -61,7 +62,8 @@ def _unneeded(catalog: Catalog, name: str, files: set[str]) -> set[str]:
             if is_ours and (DELETING in files or catalog.is_unfinished(name, catalog.examine(name)))
             else set()
         )
-    if not scaffolding and len(set(tags.values())) + any(map(_is_stocks, files - tags.keys())) < 2:
+    has_stocks_files = any(file.endswith(DATA_SUFFIX) for file in files - tags.keys())
+    if not scaffolding and len(set(tags.values())) + has_stocks_files < 2:
         return set()  # the usual case, which needs no look at `.metadata`
     checkup = catalog.examine(name)
     if checkup.problems or not checkup.index:  # damage is evidence
@@ -69,7 +71,3 @@ def _unneeded(catalog: Catalog, name: str, files: set[str]) -> set[str]:
     stands_in = not set(checkup.found.names) <= files
     spared = {file for file in scaffolding if stands_in and file.endswith(STAND_IN_SUFFIX)}
     return (tags.keys() - checkup.index.file_ends.keys()) | (scaffolding - spared)
-
-
-def _is_stocks(file: str) -> bool:
-    return file.endswith(".distcp")

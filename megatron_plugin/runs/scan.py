@@ -12,7 +12,7 @@ from zlib_ng.zlib_ng import crc32, crc32_combine
 
 from ..engine.readers import BLOCK_BYTES, OVERHANG_BYTES, Readers
 from ..errors import DamagedCheckpointError, describe
-from ..format.archive import Archive, RawTensor, Templates, compare_crc, in_memory
+from ..format.archive import Archive, RawTensor, Templates, compare_crc, compare_shape, in_memory
 from ..format.finite import count_non_finite
 from ..format.index import Extent, Index
 from ..format.layout import PAGE, round_up
@@ -100,7 +100,7 @@ def blocks_of(file: str, items: list[Item], size: int, *, whole: bool) -> list[B
 def flat_values(archive: Archive, shape: tuple[int, ...], dtype: torch.dtype | None = None) -> torch.Tensor:
     """For a container that is not one contiguous tensor. It is held in memory whole."""
     tensor = archive.load_unusual()
-    check_shape(tuple(tensor.shape), shape)
+    compare_shape(tensor.shape, shape)
     check_is_backed(shape, sum(record.nbytes for record in archive.records.values()))
     try:
         dense = tensor.detach().dequantize() if tensor.is_quantized else tensor.detach().to_dense()
@@ -117,11 +117,6 @@ def check_is_backed(shape: tuple[int, ...], nbytes: int) -> None:
 
 def bytes_of(flat: torch.Tensor) -> memoryview:
     return flat.view(torch.uint8).numpy().data if len(flat) else memoryview(b"")
-
-
-def check_shape(found: tuple[int, ...], listed: tuple[int, ...] | None) -> None:
-    if found != listed:
-        raise DamagedCheckpointError(f"it has shape {found}, but .metadata says {listed}")
 
 
 class Crc:
@@ -221,7 +216,8 @@ class Scan:
                 return self._look_at_unusual(item, archive, findings)
             if archive.has_crcs:
                 self._templates.learn(content, raw)
-        check_shape(raw.shape, item.shape)
+        assert item.shape is not None
+        compare_shape(raw.shape, item.shape)
         if self._finite and not item.is_padding:
             findings.count(item.key, content[raw.data.offset :][: raw.data.nbytes], raw.dtype)
 
@@ -249,7 +245,7 @@ class Scan:
         archive = file.archive(item.extent.offset, item.extent.length)
         findings.unchecked += not archive.has_crcs
         if item.shape is not None and (raw := archive.raw_tensor()):
-            check_shape(raw.shape, item.shape)
+            compare_shape(raw.shape, item.shape)
             split.raw = raw
         elif item.shape is not None:
             self._look_at_unusual(item, archive, findings)

@@ -18,12 +18,12 @@ import numpy as np
 from ..engine.readers import BLOCK_BYTES, OVERHANG_BYTES, Readers
 from ..errors import DamagedCheckpointError, FastCkptError
 from ..format import tensors
-from ..format.archive import Templates, in_memory
+from ..format.archive import Templates, compare_shape, in_memory
 from ..format.container import contiguous_strides
 from ..format.index import Chunk, TensorEntry
 from ..format.padding import padding_of
 from ..stores.base import Input, Store
-from .scan import Crc, bytes_of, check_is_backed, check_shape, flat_values
+from .scan import Crc, bytes_of, check_is_backed, flat_values
 
 _MAX_GAP_BYTES = 256 << 10  # reading through it is cheaper than another request
 
@@ -183,7 +183,7 @@ class ValueReader:
             archive.check()
             if archive.has_crcs:
                 self._templates.learn(content, raw)
-        check_shape(raw.shape, shape)
+        compare_shape(raw.shape, shape)
         return content[raw.data.offset :][: raw.data.nbytes]
 
     def _piece(self, file: Input, run: _Run, memory: memoryview) -> memoryview:
@@ -205,7 +205,7 @@ class ValueReader:
         if not archive.has_crcs:
             self.without_crc.add(tensor.key)
         if (raw := archive.raw_tensor()) and raw.dtype == tensor.dtype:
-            check_shape(raw.shape, chunk.sizes)
+            compare_shape(raw.shape, chunk.sizes)
             opened.offset = chunk.extent.offset + raw.data.offset
             opened.crc = Crc(raw.data.nbytes, raw.data.crc if archive.has_crcs else None)
         else:

@@ -9,7 +9,6 @@ import importlib
 import json
 import os
 import signal
-import socket
 import sys
 import time
 import traceback
@@ -19,16 +18,10 @@ from typing import Any
 import torch
 
 from tests.nemo_plugin import faults
-from tests.support.nodes import become_node
+from tests.support.nodes import become_node, free_port
 
 HANG_S = 180
 _USED_BY_EVERY_RANK = ("wandb", "torch._dynamo", "torch.distributed.checkpoint.state_dict")
-
-
-def _free_port() -> int:
-    with socket.socket() as listener:
-        listener.bind(("127.0.0.1", 0))
-        return listener.getsockname()[1]
 
 
 def _become_rank(jobs: Any, request: dict[str, Any], rank: int, port: int) -> None:
@@ -81,7 +74,7 @@ def serve(module: str) -> None:
     gc.freeze()  # or each rank would copy the whole heap, by collecting it
     sys.stdout.flush()
     for line in sys.stdin:
-        request, port, pids = json.loads(line), _free_port(), []
+        request, port, pids = json.loads(line), free_port(), []
         for rank in range(request["ranks"]):
             if (pid := os.fork()) == 0:
                 answers.close()

@@ -5,22 +5,17 @@ import contextlib
 import itertools
 import os
 import shutil
-import socket
 import subprocess
 import time
 import urllib.request
 from dataclasses import dataclass
 from pathlib import Path
 
+from .nodes import free_port
+
 SERVERS = Path(os.environ.get("TEST_SERVERS") or Path(__file__).resolve().parents[2] / ".nox/servers")
 ACCESS_KEY, SECRET_KEY = "fast-ckpt-test", "s3cr3t-of-the-test-server"
 _numbers = itertools.count()
-
-
-def free_port():
-    with socket.socket() as listener:
-        listener.bind(("127.0.0.1", 0))
-        return listener.getsockname()[1]
 
 
 def s3_variables(endpoint):

@@ -31,3 +31,9 @@ def copies_of_files(disks, step):
     """How many nodes hold each data file."""
     names = [path.name for disk in disks for path in Path(disk).glob(f"*/iter_{step:07d}/*.distcp")]
     return {name: names.count(name) for name in names}
+
+
+def free_port():
+    with socket.socket() as listener:
+        listener.bind(("127.0.0.1", 0))
+        return listener.getsockname()[1]

@@ -7,7 +7,6 @@ import importlib
 import json
 import os
 import signal
-import socket
 import sys
 import time
 from pathlib import Path
@@ -17,16 +16,10 @@ import torch.utils.tensorboard  # noqa: F401
 import wandb  # noqa: F401
 
 from examples.megatron import on_cpu
-from tests.support.nodes import become_node
+from tests.support.nodes import become_node, free_port
 from tests.training import probes
 
 HANG_S = 240
-
-
-def _free_port() -> int:
-    with socket.socket() as listener:
-        listener.bind(("127.0.0.1", 0))
-        return listener.getsockname()[1]
 
 
 def _become_rank(job: dict[str, Any], rank: int, port: int) -> None:
@@ -67,7 +60,7 @@ def serve() -> None:
     on_cpu.install()
     sys.stdout.flush()
     for line in sys.stdin:
-        job, port, pids = json.loads(line), _free_port(), []
+        job, port, pids = json.loads(line), free_port(), []
         for rank in range(job["ranks"]):
             if (pid := os.fork()) == 0:
                 answers.close()

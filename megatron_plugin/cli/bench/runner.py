@@ -23,7 +23,7 @@ from ...stores.base import Storage
 from ...stores.filesystems import storage_of
 from ..scratch import empty_prefix
 from . import floors, limits
-from .contender import Contender, Figures, State, turn_directory
+from .contender import Contender, Figures, State, state_bytes, turn_directory
 
 _WRITING = ("save", "async", "file")
 
@@ -87,7 +87,7 @@ def clear(directory: str) -> None:
 
 def _use_once(directory: str, state: State) -> None:
     """A virtual machine's host takes idle memory back, and whoever came first would pay to get it again."""
-    limits.raw_write(directory, sum(tensor.nbytes for tensor in state.values()))()
+    limits.raw_write(directory, state_bytes(state))()
     clear(directory)
 
 

@@ -12,9 +12,10 @@ from typing import Any, NamedTuple
 
 from ...errors import FastCkptError
 from ...paths import Location, is_url, parent_and_name
-from ...stores import bucket_at, why_unserved
+from ...stores import bucket_at
 from ...timing.record import Alert, Event, FailureRecord, LoadRecord, LocalSaveRecord, SaveRecord
 from ...timing.sinks import LOG_FORMAT, LOG_NAME
+from ..scratch import served_bucket
 
 _KINDS: dict[str, type[Event]] = {
     kind.event: kind for kind in (SaveRecord, LocalSaveRecord, FailureRecord, LoadRecord, Alert)
@@ -93,8 +94,7 @@ def _locate(given: Path) -> Path:
 
 
 def _locate_in_bucket(url: Location) -> str:
-    if not (store := bucket_at(url)):
-        raise FastCkptError(why_unserved(url))
+    store = served_bucket(url)
     entries = store.entries() or {}
     if not entries and store.exists(""):
         return store.path

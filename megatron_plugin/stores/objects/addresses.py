@@ -61,10 +61,6 @@ def address_of(url: str) -> Address:
     return address
 
 
-def has_client() -> bool:
-    return _is_installed("obstore")
-
-
 @functools.cache
 def _is_installed(package: str) -> bool:
     return importlib.util.find_spec(package) is not None

@@ -217,7 +217,12 @@ def _kept(name: BucketName, timeout: float, variables: object) -> Bucket:
     return Bucket(name, timeout)
 
 
+def prefix_of(key: str) -> str:
+    """What starts the keys under a folder's, which is empty for the whole bucket."""
+    return f"{key}/" if key else ""
+
+
 def _named(key: str, listed: Any) -> dict[str, Stored]:
     """Without the empty object that consoles make to stand for the folder itself."""
-    start = len(key) + bool(key)
+    start = len(prefix_of(key))
     return {meta["path"][start:]: Stored.of(meta) for meta in listed if meta["path"] != key}

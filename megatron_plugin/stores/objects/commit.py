@@ -16,7 +16,7 @@ from ...notices import warn_once
 from ...threads import in_thread
 from ..files import TEMPORARY_SUFFIX
 from ..lock import LOCK_FILE
-from .bucket import ABSENT, Bucket, Stored
+from .bucket import ABSENT, Bucket, Stored, prefix_of
 from .lease import Lease
 
 STAND_IN_SUFFIX = f".stand-in{TEMPORARY_SUFFIX}"
@@ -47,7 +47,7 @@ class ObjectCommit:
         data_files: Collection[str],
         own_files: Collection[str],
     ) -> None:
-        self._bucket, self._key, self._prefix = bucket, key, f"{key}/" if key else ""
+        self._bucket, self._key, self._prefix = bucket, key, prefix_of(key)
         self._companions = dict(contents)
         self._metadata = self._companions.pop(METADATA) or b""
         self._data_files, self._own_files = set(data_files), set(own_files)

@@ -21,7 +21,7 @@ from ..files import temporary_name
 from ..input_file import reading
 from ..lock import LOCK_FILE
 from .addresses import Address
-from .bucket import ABSENT, Bucket, Stored, bucket_for
+from .bucket import ABSENT, Bucket, Stored, bucket_for, prefix_of
 from .commit import REPLACING, ObjectCommit, stand_ins
 from .lease import Lease
 from .transfers import Download, Upload
@@ -62,7 +62,7 @@ class ObjectStore(Store):
     def entries(self) -> dict[str, Entry] | None:
         def listed(key: str) -> dict[str, Entry] | None:
             objects, folders = self.bucket.folder(key)
-            names = [*objects, *stand_ins(self.bucket, _prefix(key), objects)]
+            names = [*objects, *stand_ins(self.bucket, prefix_of(key), objects)]
             found = dict.fromkeys(names, Entry(False, False)) | dict.fromkeys(folders, Entry(True, False))
             return found or None
 
@@ -106,7 +106,7 @@ class ObjectStore(Store):
         return Target("object", Storage.OBJECT)
 
     def check_writable(self) -> None:
-        if not any(_prefix(self.key_of("")).startswith(known) for known in self.bucket.writable):
+        if not any(prefix_of(self.key_of("")).startswith(known) for known in self.bucket.writable):
             self._bounded("", self._probe)
 
     def create(self, name: str, size: int, target: Target) -> Upload:
@@ -201,7 +201,7 @@ class ObjectStore(Store):
             except PermissionError as error:
                 warn_once(f"nothing can be deleted in {self.path}, so leftovers stay: {describe(error)}")
         bucket.first_reached = bucket.first_reached or modified
-        bucket.writable.add(_prefix(key))
+        bucket.writable.add(prefix_of(key))
 
     def _head(self, key: str) -> tuple[str, Stored]:
         if not (stored := key and self.bucket.head(key)):
@@ -210,10 +210,10 @@ class ObjectStore(Store):
 
     def _stand_in(self, key: str) -> str | None:
         folder, name = posixpath.split(key)
-        if name not in _MAY_HAVE_STAND_INS or not self.bucket.head(_prefix(folder) + REPLACING):
+        if name not in _MAY_HAVE_STAND_INS or not self.bucket.head(prefix_of(folder) + REPLACING):
             return None
-        stand_in = stand_ins(self.bucket, _prefix(folder), self.bucket.folder(folder)[0]).get(name)
-        return stand_in and _prefix(folder) + stand_in
+        stand_in = stand_ins(self.bucket, prefix_of(folder), self.bucket.folder(folder)[0]).get(name)
+        return stand_in and prefix_of(folder) + stand_in
 
     def _on_object(self, name: str, action: Callable[[str], T]) -> T:
         def act(key: str) -> T:
@@ -234,7 +234,3 @@ class ObjectStore(Store):
         check_name(name)
         with reading(self.path_of(name) if name else self.path):
             return self._bounded(name, action)
-
-
-def _prefix(key: str) -> str:
-    return f"{key}/" if key else ""
