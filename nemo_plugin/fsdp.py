@@ -59,6 +59,7 @@ class Fsdp(SingleFile):
             super().attach()
 
     def after_step(self) -> None:
+        super().after_step()
         self._repeats.forget()
 
     def loader(self, original: Any, path: Any) -> Any:

@@ -1,17 +1,17 @@
 """Lightning's `.ckpt` files, which rank 0 writes."""
 
 import os
-import time
 from typing import Any
 
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 from lightning.pytorch.strategies import Strategy
 
 from megatron_plugin.engine.resources import shared_resources
-from megatron_plugin.engine.torch_file import save_file
 from megatron_plugin.errors import SaveError, describe
 from megatron_plugin.ranks import Ranks
 from megatron_plugin.strategies.reserving import pin_for_sync_saves
+from megatron_plugin.strategies.single_files import SingleFiles
+from megatron_plugin.timing.clock import Clock
 
 from . import lightning_hooks
 from .intercept import inherits
@@ -19,6 +19,10 @@ from .saver import Saver
 
 
 class SingleFile(Saver):
+    def __init__(self, trainer: Any, clock: Clock) -> None:
+        super().__init__(trainer, clock)
+        self._files = SingleFiles(clock)
+
     @staticmethod
     def fits(strategy: Any) -> bool:
         return inherits(strategy, Strategy, "save_checkpoint") and has_stock_io(strategy)
@@ -29,6 +33,9 @@ class SingleFile(Saver):
     def reserve(self) -> None:
         if self.sharded or self.trainer.is_global_zero:
             pin_for_sync_saves(shared_resources(self.config), [self.trainer.lightning_module])
+
+    def after_step(self) -> None:
+        self._files.forget()
 
     def knows(self, location: str) -> bool:
         return os.path.isfile(location)
@@ -49,12 +56,10 @@ class SingleFile(Saver):
         with self.timing(location, alone=True):
             if storage_options is not None or not self.writes(path):  # stock refuses any options
                 return original(checkpoint, path, storage_options=storage_options)
-            started, resources = time.monotonic(), shared_resources(self.config)
             try:
-                job = save_file(checkpoint, location, resources)
+                self._files.save(checkpoint, location)
             except OSError as error:
                 raise SaveError(f"saving {location} failed: {describe(error)}") from error
-            self.clock.note_sync_job(job, started)
 
 
 def has_stock_io(strategy: Any) -> bool:

@@ -8,6 +8,7 @@ import importlib.util
 import os
 import re
 import sys
+import tempfile
 from collections.abc import Callable, Iterator
 from functools import cache
 from pathlib import Path
@@ -46,6 +47,7 @@ FRAMEWORKS: dict[str, Callable[[], bool]] = {
     "cloud": lambda: _has_module("obstore") and _has_module("boto3"),
     "azurite": lambda: _has_module("azure.storage.blob") and _has_module("obstore"),
     "msc": lambda: _has_module("multistorageclient"),
+    "reflinks": lambda: "TEST_REFLINKS" in os.environ,
     "torchao": lambda: _has_module("torchao"),
     "nvrx": lambda: _has_module("nvidia_resiliency_ext"),
 }
@@ -134,6 +136,16 @@ def one_rank() -> Iterator[None]:
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     yield
     dist.destroy_process_group()
+
+
+@pytest.fixture(params=["imitated", pytest.param("real", marks=pytest.mark.reflinks)])
+def reflinks(request: pytest.FixtureRequest, tmp_path: Path) -> Iterator[tuple[Path, bool]]:
+    """A directory, and whether its reflinks are real. If not, the test needs `faults.imitate_reflinks`."""
+    if request.param == "imitated":
+        yield tmp_path, False
+        return
+    with tempfile.TemporaryDirectory(dir=os.environ["TEST_REFLINKS"]) as directory:
+        yield Path(directory), True
 
 
 @pytest.fixture(scope="session")

@@ -4,13 +4,14 @@ import io
 import os
 import pickle
 import sys
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from .. import torch_private
 from ..format import tensors
-from ..format.container import Member, central_directory, member_frame
+from ..format.container import Member, member_frame, zip_ending
 from ..format.layout import lay_out
 from ..stores import files
 from ..stores.posix import PosixStore
@@ -43,40 +44,54 @@ class _Pickler(pickle.Pickler):
         return ("storage", storage_class, key, torch.serialization.location_tag(storage), count)
 
 
-def save_file(value: object, path: str, resources: IoResources) -> WriteJob:
-    """Write what `torch.save(value, path)` would, durably. An old file stays until the new one is whole."""
-    buffer = io.BytesIO()
-    pickler = _Pickler(buffer)
-    pickler.dump(value)
-    small = {"data.pkl": buffer.getvalue(), "byteorder": sys.byteorder.encode(), "version": b"3\n"}
-    sources = {name: tensors.from_bytes(content) for name, content in small.items()}
-    for key, storage in enumerate(pickler.storages):
-        sources[f"data/{key}"] = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+class TorchFile:
+    """What `torch.save(value, path)` would write. The pickle comes last, so the rest suits a clone too."""
 
-    store = PosixStore(os.path.dirname(path) or ".", resources.config.timeout)
-    path, target = store.path_of(os.path.basename(path)), resources.target(store)
-    frames = [member_frame(name, len(source)) for name, source in sources.items()]
-    layout = lay_out(frames, 1, resources.block_size)
-    temporary = files.temporary_name(path)
-    job = write_now(resources, layout, list(sources.values()), store, target, [os.path.basename(temporary)])
-    members = [
-        Member(name, offset, frame.nbytes, crc)
-        for name, (_, offset), frame, crc in zip(
-            sources, layout.places, frames, job.snapshot.crcs, strict=True
-        )
-    ]
-    within(store.timeout, path, lambda: _publish(temporary, central_directory(members, layout.nbytes), path))
-    return job
+    def __init__(self, value: object, path: str, resources: IoResources) -> None:
+        self._pickle = io.BytesIO()
+        pickler = _Pickler(self._pickle)
+        pickler.dump(value)
+        small = {"byteorder": sys.byteorder.encode(), "version": b"3\n"}
+        members = {name: tensors.from_bytes(content) for name, content in small.items()}
+        for key, storage in enumerate(pickler.storages):
+            members[f"data/{key}"] = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+        self._names, self.sources, self.resources = list(members), list(members.values()), resources
+        self.store = PosixStore(os.path.dirname(path) or ".", resources.config.timeout)
+        self.path, self.target = self.store.path_of(os.path.basename(path)), resources.target(self.store)
+        frames = [member_frame(name, len(source)) for name, source in members.items()]
+        self.layout = lay_out(frames, 1, resources.block_size)
+        self.status: os.stat_result | None = None  # once it is published
+
+    def write(self) -> WriteJob:
+        """Durably. An old file stays until the new one is whole."""
+        temporary = files.temporary_name(self.path)
+        names = [os.path.basename(temporary)]
+        job = write_now(self.resources, self.layout, self.sources, self.store, self.target, names)
+        self.publish(temporary, job.snapshot.crcs)
+        return job
+
+    def publish(self, temporary: str, crcs: Sequence[int]) -> None:
+        """Complete a file that holds all of `layout`, and give it its name."""
+        members = [
+            Member(name, offset, frame.nbytes, crc)
+            for name, (_, offset), frame, crc in zip(
+                self._names, self.layout.places, self.layout.frames, crcs, strict=True
+            )
+        ]
+        ending = zip_ending(members, self.layout.nbytes, "data.pkl", self._pickle.getvalue())
+        self.status = within(self.store.timeout, self.path, lambda: _publish(temporary, ending, self.path))
 
 
-def _publish(temporary: str, ending: bytes, path: str) -> None:
+def _publish(temporary: str, ending: bytes, path: str) -> os.stat_result:
     try:
         with files.naming(temporary), open(temporary, "ab") as file:
             file.write(ending)
             file.flush()
             os.fsync(file.fileno())
+            status = os.fstat(file.fileno())
         files.publish(temporary, path)
     except BaseException:
         files.remove(temporary)
         raise
     files.sync_ancestors(path)
+    return status

@@ -91,11 +91,18 @@ def tensor_frame(dtype: torch.dtype, shape: tuple[int, ...]) -> Frame:
     head += _local_header(data)
     descriptor = _descriptor(nbytes)
     data_entry = len(descriptor) + sum(len(_central_entry(member)) for member in members)
-    tail = descriptor + central_directory([*members, data], len(head) + nbytes + len(descriptor))
+    tail = descriptor + _central_directory([*members, data], len(head) + nbytes + len(descriptor))
     return _frame(head, nbytes, tail, (4, data_entry + _CRC_IN_CENTRAL_ENTRY))
 
 
-def central_directory(members: list[Member], offset: int) -> bytes:
+def zip_ending(members: list[Member], offset: int, name: str, content: bytes) -> bytes:
+    """One more member, at `offset`, and then the directory of all."""
+    last = Member(name, offset, len(content), crc32(content), streamed=False)
+    head = _local_header(last)
+    return head + content + _central_directory([*members, last], offset + len(head) + len(content))
+
+
+def _central_directory(members: list[Member], offset: int) -> bytes:
     """Everything after a zip's last member, for a directory that starts at `offset`."""
     entries = b"".join(map(_central_entry, members))
     wide = len(members) >= 0xFFFF or offset + len(entries) >= _ZIP32_LIMIT

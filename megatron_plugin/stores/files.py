@@ -15,6 +15,7 @@ UNSUPPORTED = {errno.EINVAL, errno.ENOSYS, errno.EOPNOTSUPP, errno.EPERM, errno.
 TEMPORARY_SUFFIX = ".fast-ckpt-tmp"
 _NO_ROOM = {errno.ENOSPC, errno.EDQUOT, errno.EFBIG}
 _NAME_BYTES = 200  # of the 255 that a name may have
+_FICLONE = 0x40049409  # which `fcntl` names only from Python 3.12
 _synced_ancestors: set[str] = set()
 
 
@@ -165,6 +166,17 @@ def link(source: str, path: str) -> bool:
     if os.path.getsize(path):  # an empty one only tests for links, and must not wait for a busy disk
         sync_file(path)  # its count of names
     return True
+
+
+def clone(source: int, path: str, nbytes: int) -> None:
+    """A new file that shares the first `nbytes` of an open one, until either changes. It is not synced."""
+    with naming(path), open(path, "xb") as file:
+        try:
+            fcntl.ioctl(file, _FICLONE, source)
+            file.truncate(nbytes)
+        except BaseException:
+            remove(path)
+            raise
 
 
 def replace_durably(path: str, content: bytes) -> None:

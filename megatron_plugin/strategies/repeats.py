@@ -7,13 +7,14 @@ import contextlib
 import functools
 import hashlib
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
+from ..engine.checksum_job import checksum_job, checksum_now
 from ..engine.link_job import Files, LinkJob
 from ..engine.resources import IoResources
-from ..engine.snapshot import Snapshot, streaming_snapshot
+from ..engine.snapshot import Snapshot
 from ..engine.write_job import WriteJob
 from ..errors import describe
 from ..format.layout import Layout
@@ -25,7 +26,7 @@ from ..stores.base import Store, Target
 from ..threads import within
 
 # Top-k and `-last`, each with its EMA weights.
-_KEPT_SAVES = 4
+KEPT_SAVES = 4
 _LOOK_AGAIN_S = 0.2
 
 
@@ -49,21 +50,6 @@ class _Earlier(NamedTuple):
     files: Files
     summing: WriteJob  # once it is done, the snapshot has its CRCs
     objects: bytes
-
-
-class _Nowhere:
-    """A destination, and its outputs, for a job that runs only so that its snapshot is checksummed."""
-
-    def path_of(self, name: str) -> str:
-        return f"the checksums of {name}"
-
-    def create(self, name: str, size: int, target: Target) -> "_Nowhere":
-        return self
-
-    def _ignore(self, *args: Any, **kwargs: Any) -> None:
-        pass
-
-    write = finish = abandon = remove = _ignore
 
 
 class Repeats:
@@ -94,9 +80,13 @@ class Repeats:
     def remember(self, save: Outgoing, job: WriteJob) -> list[WriteJob]:
         """Before the job's snapshot starts. Returns more jobs, which the save must drive with its own."""
         # Checksums run ahead of the disk, so that a repeat need not wait for the write.
-        more = [self._summing(self._beside_writers, job.snapshot, save)] if save.asynchronous else []
+        more = (
+            [checksum_job(self._beside_writers, job.snapshot, save.target, save.names)]
+            if save.asynchronous
+            else []
+        )
         earlier = _Earlier(Files(save.store, save.names, job), more[0] if more else job, _objects(save))
-        self._earlier = [*self._earlier, earlier][-_KEPT_SAVES:]
+        self._earlier = [*self._earlier, earlier][-KEPT_SAVES:]
         return more
 
     @functools.cached_property
@@ -116,9 +106,7 @@ class Repeats:
         if not candidates:
             return None
         resources = self._beside_writers if save.asynchronous else self._resources
-        snapshot = streaming_snapshot(resources, save.layout, save.sources, save.target)
-        self._summing(resources, snapshot, save).run()
-        snapshot.close_if_unread()
+        snapshot = checksum_now(resources, save.layout, save.sources, save.target, save.names)
         if not resources.config.keep_staging:
             self._beside_writers.release()
         for source, summing, _ in candidates:
@@ -127,11 +115,6 @@ class Repeats:
             if summing.done and not source.job.error and summing.snapshot.crcs == snapshot.crcs:
                 return _start_linking(source, snapshot, save)
         return None
-
-    @staticmethod
-    def _summing(resources: IoResources, snapshot: Snapshot, save: Outgoing) -> WriteJob:
-        in_any_order = save.target._replace(backend="direct")
-        return WriteJob(resources, snapshot, _Nowhere(), in_any_order, save.names)
 
 
 def _objects(save: Outgoing) -> bytes:
@@ -169,11 +152,11 @@ def _can_link(source: Files, save: Outgoing) -> bool:
     try:
         if within(save.store.timeout, save.store.path, link_a_probe):
             return True
-        _say_written_again(save, f"it takes no hard links from {source.store.path}")
+        say_written_again(save.store.path, f"it takes no hard links from {source.store.path}")
     except FileNotFoundError:  # that checkpoint was deleted or replaced
         pass
     except OSError as error:
-        _say_written_again(save, describe(error))
+        say_written_again(save.store.path, describe(error))
     return False
 
 
@@ -184,10 +167,10 @@ def _start_linking(source: Files, snapshot: Snapshot, save: Outgoing) -> LinkJob
         job.wait(None)
     if not job.error:
         return job
-    _say_written_again(save, describe(job.error))
+    say_written_again(save.store.path, describe(job.error))
     job.discard()
     return None
 
 
-def _say_written_again(save: Outgoing, cause: str) -> None:
-    warn_once(f"{save.store.path} is written in full, though its step was saved before: {cause}", key="link")
+def say_written_again(path: str, cause: str) -> None:
+    warn_once(f"{path} is written in full, though its step was saved before: {cause}", key="link")

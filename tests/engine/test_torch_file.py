@@ -9,14 +9,14 @@ import torch
 
 from megatron_plugin import FastCkptConfig
 from megatron_plugin.engine.resources import IoResources
-from megatron_plugin.engine.torch_file import save_file
+from megatron_plugin.engine.torch_file import TorchFile
 from tests.support import faults
 from tests.support.checkpoints import examine
 from tests.support.tensors import assert_same_bits, awkward_tensors
 
 
 def save(value, path):
-    save_file(value, str(path), IoResources(FastCkptConfig(block_size="64KiB")))
+    TorchFile(value, str(path), IoResources(FastCkptConfig(block_size="64KiB"))).write()
 
 
 @pytest.mark.parametrize("mmap", [False, True])

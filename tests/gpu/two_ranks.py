@@ -23,7 +23,7 @@ from megatron.core import dist_checkpointing
 
 from megatron_plugin import FastLoadStrategy, async_save_and_time, save_and_time
 from megatron_plugin.engine.resources import IoResources
-from megatron_plugin.engine.torch_file import save_file
+from megatron_plugin.engine.torch_file import TorchFile
 from megatron_plugin.errors import SaveError
 from megatron_plugin.ranks import Ranks
 from tests.support import faults
@@ -119,7 +119,7 @@ def streams(directory: Path, device: torch.device) -> str:
 
 def single_file(directory: Path, device: torch.device) -> str:
     state, path = awkward_on(device), directory / f"{dist.get_rank()}.ckpt"
-    save_file(state, str(path), IoResources(small_blocks().config))
+    TorchFile(state, str(path), IoResources(small_blocks().config)).write()
     loaded = torch.load(path, weights_only=True)
     assert {tensor.device for tensor in loaded.values()} == {device}
     assert_same_bits(loaded, state)

@@ -13,6 +13,8 @@ from pathlib import Path
 
 import torch
 
+from tests.support.faults import imitate_reflinks
+
 # A job sets this to let held writes go on.
 release = threading.Event()
 # This rank's bytes that reached data files, by their directory.
@@ -29,6 +31,7 @@ def install(
     unwritable: str | None = None,
     own_directories: bool = False,
     no_links: bool = False,
+    reflinks: bool = False,
 ) -> None:
     """The texts are parts of a path. Only `unwritable` affects more than the writer threads."""
     pwrite, link, counting = os.pwrite, os.link, threading.Lock()
@@ -65,6 +68,8 @@ def install(
     os.pwrite = faulty
     if (no_links or disk_full_at) and rank == on_rank:
         os.link = faulty_link
+    if reflinks:
+        imitate_reflinks().start()
     if unwritable:
         sys.addaudithook(refuse)
     if own_directories:

@@ -266,6 +266,26 @@ def test_fsdp2_resume_stays_as_strict_as_stock(nemo: Runner, fsdp: Run, tmp_path
     assert all("Weights only load failed" in error for error in run.errors)
 
 
+@pytest.mark.parametrize("meddling", [None, "nudge"])
+def test_last_shares_the_blocks_of_top_k_unless_a_weight_has_changed(
+    nemo: Runner, stock: Run, reflinks: tuple[Path, bool], meddling: str | None
+) -> None:
+    directory, are_real = reflinks
+    options = {"overrides": [NO_WANDB], "faults": {"reflinks": not are_real}}
+    run = nemo(directory, steps=4, meddling=meddling, **options).succeeded()
+    assert [save["bytes"] > 0 for save in run.log("save")[:4]] == [True, bool(meddling)] * 2
+    top, last = (torch.load(path, weights_only=False) for path in twins(run))
+    named = [[state.get("last_model_path") for state in saved["callbacks"].values()] for saved in (top, last)]
+    assert [str(run.last) in names for names in named] == [False, True], "each has its own state"
+    changed = [key for key, value in top["state_dict"].items() if not value.equal(last["state_dict"][key])]
+    assert len(changed) == bool(meddling)
+    if not meddling:
+        twins(run)[0].unlink()
+        resumed = nemo(directory, plugin=False, steps=7, overrides=[NO_WANDB])
+        assert_same_weights(resumed, stock)
+        assert resumed.seen[0]["first_step"] == 4
+
+
 def test_fsdp2_writes_a_step_once_and_top_k_outlives_last(fsdp: Run, stock_fsdp: Run) -> None:
     assert_written(fsdp, [True, False, True, False, True])
     assert not list(fsdp.checkpoints.glob("*step=4-last*")), "NeMo has deleted it"

@@ -23,7 +23,7 @@ from megatron_plugin import (
     save_and_time,
 )
 from megatron_plugin.engine.resources import IoResources
-from megatron_plugin.engine.torch_file import save_file
+from megatron_plugin.engine.torch_file import TorchFile
 from megatron_plugin.errors import ConfigError, LoadError
 from megatron_plugin.strategies import compat
 from megatron_plugin.strategies.load import load_checked
@@ -130,7 +130,7 @@ def test_handlers_for_a_missing_key_catch_ours_too(tmp_path, kind):
 def test_any_name_that_the_filesystem_takes_works(tmp_path, name, capsys):
     (run := tmp_path / name).mkdir()
     torch.save(model(1), open(run / name, "wb"))  # noqa: SIM115
-    save_file(model(2), str(run / name), IoResources(FastCkptConfig()))
+    TorchFile(model(2), str(run / name), IoResources(FastCkptConfig())).write()
     with open(run / name, "rb") as file:
         assert_same_bits(torch.load(file), model(2))
     (run / name).unlink()

@@ -1,11 +1,13 @@
 """Faults at the file layer."""
 
 import contextlib
+import fcntl
 import os
 import re
 from unittest import mock
 
 OUR_FILE = re.compile(r"__\d+_\d+_[0-9a-f]{16}\.distcp")
+_FICLONE = 0x40049409
 
 
 def path_of(target):
@@ -38,6 +40,23 @@ def failing(call, code, **where):
 
 def before_writes(action):
     return intercept("pwrite", lambda real, *arguments: (action(), real(*arguments))[1])
+
+
+def reflinks_through(replacement):
+    """Send each reflink to `replacement(target, source)`, which gets descriptors."""
+    real = fcntl.ioctl
+
+    def ioctl(target, request, *arguments):
+        if request != _FICLONE:
+            return real(target, request, *arguments)
+        return replacement(target.fileno(), *arguments)
+
+    return mock.patch.object(fcntl, "ioctl", ioctl)
+
+
+def imitate_reflinks():
+    """By copying, for a filesystem that has none."""
+    return reflinks_through(lambda target, source: os.sendfile(target, source, 0, os.fstat(source).st_size))
 
 
 def flip_bit(path, offset):

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 import torch
 
 from ...engine.resources import IoResources
-from ...engine.torch_file import save_file
+from ...engine.torch_file import TorchFile
 from . import busy_loop, floors, limits, local, peers, pytorch_peer, switched
 from .apis import Action, Megatron, PlainDcp
 from .contender import Absent, Contender, State, blank, input_directory, rank_file, state_bytes
@@ -123,7 +123,7 @@ def single_file(state: State, api: PlainDcp, scratch: str) -> Lineup:
     ours = Contender(
         "file",
         "ours",
-        lambda directory: lambda: save_file(state, rank_file(directory, ".ckpt"), resources),
+        lambda directory: lambda: TorchFile(state, rank_file(directory, ".ckpt"), resources).write(),
         lambda directory: torch.load(rank_file(directory, ".ckpt"), weights_only=True),
     )
     return {"ours": lambda: [ours], "lightning": lambda: peers.lightning(state)}

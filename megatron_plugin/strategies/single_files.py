@@ -1,0 +1,105 @@
+"""Saves `torch.save` files. One with an earlier file's tensors shares that file's blocks, by a reflink.
+
+As in `repeats.py`, only content counts as evidence.
+"""
+
+import contextlib
+import os
+import time
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ..engine.checksum_job import checksum_now
+from ..engine.resources import shared_resources
+from ..engine.torch_file import TorchFile
+from ..errors import describe
+from ..format.container import Frame
+from ..stores import files
+from ..threads import within
+from ..timing.clock import Clock
+from .repeats import KEPT_SAVES, say_written_again
+
+
+class _Earlier(NamedTuple):
+    path: str
+    status: os.stat_result
+    frames: Sequence[Frame]
+    crcs: list[int]
+
+
+class SingleFiles:
+    """Compares a save with those since `forget`."""
+
+    def __init__(self, clock: Clock) -> None:
+        self._clock = clock
+        self._earlier: list[_Earlier] = []
+
+    def forget(self) -> None:
+        self._earlier = []
+
+    def save(self, value: object, path: str) -> None:
+        """Durably, or raises `OSError`. The clock gets its figures."""
+        started, phases = time.monotonic(), self._clock.phases
+        file = TorchFile(value, path, shared_resources(self._clock.config))
+        planned = time.monotonic()
+        if self._clone(file):
+            phases.backend, phases.plan_s = file.target.backend, planned - started
+            return
+        compared_s, job = time.monotonic() - planned, file.write()
+        self._clock.note_sync_job(job, started + compared_s)
+        assert file.status
+        phases.bytes, phases.stage_s = file.status.st_size, phases.stage_s + compared_s
+        earlier = _Earlier(file.path, file.status, file.layout.frames, job.snapshot.crcs)
+        self._earlier = [*self._earlier, earlier][-KEPT_SAVES:]
+
+    def _clone(self, file: TorchFile) -> bool:
+        """The clone comes first, so that a filesystem without reflinks costs no comparison."""
+        phases, crcs = self._clock.phases, None
+        for earlier in self._earlier:
+            if earlier.frames != file.layout.frames or crcs not in (None, earlier.crcs):
+                continue
+            with contextlib.ExitStack() as unless_published:
+                started = time.monotonic()
+                if not (temporary := _clone_aside(earlier, file)):
+                    continue
+                unless_published.callback(files.remove, temporary)
+                cloned = time.monotonic()
+                crcs = crcs or _checksums(file)
+                if crcs != earlier.crcs:
+                    continue
+                phases.written_at = compared = time.monotonic()
+                file.publish(temporary, crcs)
+                unless_published.pop_all()
+            phases.write_s, phases.stage_s = cloned - started, compared - cloned
+            phases.commit_s = time.monotonic() - compared
+            return True
+        return False
+
+
+def _checksums(file: TorchFile) -> list[int]:
+    return checksum_now(file.resources, file.layout, file.sources, file.target, [file.path]).crcs
+
+
+def _clone_aside(earlier: _Earlier, file: TorchFile) -> str | None:
+    """The name of a new file that has all of `earlier` but its ending."""
+    temporary = files.temporary_name(file.path)
+
+    def clone() -> str | None:
+        with open(earlier.path, "rb") as source:
+            if _version(os.fstat(source.fileno())) != _version(earlier.status):
+                return None
+            files.clone(source.fileno(), temporary, file.layout.nbytes)
+        return temporary
+
+    try:
+        return within(file.store.timeout, file.path, clone, undo=lambda _: files.remove(temporary))
+    except FileNotFoundError:  # that checkpoint was deleted
+        pass
+    except OSError as error:
+        say_written_again(file.path, f"it takes no reflink from {earlier.path}: {describe(error)}")
+    return None
+
+
+def _version(status: os.stat_result) -> tuple[int, ...]:
+    """Another one means that the file was replaced or changed."""
+    return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns
