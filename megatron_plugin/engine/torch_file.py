@@ -86,7 +86,7 @@ def _publish(temporary: str, ending: bytes, path: str) -> os.stat_result:
     try:
         with files.naming(temporary), open(temporary, "ab") as file:
             file.write(ending)
-            file.flush()
+            file.truncate()  # XFS would keep as much again in reserve behind an append
             os.fsync(file.fileno())
             status = os.fstat(file.fileno())
         files.publish(temporary, path)

@@ -70,6 +70,12 @@ def test_tensors_are_written_once_and_each_file_outlives_the_other(saves, names,
     saves.assert_holds(kept, state)
 
 
+def test_a_file_takes_no_more_space_than_its_size(saves):
+    saves.wrote("top.ckpt", {"w": torch.ones(4 << 20)})
+    status = (saves.directory / "top.ckpt").stat()
+    assert status.st_blocks * 512 < status.st_size + (1 << 20)
+
+
 def test_a_change_in_place_is_written(saves):
     saves.wrote("top.ckpt", state := weights())
     state["w"].data[-1, -1] += 1
