@@ -16,6 +16,8 @@ from .staging import Pool, Slot, usable_block_size
 from .workers import Workers
 
 _RING_BYTES = 128 << 20
+# For the buffers that a bucket's client has of its own, with its usual 16 connections.
+_CLIENT_BYTES = 16 << 20
 _all_resources: weakref.WeakSet["IoResources"] = weakref.WeakSet()
 _parents_pools: list[Pool] = []
 
@@ -26,7 +28,7 @@ class IoResources:
         self.device = Device()
         self.block_size = usable_block_size(config.block_size)
         self._max_slots = max(1, budget.staging_limit(config) // self.block_size)
-        self._set_aside = 0
+        self._set_aside = self._slots_for_client = 0
         self._targets: dict[Hashable, Target] = {}
         self._workers: dict[Storage, Workers] = {}
         self.pool = Pool(self.block_size)
@@ -51,6 +53,7 @@ class IoResources:
         if filesystem not in self._targets:
             self._targets[filesystem] = target = store.target(self.config.backend)
             if target.storage is Storage.OBJECT:
+                self._slots_for_client = _CLIENT_BYTES // self.block_size
                 self._targets[filesystem] = target._replace(
                     requests=self.workers(target.storage).threads.writers
                 )
@@ -72,8 +75,8 @@ class IoResources:
         # A block is at least half full, but for a file's last. The files take turns.
         each = 2 * -(-max(parts, default=0) // self.block_size)
         needed = min(len(layout.blocks), len(parts) * (each + 2)) if each else 0
-        if needed > self._max_slots:
-            self._max_slots = needed
+        if needed and needed + self._slots_for_client > self._max_slots:
+            self._max_slots = needed + self._slots_for_client
             warn_once(
                 f"staging_limit is too low for a bucket's parts, so {self.staging_limit >> 20} MiB are used"
             )
@@ -91,11 +94,13 @@ class IoResources:
             self._max_slots = max(
                 self._max_slots, budget.staging_limit(self.config, self._set_aside) // self.block_size
             )
-        return self.pool.first(min(count, self._max_slots), pin_for=self.device if pinned else None)
+        allowed = max(1, self._max_slots - self._slots_for_client)
+        return self.pool.first(min(count, allowed), pin_for=self.device if pinned else None)
 
     def reserve(self, nbytes: int, *, pinned: bool) -> None:
         """Get a snapshot's memory ready in the background: fresh pages cost several times a copy."""
-        had = len(self.pool)
+        # Where the save will go is not known yet, so room is left for a bucket's client.
+        had, nbytes = len(self.pool), min(nbytes, max(1, self.staging_limit - _CLIENT_BYTES))
         fresh = self.slots(-(-nbytes // self.block_size), pinned=pinned)[had:]
         if not pinned:  # pinning has faulted them in already
             toucher = Workers(budget.Threads(1, 1))

@@ -109,15 +109,16 @@ def test_the_switch(bucket, tmp_path):
 
 
 @pytest.mark.parametrize("asynchronous", [False, True], ids=["sync", "async"])
-@pytest.mark.parametrize(("limit", "used"), [(32 << 20, 32 << 20), (4 << 20, 24 << 20)])
+@pytest.mark.parametrize(("limit", "used"), [(48 << 20, 32 << 20), (4 << 20, 24 << 20)])
 def test_parts_are_sent_from_blocks_within_the_staging_limit(
     bucket, one_rank, caplog, asynchronous, limit, used
 ):
     state, strategy = model(1, 3 * LARGE), FastSaveStrategy(FastCkptConfig(staging_limit=limit))
     save = (lambda *a, **k: async_save_and_time(*a, **k).wait()) if asynchronous else save_and_time
+    strategy.prepare(whole(state))
     for step in (1, 2):
         save(whole(state), f"{bucket.url}/{step}", step=step, strategy=strategy)
-    assert len(strategy._checkpointer.resources.pool) * (4 << 20) == used
+    assert len(strategy._checkpointer.resources.pool) * (4 << 20) == used, "16 MiB are left to the client"
     assert ("staging_limit is too low" in caplog.text) == (used > limit)
     assert_same_bits(load_like(state, f"{bucket.url}/2", FastLoadStrategy()), state)
 
