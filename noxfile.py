@@ -155,15 +155,13 @@ def clients(session: nox.Session) -> None:
     environment = with_megatron(session, MEGATRON)
     packages = beside(environment, "clients", "--no-compile", "-r", "requirements/clients.txt")
     path = os.pathsep.join([packages, nvrx_beside(environment)])
-    # Many short jobs import the same modules: let them keep what they compile.
-    variables = {"require": "clients", "PYTHONDONTWRITEBYTECODE": ""}
-    environment.test("tests/clients", PYTHONPATH=path, **variables)
+    environment.test("tests/clients", require="clients", PYTHONPATH=path)
     # verl schedules async saves on a queue that later releases don't have.
     older = beside(
         environment, "megatron-for-verl", "--no-compile", f"megatron-core=={MEGATRON_WITH_VERLS_QUEUE}"
     )
     path = os.pathsep.join([older, packages])
-    environment.test("tests/clients/test_verl.py", "-k", "async", PYTHONPATH=path, **variables)
+    environment.test("tests/clients/test_verl.py", "-k", "async", require="clients", PYTHONPATH=path)
 
 
 @nox.session(tags=["matrix"])

@@ -19,6 +19,8 @@ from tests.support import buckets
 
 # Set at import, so that collection and every child process see them.
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", GLOO_SOCKET_IFNAME="lo")
+# Many short jobs import the same modules: let them keep what they compile.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 for _name in [
     name for name in os.environ if name.startswith(("FAST_CKPT", "AWS_", "AZURE_", "GOOGLE_", "MSC_"))
 ]:

@@ -106,9 +106,11 @@ def skip_compiling() -> None:
 
 
 def _shim_training() -> None:
+    from megatron.core.datasets.gpt_dataset import MockGPTLowLevelDataset
     from megatron.training import arguments, initialize, training
 
     skip_compiling()
+    MockGPTLowLevelDataset.size = 2000  # shuffling all of the mock data would take half of a short run
     training.initialize_megatron = functools.partial(initialize.initialize_megatron, allow_no_cuda=True)
     arguments.get_device_arch_version = lambda: 9
 

@@ -15,7 +15,12 @@ import torch.distributed as dist
 
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(
-    ["torch.distributed.checkpoint", "megatron_plugin.strategies.timed", "pytest"]
+    [
+        "torch.distributed.checkpoint",
+        "megatron_plugin.strategies.timed",
+        "pytest",
+        "tests.support.frozen_heap",
+    ]
 )
 
 

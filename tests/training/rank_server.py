@@ -3,6 +3,7 @@
 The plugin is not imported here: each rank meets it afresh, or not at all.
 """
 
+import gc
 import importlib
 import json
 import os
@@ -58,6 +59,7 @@ def serve() -> None:
     answers = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # Megatron prints as it is imported.
     on_cpu.install()
+    gc.freeze()  # or each rank would copy the whole heap, by collecting it
     sys.stdout.flush()
     for line in sys.stdin:
         job, port, pids = json.loads(line), free_port(), []
