@@ -32,7 +32,7 @@ from ..format.index import Extent
 from ..format.layout import PAGE, round_up
 from ..notices import warn_once
 from ..stores import filesystems
-from ..stores.base import Input, Store
+from ..stores.base import Input, Storage, Store
 from ..torch_private import copy_all
 from .resources import IoResources
 from .staging import Slot
@@ -140,8 +140,9 @@ class ReadJob:
 
     def __init__(self, resources: IoResources, store: Store, *, shared: bool = False) -> None:
         self.nbytes = 0
+        if (storage := store.storage()) is Storage.OBJECT:
+            resources = resources.for_bucket_loads
         self._resources, self._store = resources, store
-        storage = store.storage()
         self._direct = filesystems.prefers_direct(resources.config.backend, storage) and not shared
         self._workers = resources.workers(storage)
         self._span = resources.block_size - 2 * PAGE

@@ -23,10 +23,10 @@ _parents_pools: list[Pool] = []
 
 
 class IoResources:
-    def __init__(self, config: FastCkptConfig) -> None:
+    def __init__(self, config: FastCkptConfig, block_size: int | None = None) -> None:
         self.config = config
         self.device = Device()
-        self.block_size = usable_block_size(config.block_size)
+        self.block_size = usable_block_size(block_size or config.block_size)
         self._max_slots = max(1, budget.staging_limit(config) // self.block_size)
         self._set_aside = self._slots_for_client = 0
         self._targets: dict[Hashable, Target] = {}
@@ -42,6 +42,16 @@ class IoResources:
     def last_progress(self) -> float:
         return max((workers.last_progress for workers in list(self._workers.values())), default=0.0)
 
+    @functools.cached_property
+    def for_bucket_loads(self) -> "IoResources":
+        """Each block that is read costs a request, so these are twice as large."""
+        twin = IoResources(self.config, min(2 * self.block_size, self.staging_limit))
+        twin._leave_room_for_client()
+        return twin
+
+    def _leave_room_for_client(self) -> None:
+        self._slots_for_client = _CLIENT_BYTES // self.block_size
+
     def set_aside(self, nbytes: int) -> None:
         """Memory of this node that a RAM disk will take."""
         self._set_aside = nbytes
@@ -53,7 +63,7 @@ class IoResources:
         if filesystem not in self._targets:
             self._targets[filesystem] = target = store.target(self.config.backend)
             if target.storage is Storage.OBJECT:
-                self._slots_for_client = _CLIENT_BYTES // self.block_size
+                self._leave_room_for_client()
                 self._targets[filesystem] = target._replace(
                     requests=self.workers(target.storage).threads.writers
                 )

@@ -145,7 +145,7 @@ def test_in_a_bucket_it_is_held_against_a_bare_transfer_and_leaves_only_what_was
         bare = min(row["later"]["seconds"] for name, row in rows.items() if name.startswith("bare transfer"))
         assert rows["ours"]["checked"] and state["ratios"][ratio] == rows["ours"]["later"]["seconds"] / bare
     assert {"stock", "s3torchconnector"} < {row["name"] for row in state["rows"] + state["absent"]}
-    assert "stall_over_one_copy" in state["ratios"]
+    assert {"stall_over_one_copy", "cold_load_over_cpu_floor"} < state["ratios"].keys()
     assert (bucket.listing(), bucket.uploads()) == (["run/theirs"], ["run/their-upload"])
 
 

@@ -15,7 +15,7 @@ import traceback
 import pytest
 
 from megatron_plugin import FastCkptConfig, FastCkptError, FastLoadStrategy, FastSaveStrategy, save_and_time
-from megatron_plugin.errors import LoadError, SaveError
+from megatron_plugin.errors import DamagedCheckpointError, LoadError, SaveError
 from megatron_plugin.stores import store_at
 from megatron_plugin.stores.objects import lease
 from megatron_plugin.timing.reporter import reporter
@@ -169,6 +169,28 @@ def test_every_request_may_fail_once_and_a_part_is_sent_again_as_it_was(
     assert version_in(f"{bucket.url}/1", FastLoadStrategy(), LARGE) == 1
     assert version_in(bucket.download("1", tmp_path), rows=LARGE) == 1
     assert not bucket.uploads() and bucket.get("fast_ckpt_log.jsonl").count(b'"event": "save"') == 1
+
+
+@pytest.mark.parametrize("lasts", [False, True], ids=["once", "always"])
+def test_a_read_that_is_cut_off_goes_on_or_fails_and_is_never_damage(bucket, proxy, one_rank, lasts):
+    save_and_time(versioned(1, LARGE), url := f"{bucket.url}/1", step=1)
+    cut = set()
+
+    def cut_large_reads(request):
+        if request.method == "GET" and ".distcp" in request.path:
+            first, last = map(int, request.headers["range"].removeprefix("bytes=").split("-"))
+            if lasts if last in cut else last - first > 1 << 20:  # a retry asks for the rest
+                return cut.add(last) or "cut the body"
+
+    proxy.fault = cut_large_reads
+    strategy = FastLoadStrategy(FastCkptConfig(timeout=8))
+    if lasts:
+        with pytest.raises(LoadError, match="cannot read") as raised:
+            version_in(url, strategy, LARGE)
+        assert not isinstance(raised.value, DamagedCheckpointError)
+    else:
+        assert version_in(url, strategy, LARGE) == 1
+    assert cut
 
 
 FAILURES = {

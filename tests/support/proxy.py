@@ -31,7 +31,7 @@ class Request:
 
 
 class Proxy(ThreadingHTTPServer):
-    """`fault(request)` may return an HTTP status, "reset", "stall" or "lose the reply".
+    """`fault(request)` may return an HTTP status, "reset", "stall", "lose the reply" or "cut the body".
 
     `after(request)` runs once the server has answered, and before the client hears of it.
     """
@@ -76,6 +76,8 @@ class _Handler(BaseHTTPRequestHandler):
             reply = upstream.getresponse()
             body = reply.read()
         proxy.after(request)
+        if fault == "cut the body":
+            self.answer(reply.status, reply.getheaders(), body[: len(body) // 2])
         self.reset() if fault else self.answer(reply.status, reply.getheaders(), body)
 
     do_GET = do_HEAD = do_PUT = do_POST = do_DELETE = relay

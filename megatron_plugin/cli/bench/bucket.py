@@ -6,13 +6,16 @@ import os
 import tempfile
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
+import numpy
 import torch
 import torch.distributed as dist
+from zlib_ng.zlib_ng import crc32
 
 from ...format.metadata import DATA_SUFFIX
 from ..scratch import served_bucket
-from . import bucket_peers, limits, lineup
+from . import bucket_peers, floors, limits, lineup
 from .apis import Action, Megatron, PlainDcp
 from .contender import Contender, State, blank, rank_file, state_bytes
 from .lineup import Lineup
@@ -69,17 +72,31 @@ def load(state: State, api: PlainDcp, scratch: str) -> Lineup:
         "ours": lambda: [contender(*named) for named in api.loaders().items() if named[0] != "stock"],
         "stock": lambda: bucket_peers.msc_load(api, contender),
         "s3torchconnector": lambda: bucket_peers.connector_load(scratch, contender),
-        "limits": lambda: _bare("cold load", lambda requests, size, _: _download(checkpoint, requests, size)),
+        "limits": lambda: [
+            *_bare("cold load", functools.partial(_download, checkpoint, None)),
+            *_checked_downloads(checkpoint, state),
+        ],
     }
 
 
 PARTS = {"save": save, "async": async_save, "load": load, "cold-load": load}
 
 
-def _bare(group: str, ready: Callable[[int, int, str], Action]) -> Iterator[Contender]:
+def _bare(
+    group: str, ready: Callable[[int, int, str], Action], kind: str = limits.BARE_TRANSFER
+) -> Iterator[Contender]:
     for requests, size in _TUNINGS:
-        name = f"{limits.BARE_TRANSFER}, {requests} x {size >> 20} MiB"
+        name = f"{kind}, {requests} x {size >> 20} MiB"
         yield Contender(group, name, functools.partial(ready, requests, size))
+
+
+def _checked_downloads(checkpoint: str, state: State) -> Iterator[Contender]:
+    """The bare transfer, with the CRC and the one copy that any verified load needs."""
+    if all(tensor.is_cpu for tensor in state.values()):
+        memory = numpy.ones(
+            sum(count for _, _, count in _own_ranges(checkpoint, _DOWNLOAD_BYTES)), numpy.uint8
+        )
+        yield from _bare("cold load", functools.partial(_download, checkpoint, memory), floors.NAME)
 
 
 def _upload(nbytes: int, requests: int, size: int, directory: str) -> Action:
@@ -89,18 +106,34 @@ def _upload(nbytes: int, requests: int, size: int, directory: str) -> Action:
     return lambda: store.bucket.put(store.key_of(rank_file("", ".raw")), iter(parts), only_if=None, **options)
 
 
-def _download(checkpoint: str, requests: int, size: int) -> Action:
+def _own_ranges(checkpoint: str, size: int) -> list[tuple[str, int, int]]:
     store, own = served_bucket(checkpoint), f"__{dist.get_rank()}_"
-    ranges = [
+    return [
         (store.key_of(name), start, min(size, stored.size - start))
         for name, stored in store.bucket.tree(store.key_of("")).items()
         if name.startswith(own) and name.endswith(DATA_SUFFIX)
         for start in range(0, stored.size, size)
     ]
 
+
+def _download(checkpoint: str, memory: numpy.ndarray | None, requests: int, size: int, _: str) -> Action:
+    """Without `memory`, it drops what it fetches."""
+    bucket, ranges = served_bucket(checkpoint).bucket, _own_ranges(checkpoint, size)
+    places = list(itertools.accumulate((count for _, _, count in ranges), initial=0))
+
+    def fetch(part: tuple[str, int, int], at: int) -> None:
+        def take(chunk: Any) -> None:
+            nonlocal at
+            if memory is not None:
+                memory[at : at + len(chunk)] = values = numpy.frombuffer(chunk, numpy.uint8)
+                crc32(values.data)
+                at += len(chunk)
+
+        bucket.get_range(*part, take)
+
     def download() -> None:
         with ThreadPoolExecutor(requests) as threads:
-            list(threads.map(lambda part: len(store.bucket.get_range(*part)), ranges))
+            list(threads.map(fetch, ranges, places))
 
     return download
 
@@ -112,5 +145,5 @@ def _stock_reads(state: State, api: PlainDcp, url: str) -> State:
         for name, stored in store.bucket.folder(store.key_of(""))[0].items():
             with open(os.path.join(copy, name), "wb") as file:
                 for start in range(0, stored.size, _DOWNLOAD_BYTES):
-                    file.write(store.bucket.get_range(store.key_of(name), start, _DOWNLOAD_BYTES))
+                    store.bucket.get_range(store.key_of(name), start, _DOWNLOAD_BYTES, file.write)
         return api.stock_reads(state, copy)

@@ -67,8 +67,8 @@ def ratios(rows: list[dict[str, Any]], staging_limit: int) -> dict[str, float]:
         return min(found, default=None)
 
     def limit(group: str) -> float | None:
-        found = figure(group, "device limit"), best(group, (FLOOR,)), best(group, (BARE_TRANSFER,))
-        return max(filter(None, found), default=None)
+        found = figure(group, "device limit"), best(group, (FLOOR,))
+        return best(group, (BARE_TRANSFER,)) or max(filter(None, found), default=None)
 
     our_memory = [
         row["later"].get("added_memory", 0) for (_, name), row in done.items() if name.startswith("ours")

@@ -6,7 +6,7 @@ import functools
 import os
 import secrets
 import threading
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from datetime import datetime
 from typing import Any, ClassVar, NamedTuple
 
@@ -78,10 +78,11 @@ class Bucket:
                     break
         return b"".join(content), stored
 
-    def get_range(self, key: str, offset: int, count: int) -> Any:
-        """A buffer, which is shorter if the object is."""
+    def get_range(self, key: str, offset: int, count: int, take: Callable[[Any], object]) -> None:
+        """`take` gets buffers as they arrive, which spares a copy. They end early if the object does."""
         with self._client(key) as client:
-            return client.get_range(key, start=offset, length=count)
+            for chunk in client.get(key, options={"range": (offset, offset + count)}).stream(0):
+                take(chunk)
 
     def get_end(self, key: str, count: int) -> bytes:
         """In one request, which Azure and empty objects refuse."""

@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import io
 import os
 import posixpath
 import random
@@ -84,7 +85,8 @@ class ObjectStore(Store):
                 with contextlib.suppress(OSError):  # which the longer way meets again
                     return self.bucket.get_end(key, limit)
             if tail and (size := self._head(key)[1].size) > limit:
-                return bytes(self.bucket.get_range(key, size - limit, limit))
+                self.bucket.get_range(key, size - limit, limit, (end := io.BytesIO()).write)
+                return end.getvalue()
             return self.bucket.get(key, limit)[0]
 
         return self._on_object(name, read)

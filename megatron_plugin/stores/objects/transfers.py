@@ -117,17 +117,22 @@ class Download(InputFile):
     def _fill(self, memory: memoryview, offset: int, done: int) -> None:
         if not len(memory):
             return
+        target = numpy.frombuffer(memory, numpy.uint8)  # unlike a memoryview, it copies without the GIL
+
+        def take(chunk: Any) -> None:
+            nonlocal done
+            target[done : done + len(chunk)] = numpy.frombuffer(chunk, numpy.uint8)
+            done += len(chunk)
+
         with reading(self.path):
             try:
-                content = self._bucket.get_range(self._key, offset, len(memory))
+                self._bucket.get_range(self._key, offset + done, len(memory) - done, take)
             except OSError as error:
                 if error.errno not in (errno.ENOENT, errno.ERANGE):
                     raise
                 raise DamagedCheckpointError("the object is gone, or has become shorter") from None
-        if len(content) != len(memory):
-            raise DamagedCheckpointError(f"the file is truncated: it ends at byte {offset + len(content)}")
-        # Unlike a memoryview, numpy lets go of the GIL.
-        numpy.copyto(numpy.frombuffer(memory, numpy.uint8), numpy.frombuffer(content, numpy.uint8))
+        if done != len(memory):
+            raise DamagedCheckpointError(f"the file is truncated: it ends at byte {offset + done}")
 
 
 def _stop_uploads() -> None:
