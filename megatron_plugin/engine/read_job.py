@@ -140,8 +140,9 @@ class ReadJob:
 
     def __init__(self, resources: IoResources, store: Store, *, shared: bool = False) -> None:
         self.nbytes = 0
-        if (storage := store.storage()) is Storage.OBJECT:
-            resources = resources.for_bucket_loads
+        storage = store.storage()
+        self._larger = resources.with_larger_blocks if storage is Storage.OBJECT else None
+        resources = self._larger or resources
         self._resources, self._store = resources, store
         self._direct = filesystems.prefers_direct(resources.config.backend, storage) and not shared
         self._workers = resources.workers(storage)
@@ -161,10 +162,14 @@ class ReadJob:
         """If this raises, the targets hold a mix of old and new values."""
         self.nbytes += sum(request.extent.length for request in requests)
         self._alike, self._unlike = {}, []
-        self._read(requests)
-        if self._unlike:
-            self._alike = None
-            self._read(self._unlike)
+        try:
+            self._read(requests)
+            if self._unlike:
+                self._alike = None
+                self._read(self._unlike)
+        finally:
+            if self._larger:  # no save can use its blocks
+                self._larger.release()
 
     def _read(self, requests: Sequence[Request]) -> None:
         targets = [target for request in requests for target, _ in request.targets]

@@ -16,6 +16,7 @@ from .staging import Pool, Slot, usable_block_size
 from .workers import Workers
 
 _RING_BYTES = 128 << 20
+_REQUEST_BYTES = 8 << 20
 # For the buffers that a bucket's client has of its own, with its usual 16 connections.
 _CLIENT_BYTES = 16 << 20
 _all_resources: weakref.WeakSet["IoResources"] = weakref.WeakSet()
@@ -43,14 +44,10 @@ class IoResources:
         return max((workers.last_progress for workers in list(self._workers.values())), default=0.0)
 
     @functools.cached_property
-    def for_bucket_loads(self) -> "IoResources":
-        """Each block that is read costs a request, so these are twice as large."""
-        twin = IoResources(self.config, min(2 * self.block_size, self.staging_limit))
-        twin._leave_room_for_client()
-        return twin
-
-    def _leave_room_for_client(self) -> None:
-        self._slots_for_client = _CLIENT_BYTES // self.block_size
+    def with_larger_blocks(self) -> "IoResources | None":
+        """For a load from a bucket, where each block costs a request. None if it would leave too few."""
+        fits = self.block_size < _REQUEST_BYTES and self.staging_limit >= _RING_BYTES + _CLIENT_BYTES
+        return IoResources(self.config, min(2 * self.block_size, _REQUEST_BYTES)) if fits else None
 
     def set_aside(self, nbytes: int) -> None:
         """Memory of this node that a RAM disk will take."""
@@ -63,7 +60,7 @@ class IoResources:
         if filesystem not in self._targets:
             self._targets[filesystem] = target = store.target(self.config.backend)
             if target.storage is Storage.OBJECT:
-                self._leave_room_for_client()
+                self._slots_for_client = -(-_CLIENT_BYTES // self.block_size)
                 self._targets[filesystem] = target._replace(
                     requests=self.workers(target.storage).threads.writers
                 )
@@ -100,15 +97,13 @@ class IoResources:
 
     def slots(self, count: int, *, pinned: bool) -> list[Slot]:
         """`count` slots, or as many as `staging_limit` allows."""
-        if count > self._max_slots and self.config.staging_limit is None:
-            self._max_slots = max(
-                self._max_slots, budget.staging_limit(self.config, self._set_aside) // self.block_size
-            )
+        self._raise_automatic_limit(count * self.block_size)
         allowed = max(1, self._max_slots - self._slots_for_client)
         return self.pool.first(min(count, allowed), pin_for=self.device if pinned else None)
 
     def reserve(self, nbytes: int, *, pinned: bool) -> None:
         """Get a snapshot's memory ready in the background: fresh pages cost several times a copy."""
+        self._raise_automatic_limit(nbytes)
         # Where the save will go is not known yet, so room is left for a bucket's client.
         had, nbytes = len(self.pool), min(nbytes, max(1, self.staging_limit - _CLIENT_BYTES))
         fresh = self.slots(-(-nbytes // self.block_size), pinned=pinned)[had:]
@@ -125,6 +120,13 @@ class IoResources:
         """Start afresh after a hang: a stuck write still holds its thread and its slot."""
         self._workers = {}
         self.release()
+
+    def _raise_automatic_limit(self, wanted: int) -> None:
+        """More memory may be free by now."""
+        if wanted + _CLIENT_BYTES > self.staging_limit and self.config.staging_limit is None:
+            self._max_slots = max(
+                self._max_slots, budget.staging_limit(self.config, self._set_aside) // self.block_size
+            )
 
 
 @functools.lru_cache(maxsize=1)

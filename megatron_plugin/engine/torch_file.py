@@ -1,5 +1,6 @@
 """`torch.save` of a whole object through our writer: one file, bounded memory, atomic."""
 
+import contextlib
 import io
 import os
 import pickle
@@ -84,9 +85,13 @@ class TorchFile:
 
 def _publish(temporary: str, ending: bytes, path: str) -> os.stat_result:
     try:
-        with files.naming(temporary), open(temporary, "ab") as file:
+        # Not "ab", which would make a file that is gone anew, with nothing but its ending.
+        with files.naming(temporary), open(temporary, "r+b") as file:
+            file.seek(0, os.SEEK_END)
             file.write(ending)
-            file.truncate()  # XFS would keep as much again in reserve behind an append
+            file.flush()
+            with contextlib.suppress(OSError):
+                file.truncate()  # XFS would keep as much again in reserve behind an append
             os.fsync(file.fileno())
             status = os.fstat(file.fileno())
         files.publish(temporary, path)

@@ -173,6 +173,8 @@ def clone(source: int, path: str, nbytes: int) -> None:
     with naming(path), open(path, "xb") as file:
         try:
             fcntl.ioctl(file, _FICLONE, source)
+            if os.fstat(file.fileno()).st_size != os.fstat(source).st_size:
+                raise OSError(errno.EIO, "the clone is incomplete")  # which some kernels call a success
             file.truncate(nbytes)
         except BaseException:
             remove(path)

@@ -3,7 +3,7 @@
 As in `repeats.py`, only content counts as evidence.
 """
 
-import contextlib
+import functools
 import os
 import time
 from collections.abc import Sequence
@@ -54,25 +54,25 @@ class SingleFiles:
 
     def _clone(self, file: TorchFile) -> bool:
         """The clone comes first, so that a filesystem without reflinks costs no comparison."""
-        phases, crcs = self._clock.phases, None
+        phases, crcs, started = self._clock.phases, None, time.monotonic()
         for earlier in self._earlier:
             if earlier.frames != file.layout.frames or crcs not in (None, earlier.crcs):
                 continue
-            with contextlib.ExitStack() as unless_published:
-                started = time.monotonic()
-                if not (temporary := _clone_aside(earlier, file)):
-                    continue
-                unless_published.callback(files.remove, temporary)
-                cloned = time.monotonic()
+            cloning_since = time.monotonic()
+            if not (temporary := _clone_aside(earlier, file)):
+                continue
+            clone_s = time.monotonic() - cloning_since
+            try:
                 crcs = crcs or _checksums(file)
+            finally:
                 if crcs != earlier.crcs:
-                    continue
+                    within(file.store.timeout, file.path, functools.partial(files.remove, temporary))
+            if crcs == earlier.crcs:
                 phases.written_at = compared = time.monotonic()
                 file.publish(temporary, crcs)
-                unless_published.pop_all()
-            phases.write_s, phases.stage_s = cloned - started, compared - cloned
-            phases.commit_s = time.monotonic() - compared
-            return True
+                phases.write_s, phases.stage_s = clone_s, compared - started - clone_s
+                phases.commit_s = time.monotonic() - compared
+                return True
         return False
 
 

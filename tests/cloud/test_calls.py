@@ -3,6 +3,7 @@
 import json
 import os
 import pickle
+import re
 import sys
 
 import pytest
@@ -22,6 +23,7 @@ from megatron_plugin import (
     async_save_and_time,
     save_and_time,
 )
+from megatron_plugin.engine.resources import shared_resources
 from megatron_plugin.stores import base, store_at
 from megatron_plugin.stores.objects import addresses
 from megatron_plugin.timing.reporter import reporter
@@ -121,6 +123,25 @@ def test_parts_are_sent_from_blocks_within_the_staging_limit(
     assert len(strategy._checkpointer.resources.pool) * (4 << 20) == used, "16 MiB are left to the client"
     assert ("staging_limit is too low" in caplog.text) == (used > limit)
     assert_same_bits(load_like(state, f"{bucket.url}/2", FastLoadStrategy()), state)
+
+
+@pytest.mark.parametrize(("limit", "block", "kept"), [(None, 8 << 20, 0), (24 << 20, 4 << 20, 6)])
+def test_a_load_asks_for_large_ranges_where_the_limit_allows_and_then_frees_them(
+    bucket, proxy, one_rank, limit, block, kept
+):
+    save_and_time(whole(state := {"w": torch.randn(10 << 20)}), url := f"{bucket.url}/1", step=1)
+    ranges, config = [], FastCkptConfig(staging_limit=limit)
+    proxy.fault = lambda request: (
+        ranges.append(request.headers["range"]) if ".distcp" in request.path else None
+    )
+    assert_same_bits(load_like(state, url, FastLoadStrategy(config)), state)
+    assert (
+        block / 2
+        < max(int(end) - int(start) for start, end in re.findall(r"(\d+)-(\d+)", str(ranges)))
+        < block
+    )
+    resources = shared_resources(config)
+    assert len((resources.with_larger_blocks or resources).pool) == kept
 
 
 def test_a_file_with_too_many_parts_gets_larger_ones(bucket, proxy, one_rank, monkeypatch):

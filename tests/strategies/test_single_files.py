@@ -3,12 +3,16 @@
 import contextlib
 import errno
 import os
+import time
 import zipfile
 
 import pytest
 import torch
 
 from megatron_plugin import FastCkptConfig
+from megatron_plugin.engine.resources import IoResources
+from megatron_plugin.engine.torch_file import TorchFile
+from megatron_plugin.strategies import single_files
 from megatron_plugin.strategies.single_files import SingleFiles
 from megatron_plugin.timing.clock import Clock
 from tests.support import faults
@@ -122,6 +126,33 @@ def test_a_failure_keeps_both_old_files_and_leaves_nothing_else(saves, call):
         saves.wrote("last.ckpt", weights())
     saves.assert_holds("last.ckpt", weights(1))
     saves.assert_holds("top.ckpt", weights())
+
+
+def test_a_clone_that_stops_short_without_an_error_is_not_used(tmp_path, caplog):
+    saves = Saves(tmp_path)
+    with faults.reflinks_through(lambda target, source: os.sendfile(target, source, 0, 100 << 10)):
+        assert all(saves.wrote(name, weights()) for name in ("top.ckpt", "last.ckpt"))
+    saves.assert_holds("last.ckpt", weights())
+    assert "the clone is incomplete" in caplog.text
+
+
+def test_a_file_that_is_gone_before_its_ending_replaces_nothing(saves):
+    saves.wrote("last.ckpt", weights(1))
+    saves.wrote("top.ckpt", weights())
+    file = TorchFile(weights(), str(saves.directory / "last.ckpt"), IoResources(FastCkptConfig()))
+    with pytest.raises(FileNotFoundError):
+        file.publish(str(saves.directory / ".gone"), [0] * len(file.sources))
+    saves.assert_holds("last.ckpt", weights(1))
+
+
+def test_the_record_counts_a_comparison_that_began_with_another_file(saves, monkeypatch):
+    saves.wrote("top.ckpt", weights())
+    saves.wrote("ema.ckpt", weights(1))
+    checksums = single_files._checksums
+    monkeypatch.setattr(single_files, "_checksums", lambda file: time.sleep(0.05) or checksums(file))
+    with saves.clock.timing(1, path := str(saves.directory / "last.ckpt")) as timed:
+        saves.files.save({"state": weights(1), "name": "last.ckpt"}, path)
+    assert timed.record.is_linked and timed.record.stage_s >= 0.05
 
 
 def test_without_reflinks_it_is_written_again_and_one_warning_says_so(tmp_path, caplog):
