@@ -15,6 +15,7 @@ import tempfile
 import threading
 from dataclasses import dataclass
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -144,7 +145,9 @@ class Run(RuleBasedStateMachine):
         try:
             version = trainer.resume()
             if taken := next((save for save in local if save.version == version), None):
-                assert taken is due[-1] if due else taken.parent.step < by_number
+                # One whose parent has been removed may count as continuing what is left of that line.
+                continues_line = any(save in tried for save in self.line(taken.parent)[0][:1])
+                assert taken is due[-1] if due else continues_line or taken.parent.step < by_number
                 self.on_nodes, self.jobs[job] = [taken], Job(trainer, taken.parent, taken.step)
                 self.note_damage(
                     itertools.takewhile(lambda save: save is not taken.parent, tried), taken.parent
@@ -278,6 +281,26 @@ class Run(RuleBasedStateMachine):
             assert save in line or step < by_number or (save.damaged and not save.recorded), "another line's"
             del self.on_disk[step]
             seen["deletions"] += 1
+
+
+def test_a_local_step_is_resumed_when_all_of_its_shared_line_is_gone_or_damaged(one_rank):
+    def damage(step, how):
+        run.damage(mock.Mock(draw=lambda _: step), how)
+
+    run = Run()
+    try:
+        run.start(keep=2, saves=3)
+        damage(2, "truncate")
+        damage(3, "remove")
+        run.save_locally(asynchronous=False, dies=None, restarts=True)
+        run.save_locally(asynchronous=False, dies=None, restarts=False)
+        run.train(index=0, strides=[2], asynchronous=False)
+        damage(7, "truncate")
+        run.restart(0)
+        assert run.jobs[0].step == 5
+    finally:
+        run.teardown()
+        seen.clear()
 
 
 def test_a_resume_takes_the_newest_whole_checkpoint_of_its_line_and_retention_spares_it(one_rank):
