@@ -94,8 +94,12 @@ def staging_limit(config: FastCkptConfig, set_aside: int = 0) -> int:
     """Unless set, half of the free memory that is not set aside, shared among the node's ranks."""
     if config.staging_limit is not None:
         return config.staging_limit
-    free = [_field(Path("/proc/meminfo"), "MemAvailable:") * 1024 or 1 << 30, *_cgroup_free_memory()]
-    return max(0, min(free) - set_aside) // 2 // local_ranks()
+    return max(0, free_memory() - set_aside) // 2 // local_ranks()
+
+
+def free_memory() -> int:
+    """The bytes that the node has free, or that this job's control group still allows if that is less."""
+    return min([_field(Path("/proc/meminfo"), "MemAvailable:") * 1024 or 1 << 30, *_cgroup_free_memory()])
 
 
 def _cgroups(controller: str) -> Iterator[Path]:
