@@ -37,6 +37,11 @@ def exists(path: str) -> bool:
     return True
 
 
+def version(status: os.stat_result) -> tuple[int, ...]:
+    """Device, inode, size and time. Another version means that the file was replaced or changed."""
+    return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns
+
+
 class NewFile:
     """A file that did not exist. Threads may write to it at once."""
 
@@ -45,7 +50,9 @@ class NewFile:
         with naming(path):
             self._fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode)
             self.direct = False
+            self._version: tuple[int, ...] = ()
             try:
+                self._version = version(os.fstat(self._fd))[:2]
                 if direct:
                     self._set_direct(True)
                 if self.direct and reserve:
@@ -86,13 +93,31 @@ class NewFile:
             try:
                 os.fsync(fd)
             finally:
-                os.close(fd)
+                self._close(fd)
 
     def abandon(self) -> None:
         fd, self._fd = self._fd, -1
         if fd >= 0:
             with contextlib.suppress(OSError):
-                os.close(fd)
+                self._close(fd)
+
+    def is_at_its_path(self) -> bool:
+        """True if the path still names the very file that this object created. False after any error."""
+        try:
+            found = version(os.lstat(self.path))
+        except OSError:
+            return False
+        own = self._version
+        return bool(own) and found[: len(own)] == own
+
+    def _close(self, fd: int) -> None:
+        # Once the file is closed, another may get its inode number, so that alone no longer identifies it.
+        try:
+            self._version = version(os.fstat(fd))
+        except OSError:
+            self._version = ()
+        finally:
+            os.close(fd)
 
     def _set_direct(self, wanted: bool) -> None:
         try:

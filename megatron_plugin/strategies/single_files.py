@@ -86,7 +86,7 @@ def _clone_aside(earlier: _Earlier, file: TorchFile) -> str | None:
 
     def clone() -> str | None:
         with open(earlier.path, "rb") as source:
-            if _version(os.fstat(source.fileno())) != _version(earlier.status):
+            if files.version(os.fstat(source.fileno())) != files.version(earlier.status):
                 return None
             files.clone(source.fileno(), temporary, file.layout.nbytes)
         return temporary
@@ -98,8 +98,3 @@ def _clone_aside(earlier: _Earlier, file: TorchFile) -> str | None:
     except OSError as error:
         say_written_again(file.path, f"it takes no reflink from {earlier.path}: {describe(error)}")
     return None
-
-
-def _version(status: os.stat_result) -> tuple[int, ...]:
-    """Another one means that the file was replaced or changed."""
-    return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns
