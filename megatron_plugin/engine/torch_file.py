@@ -15,6 +15,7 @@ from ..format import tensors
 from ..format.container import Member, member_frame, zip_ending
 from ..format.layout import lay_out
 from ..stores import files
+from ..stores.claims import claimed_temporary
 from ..stores.posix import PosixStore
 from ..threads import within
 from .resources import IoResources
@@ -65,11 +66,15 @@ class TorchFile:
 
     def write(self) -> WriteJob:
         """Durably. An old file stays until the new one is whole."""
-        temporary = files.temporary_name(self.path)
-        names = [os.path.basename(temporary)]
-        job = write_now(self.resources, self.layout, self.sources, self.store, self.target, names)
-        self.publish(temporary, job.snapshot.crcs)
+        with self.temporary() as temporary:
+            names = [os.path.basename(temporary)]
+            job = write_now(self.resources, self.layout, self.sources, self.store, self.target, names)
+            self.publish(temporary, job.snapshot.crcs)
         return job
+
+    def temporary(self) -> contextlib.AbstractContextManager[str]:
+        """A name to write to before `publish`. If this process is killed, a later save removes the file."""
+        return claimed_temporary(self.path, self.store.timeout)
 
     def publish(self, temporary: str, crcs: Sequence[int]) -> None:
         """Complete a file that holds all of `layout`, and give it its name."""

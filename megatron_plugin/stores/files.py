@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 from ..format.layout import PAGE
 from ..notices import warn_once
-from . import libc
+from . import descriptors, libc
 
 UNSUPPORTED = {errno.EINVAL, errno.ENOSYS, errno.EOPNOTSUPP, errno.EPERM, errno.EXDEV}
 TEMPORARY_SUFFIX = ".fast-ckpt-tmp"
@@ -48,7 +48,7 @@ class NewFile:
     def __init__(self, path: str, *, direct: bool = False, reserve: int = 0, mode: int = 0o666) -> None:
         self.path = path
         with naming(path):
-            self._fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode)
+            self._fd = descriptors.open_unshared(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode)
             self.direct = False
             self._version: tuple[int, ...] = ()
             try:
@@ -117,7 +117,7 @@ class NewFile:
         except OSError:
             self._version = ()
         finally:
-            os.close(fd)
+            descriptors.close(fd)
 
     def _set_direct(self, wanted: bool) -> None:
         try:
@@ -220,11 +220,11 @@ def replace_durably(path: str, content: bytes) -> None:
 
 def sync_file(path: str) -> None:
     with naming(path):
-        fd = os.open(path, os.O_RDONLY)
+        fd = descriptors.open_unshared(path, os.O_RDONLY)
         try:
             os.fsync(fd)
         finally:
-            os.close(fd)
+            descriptors.close(fd)
 
 
 def sync_directory(path: str) -> None:

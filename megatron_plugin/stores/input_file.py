@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from ..errors import DamagedCheckpointError, LoadError, describe
 from ..format.archive import Archive
 from ..format.layout import PAGE, round_up
-from . import libc
+from . import descriptors, libc
 
 _EDGE_BYTES = 8192
 _SAMPLES = 64
@@ -20,18 +20,18 @@ class InputFile:
     def __init__(self, path: str, *, uncached: bool) -> None:
         """With `uncached`, blocks bypass the page cache, unless the file is mostly in it."""
         self.path = path
-        self._fd = os.open(path, os.O_RDONLY)
+        self._fd = descriptors.open_unshared(path, os.O_RDONLY)
         self.size = os.fstat(self._fd).st_size
         self._direct_fd: int | None = None
         with contextlib.suppress(OSError, ValueError):
             if uncached and not self._mostly_cached():
-                self._direct_fd = os.open(path, os.O_RDONLY | os.O_DIRECT)
+                self._direct_fd = descriptors.open_unshared(path, os.O_RDONLY | os.O_DIRECT)
                 os.posix_fadvise(self._fd, 0, 0, os.POSIX_FADV_RANDOM)
 
     def close(self) -> None:
         for fd in (self._fd, self._direct_fd):
             if fd is not None:
-                os.close(fd)
+                descriptors.close(fd)
 
     def check_holds(self, offset: int, length: int) -> None:
         if offset + length > self.size:
@@ -84,7 +84,13 @@ class InputFile:
                 done += count
 
     def _mostly_cached(self) -> bool:
-        with mmap.mmap(self._fd, self.size, access=mmap.ACCESS_COPY) as mapping:
+        # A mapping has a descriptor of its own, and holds the file too.
+        with (
+            descriptors.unlisted(self.path),
+            mmap.mmap(self._fd, self.size, access=mmap.ACCESS_COPY) as mapping,
+        ):
+            with contextlib.suppress(OSError):
+                mapping.madvise(mmap.MADV_DONTFORK)
             address, page = (
                 ctypes.addressof(ctypes.c_char.from_buffer(mapping)),
                 ctypes.create_string_buffer(1),

@@ -59,20 +59,21 @@ class SingleFiles:
             if earlier.frames != file.layout.frames or crcs not in (None, earlier.crcs):
                 continue
             cloning_since = time.monotonic()
-            if not (temporary := _clone_aside(earlier, file)):
-                continue
-            clone_s = time.monotonic() - cloning_since
-            try:
-                crcs = crcs or _checksums(file)
-            finally:
-                if crcs != earlier.crcs:
-                    within(file.store.timeout, file.path, functools.partial(files.remove, temporary))
-            if crcs == earlier.crcs:
-                phases.written_at = compared = time.monotonic()
-                file.publish(temporary, crcs)
-                phases.write_s, phases.stage_s = clone_s, compared - started - clone_s
-                phases.commit_s = time.monotonic() - compared
-                return True
+            with file.temporary() as temporary:
+                if not _clone_to(temporary, earlier, file):
+                    continue
+                clone_s = time.monotonic() - cloning_since
+                try:
+                    crcs = crcs or _checksums(file)
+                finally:
+                    if crcs != earlier.crcs:
+                        within(file.store.timeout, file.path, functools.partial(files.remove, temporary))
+                if crcs == earlier.crcs:
+                    phases.written_at = compared = time.monotonic()
+                    file.publish(temporary, crcs)
+                    phases.write_s, phases.stage_s = clone_s, compared - started - clone_s
+                    phases.commit_s = time.monotonic() - compared
+                    return True
         return False
 
 
@@ -80,16 +81,15 @@ def _checksums(file: TorchFile) -> list[int]:
     return checksum_now(file.resources, file.layout, file.sources, file.target, [file.path]).crcs
 
 
-def _clone_aside(earlier: _Earlier, file: TorchFile) -> str | None:
-    """The name of a new file that has all of `earlier` but its ending."""
-    temporary = files.temporary_name(file.path)
+def _clone_to(temporary: str, earlier: _Earlier, file: TorchFile) -> bool:
+    """Try to make a new file that has all of `earlier` but its ending."""
 
-    def clone() -> str | None:
+    def clone() -> bool:
         with open(earlier.path, "rb") as source:
             if files.version(os.fstat(source.fileno())) != files.version(earlier.status):
-                return None
+                return False
             files.clone(source.fileno(), temporary, file.layout.nbytes)
-        return temporary
+        return True
 
     try:
         return within(file.store.timeout, file.path, clone, undo=lambda _: files.remove(temporary))
@@ -97,4 +97,4 @@ def _clone_aside(earlier: _Earlier, file: TorchFile) -> str | None:
         pass
     except OSError as error:
         say_written_again(file.path, f"it takes no reflink from {earlier.path}: {describe(error)}")
-    return None
+    return False
