@@ -34,6 +34,8 @@ _MIN_DIRECT_FILE_BYTES = 1 << 30
 _MAX_DIRECT_FILES = 4
 # For a launcher that sets no variable, as Lightning's own.
 assumed_local_ranks = 1
+# By host name, among all ranks of the job and among some of them. They are 0 until they were counted.
+counted_in_job = counted_in_group = 0
 
 
 class Threads(NamedTuple):
@@ -42,6 +44,11 @@ class Threads(NamedTuple):
 
 
 def local_ranks() -> int:
+    """The ranks on this node. Variables are only a first guess: Ray sets none, or passes on Slurm's."""
+    return counted_in_job or max(counted_in_group, _announced_ranks())
+
+
+def _announced_ranks() -> int:
     for variable in _LOCAL_RANK_VARIABLES:
         if match := re.match(r"[1-9]\d*", os.environ.get(variable, "")):  # Slurm writes `8(x4)`
             return int(match[0])

@@ -2,8 +2,10 @@
 
 import functools
 import os
+import threading
 import weakref
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
+from typing import TypeVar
 
 from ..config import FastCkptConfig
 from ..format.container import Frame
@@ -15,6 +17,8 @@ from .device import Device
 from .staging import Pool, Slot, usable_block_size
 from .workers import Workers
 
+T = TypeVar("T")
+
 _RING_BYTES = 128 << 20
 _REQUEST_BYTES = 8 << 20
 # For the buffers that a bucket's client has of its own, with its usual 16 connections.
@@ -23,7 +27,31 @@ _all_resources: weakref.WeakSet["IoResources"] = weakref.WeakSet()
 _parents_pools: list[Pool] = []
 
 
+class _OneAtATime:
+    """A lock that can be reset, because an interrupt can come between taking a lock and releasing it."""
+
+    def __init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
+        self._lock = threading.RLock()  # A signal handler may save while its thread is in here.
+
+    def run(self, action: Callable[[], T]) -> T:
+        while not (lock := self._lock).acquire(timeout=0.25):
+            continue
+        try:
+            return action()
+        finally:
+            lock.release()
+
+
+# Starting workers changes torch's thread count for the whole process, and then puts it back.
+_starting_workers = _OneAtATime()
+
+
 class IoResources:
+    """Several threads may load and save with it at once."""
+
     def __init__(self, config: FastCkptConfig, block_size: int | None = None) -> None:
         self.config = config
         self.device = Device()
@@ -33,6 +61,7 @@ class IoResources:
         self._targets: dict[Hashable, Target] = {}
         self._workers: dict[Storage, Workers] = {}
         self.pool = Pool(self.block_size)
+        self._growing = _OneAtATime()
         _all_resources.add(self)
 
     @property
@@ -58,18 +87,20 @@ class IoResources:
         """Create the store's directory if need be, and say how to write there. Probes once per filesystem."""
         filesystem = store.make()
         if filesystem not in self._targets:
-            self._targets[filesystem] = target = store.target(self.config.backend)
+            target = store.target(self.config.backend)
             if target.storage is Storage.OBJECT:
                 self._slots_for_client = -(-_CLIENT_BYTES // self.block_size)
-                self._targets[filesystem] = target._replace(
-                    requests=self.workers(target.storage).threads.writers
-                )
+                target = target._replace(requests=self.workers(target.storage).threads.writers)
+            self._targets.setdefault(filesystem, target)
         return self._targets[filesystem]
 
     def workers(self, storage: Storage) -> Workers:
-        if storage not in self._workers:
-            self._workers[storage] = Workers(budget.threads(self.config, storage))
-        return self._workers[storage]
+        def start() -> Workers:
+            if storage not in (known := self._workers):
+                known[storage] = Workers(budget.threads(self.config, storage))
+            return known[storage]
+
+        return self._workers.get(storage) or _starting_workers.run(start)
 
     def lay_out(self, frames: Sequence[Frame], target: Target) -> Layout:
         writers = self.workers(target.storage).threads.writers
@@ -99,7 +130,8 @@ class IoResources:
         """`count` slots, or as many as `staging_limit` allows."""
         self._raise_automatic_limit(count * self.block_size)
         allowed = max(1, self._max_slots - self._slots_for_client)
-        return self.pool.first(min(count, allowed), pin_for=self.device if pinned else None)
+        device = self.device if pinned else None
+        return self._growing.run(lambda: self.pool.first(min(count, allowed), pin_for=device))
 
     def reserve(self, nbytes: int, *, pinned: bool) -> None:
         """Get a snapshot's memory ready in the background: fresh pages cost several times a copy."""
@@ -108,16 +140,30 @@ class IoResources:
         had, nbytes = len(self.pool), min(nbytes, max(1, self.staging_limit - _CLIENT_BYTES))
         fresh = self.slots(-(-nbytes // self.block_size), pinned=pinned)[had:]
         if not pinned:  # pinning has faulted them in already
-            toucher = Workers(budget.Threads(1, 1))
+            toucher = _starting_workers.run(lambda: Workers(budget.Threads(1, 1)))
             for slot in fresh:
                 toucher.submit(slot.touch)
+
+    def share_node(self, before: int, now: int) -> None:
+        """Correct the automatic budgets, which were for `before` ranks on this node."""
+        if self.config.staging_limit is None:
+            self._max_slots = max(1, self._max_slots * before // now)
+            if len(self.pool) > self._max_slots:
+                self.release()
+        self._workers = {
+            storage: workers
+            for storage, workers in list(self._workers.items())
+            if workers.threads == budget.threads(self.config, storage)
+        }
 
     def release(self) -> None:
         """Let go of the blocks. A save in flight keeps its own until it ends."""
         self.pool = Pool(self.block_size)
 
     def abandon(self) -> None:
-        """Start afresh after a hang: a stuck write still holds its thread and its slot."""
+        """Start afresh after a hang or an interrupt, which may have left a thread, a slot or a lock taken."""
+        self._growing.reset()
+        _starting_workers.reset()
         self._workers = {}
         self.release()
 
@@ -133,6 +179,10 @@ class IoResources:
 def shared_resources(config: FastCkptConfig) -> IoResources:
     """For writers and readers that live for one checkpoint, but should not pay for fresh pages each time."""
     return IoResources(config)
+
+
+def all_resources() -> list[IoResources]:
+    return list(_all_resources)
 
 
 def _after_fork() -> None:

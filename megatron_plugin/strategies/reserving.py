@@ -2,7 +2,9 @@
 
 from typing import Any
 
+from ..engine.node_ranks import count_ranks_on_node
 from ..engine.resources import IoResources
+from ..ranks import Ranks
 from .checkpointer import Checkpointer
 
 _SYNC_BYTES = 128 << 20  # what a sync save cycles through at most, with the default settings
@@ -20,7 +22,8 @@ def pin_for_sync_saves(resources: IoResources, model: Any) -> None:
 
 
 def reserve_for(checkpointer: Checkpointer, model: Any, nbytes: int, *, asynchronous: bool) -> None:
-    """For saves of about `nbytes` on this rank. `model` is a list of modules."""
+    """For saves of about `nbytes` on this rank. `model` is a list of modules. All ranks must call it."""
+    count_ranks_on_node(Ranks(), doing="preparing to save")
     resources = checkpointer.resources
     pinned = _is_on_device(resources, model)
     spare = _SPARE_BLOCKS * resources.block_size
