@@ -8,6 +8,7 @@ import itertools
 import math
 import operator
 import threading
+import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
@@ -16,7 +17,7 @@ from typing import Any, NamedTuple
 import torch
 from zlib_ng.zlib_ng import crc32, crc32_combine
 
-from ..errors import DamagedCheckpointError, LoadError
+from ..errors import DamagedCheckpointError, FastCkptError, LoadError
 from ..format import tensors
 from ..format.archive import (
     Archive,
@@ -36,11 +37,13 @@ from ..stores.base import Input, Storage, Store
 from ..torch_private import copy_all
 from .resources import IoResources
 from .staging import Slot
+from .workers import Workers
 
 # Reading through a gap of this size is cheaper than another request.
 _MAX_GAP_BYTES = 64 << 10
 # Readers that decode items this small at once spend their time handing the GIL to each other.
 _SMALL_ITEM_BYTES = 256 << 10
+_LOOK_AGAIN_S = 0.25
 Later = list[Callable[[], Any]]  # what a reader leaves for the calling thread
 Task = Callable[[Slot], Later]
 
@@ -135,6 +138,35 @@ class _Views:
         return typed.as_strided(shape, contiguous_strides(shape), first)
 
 
+class _Ring:
+    """The slots that a load cycles through. Loads and saves on other threads may use them too."""
+
+    def __init__(self, resources: IoResources, workers: Workers, blocks: int, *, pinned: bool) -> None:
+        self._resources = resources
+        self._get_slots = functools.partial(resources.ring, workers, blocks, pinned=pinned)
+        self._pool, self._slots = resources.pool, self._get_slots()
+        self._next = 0
+
+    def __len__(self) -> int:
+        return len(self._slots)
+
+    def take_if_free(self, seconds: float = 0.0) -> Slot | None:
+        slot = self._slots[self._next % len(self._slots)]
+        if not slot.lock.acquire(timeout=seconds):
+            return None
+        self._next += 1
+        return slot
+
+    def wait_and_take(self) -> Slot:
+        resources, started = self._resources, time.monotonic()
+        while not (slot := self.take_if_free(min(_LOOK_AGAIN_S, resources.config.timeout))):
+            if self._pool is not resources.pool:  # Whoever has the slot may have been interrupted.
+                self._pool, self._slots = resources.pool, self._get_slots()
+            elif time.monotonic() - max(started, resources.last_progress) > resources.config.timeout:
+                raise LoadError("no block came free within the timeout; a save or another load is stuck")
+        return slot
+
+
 class ReadJob:
     """`shared` says that other ranks read the same bytes, which the page cache should then serve."""
 
@@ -144,6 +176,7 @@ class ReadJob:
         self._larger = resources.with_larger_blocks if storage is Storage.OBJECT else None
         resources = self._larger or resources
         self._resources, self._store = resources, store
+        self.block_size, self.staging_limit = resources.block_size, resources.staging_limit
         self._direct = filesystems.prefers_direct(resources.config.backend, storage) and not shared
         self._workers = resources.workers(storage)
         self._span = resources.block_size - 2 * PAGE
@@ -158,15 +191,21 @@ class ReadJob:
         self._alike: dict[object, Future[_Large]] | None = {}
         self._unlike: list[Request] = []
 
-    def run(self, requests: Sequence[Request]) -> None:
-        """If this raises, the targets hold a mix of old and new values."""
-        self.nbytes += sum(request.extent.length for request in requests)
-        self._alike, self._unlike = {}, []
+    def run(self, *passes: Sequence[Request]) -> None:
+        """Each pass ends before the next begins. If this raises, the targets hold old and new values."""
         try:
-            self._read(requests)
-            if self._unlike:
-                self._alike = None
-                self._read(self._unlike)
+            for requests in passes:
+                self.nbytes += sum(request.extent.length for request in requests)
+                self._alike, self._unlike = {}, []
+                self._read(requests)
+                if self._unlike:
+                    self._alike = None
+                    self._read(self._unlike)
+        except FastCkptError:
+            raise
+        except BaseException:
+            self._resources.abandon()  # An interrupt may have come between taking a lock and noting it.
+            raise
         finally:
             if self._larger:  # no save can use its blocks
                 self._larger.release()
@@ -175,15 +214,16 @@ class ReadJob:
         targets = [target for request in requests for target, _ in request.targets]
         on_device = not all(map(self._resources.device.is_host, targets))
         blocks = self.nbytes // self._span + len(requests)
-        slots = itertools.cycle(ring := self._resources.ring(self._workers, blocks, pinned=on_device))
+        ring = _Ring(self._resources, self._workers, blocks, pinned=on_device)
         with torch.no_grad():
             try:
                 for file in self._files(requests):
                     for task in self._tasks(file):
                         self._drain(keep=len(ring) - 1)
-                        slot = next(slots)
-                        if not slot.lock.acquire(timeout=self._resources.config.timeout):
-                            raise LoadError("no block came free within the timeout; a save is stuck")
+                        if not (slot := ring.take_if_free()):
+                            # Two loads that waited with slots in hand would wait for each other.
+                            self._drain(keep=0)
+                            slot = ring.wait_and_take()
                         self._running.append(_Running(self._workers.submit(task, slot), slot, file))
                 self._drain(keep=0)
             finally:

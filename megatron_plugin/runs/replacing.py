@@ -14,7 +14,7 @@ class Began:
     """Which save a directory held when a load began."""
 
     def __init__(self, store: Store) -> None:
-        self._store = store
+        self._store, self.path = store, store.path
         self.mark = self._mark_now()
 
     def unless_replaced(self, read: Callable[[], T]) -> T:
@@ -29,7 +29,7 @@ class Began:
 
     def _check(self) -> None:
         if self._mark_now() != self.mark:
-            raise replaced(self._store.path)
+            raise replaced(self.path)
 
     def _mark_now(self) -> int:
         return int(fingerprint(self._store, ".") or "0", 16)

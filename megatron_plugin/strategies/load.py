@@ -4,18 +4,22 @@ import contextlib
 import dataclasses
 import functools
 import math
+import operator
+import threading
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch.distributed.checkpoint import CheckpointException
 
 from ..config import FastCkptConfig
+from ..engine import read_order
 from ..engine.read_job import ReadJob, Request
 from ..engine.resources import shared_resources
 from ..errors import DamagedCheckpointError, FastCkptError, LoadError, printable
 from ..format import tensors
 from ..format.archive import in_memory
-from ..format.index import Chunk, Extent, Index, parse_abridged, parse_index
+from ..format.index import Extent, Index, parse_abridged, parse_index
 from ..format.metadata import METADATA
 from ..format.names import COMMON_FILE, COMMON_KEY
 from ..format.unpickle import gc_paused
@@ -28,6 +32,7 @@ from . import compat
 from .bucket_access import open_core
 from .compat import mapping
 from .dcp_reader import FastReader
+from .megatron_load import in_stocks_order, load_through
 from .megatron_plan import stored_shape
 from .serving import served_store
 from .shards import Shards, split
@@ -44,6 +49,16 @@ class _Opened:
     ranks: Ranks | None = None  # that load it together
 
 
+class _Call(threading.local):
+    """What `FastLoadStrategy.load` gets from the calls around it. Threads may share a strategy."""
+
+    began: Began | None = None  # as `dist_checkpointing.load` started
+    opened: _Opened | None = None  # during `load_checked`, which may call `load` twice
+
+
+_call = _Call()
+
+
 class FastLoadStrategy(compat.StockLoadStrategy):
     """A drop-in for `TorchDistLoadShardedStrategy`, for checkpoints written by us or by stock.
 
@@ -58,23 +73,23 @@ class FastLoadStrategy(compat.StockLoadStrategy):
         self.cache_metadata = False  # which would need NVRx, for a reader that we replace
         compat.before_each_load(_note_start)
         compat.shorten_loads(_is_ours, _common_state_for, _validate)
-        self._began: Began | None = None
         self.config = config or FastCkptConfig()
         open_core(self.config)
         self.nbytes = 0  # read by this rank so far
         self._collective = collective
-        self._opened: _Opened | None = None  # during `load_checked`, which may call `load` twice
 
     def load(self, sharded_state_dict: dict[str, Any], checkpoint_dir: Any, *args: Any, **kwargs: Any) -> Any:
         if not (store := served_store(checkpoint_dir, self.config)):
             return super().load(sharded_state_dict, checkpoint_dir, *args, **kwargs)
-        opened = self._opened if self._opened and self._opened.path == store.path else None
+        opened = _call.opened if _call.opened and _call.opened.path == store.path else None
         ranks = opened.ranks if opened else self._ranks(kwargs.get("process_group"))
-        began = opened.began if opened else self._began if compat.is_inside_stock_load() else None
+        is_announced = _call.began and _call.began.path == store.path and compat.is_inside_stock_load()
+        began = _call.began if is_announced else None
         with like_stock(KeyError, compat.CheckpointingException), gc_paused():
             shards = split(sharded_state_dict)[0]
             opened, error = attempt(lambda: opened or _open(store, began))
-            is_unusual = bool(opened and opened.index.transformed) or not _all_plain(shards)
+            misfits = _misfits(shards, opened.index, store.path) if opened else {}
+            is_unusual = bool(misfits or (opened and opened.index.transformed)) or not _all_plain(shards)
             mark = opened.began.mark if opened else 0
             any_unusual, highest, negated_lowest = _agree(ranks, error, store, is_unusual, mark, -mark)
             assert opened
@@ -82,7 +97,7 @@ class FastLoadStrategy(compat.StockLoadStrategy):
                 raise on_every_rank(replaced(store.path))
             if any_unusual:
                 load = functools.partial(
-                    self._load_as_stock, sharded_state_dict, checkpoint_dir, *args, **kwargs
+                    self._load_as_stock, misfits, sharded_state_dict, checkpoint_dir, *args, **kwargs
                 )
             else:
                 load = functools.partial(self._load_directly, sharded_state_dict, shards, opened.index, store)
@@ -93,40 +108,42 @@ class FastLoadStrategy(compat.StockLoadStrategy):
     def _ranks(self, group: Any) -> Ranks | None:
         return Ranks(group) if self._collective else None
 
-    def _load_as_stock(self, state: dict[str, Any], directory: Any, *args: Any, **kwargs: Any) -> Any:
-        """Stock's planner knows fp8 targets and flattened ranges. The bytes still come through our reader."""
+    def _load_as_stock(
+        self, misfits: dict[str, Exception], state: dict[str, Any], directory: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        """Stock's planner knows fp8 targets and flattened ranges, and judges what the checkpoint lacks.
+
+        Some trainers patch it to skip that. The bytes still come through our reader.
+        """
+        if misfits and not torch.distributed.is_initialized():  # Stock can't be asked then.
+            raise next(iter(misfits.values()))
         reader = FastReader(directory, self.config)
         try:
-            return compat.stock_load_with(reader)(self, state, directory, *args, **kwargs)
+            return load_through(reader, self, state, directory, *args, **kwargs)
         except CheckpointException as failure:
-            causes = [cause for cause, _ in failure.failures.values()]
-            ours = next((cause for cause in causes if isinstance(cause, FastCkptError)), None)
-            raise ours or LoadError(f"loading {directory} failed: {causes[0]!r}") from failure
+            cause = next(iter(failure.failures.values()))[0]
+            raise _explained(cause, misfits, directory) from failure
         finally:
             self.nbytes += reader.nbytes
 
     def _load_directly(self, state: dict[str, Any], shards: Shards, index: Index, store: Store) -> Any:
-        directory = store.path
-        requests: dict[Extent, Request] = {}
-        for shard in shards.tensors:
-            _request_tensor(shard, index, requests, directory)
+        by_shard = [_tensor_reads(shard, index, store.path) for shard in shards.tensors]
+        reads = [read for some in by_shard for read in some]
+        _check_distinct(reads, store.path)
         objects: dict[str, list[Any]] = {}
 
         def unpickle(key: str, content: memoryview) -> None:
             objects[key] = compat.unpickle_objects(key, content)
 
-        for key in {shard.unique_key for shard in shards.objects}:
-            if key not in index.objects:
-                raise compat.CheckpointingException(
-                    printable(f"the object {key} is not in the checkpoint {directory}")
-                )
-            requests[index.objects[key]] = Request(
-                key, index.objects[key], None, deliver=functools.partial(unpickle, key)
-            )
+        for key in dict.fromkeys(shard.unique_key for shard in shards.objects):
+            reads.append(Request(key, index.objects[key], None, deliver=functools.partial(unpickle, key)))
+        if conflicting := read_order.conflicts(reads):
+            of_tensors = list(zip(shards.tensors, by_shard, strict=True))
+            reads = in_stocks_order(reads, of_tensors, conflicting, state, index)
 
         shared = not all(mapping.is_main_replica(shard.replica_id) for shard in shards.tensors)
         job = ReadJob(shared_resources(self.config), store, shared=shared)
-        job.run(list(requests.values()))
+        read_order.run(job, reads, conflicting)
         self.nbytes += job.nbytes
         return _loaded(state, objects)
 
@@ -153,12 +170,12 @@ def load_checked(state: dict[str, Any], directory: Location, given: Any, **optio
         opened, error = attempt(lambda: _open(store))
         _agree(ranks, error, store)
         assert opened
-        strategy._opened = dataclasses.replace(opened, ranks=ranks)
+        _call.opened = dataclasses.replace(opened, ranks=ranks)
         try:
             load = compat.load_with(lambda: _common_state(store.path, opened.common), check)
             return load(state, directory, given, **options)
         finally:
-            strategy._opened = None
+            _call.opened = None
 
 
 def load_common_state(directory: Location, config: FastCkptConfig) -> Any:
@@ -200,10 +217,11 @@ def _common_state(directory: str, content: memoryview | None) -> Any:
 
 def _note_start(given: Any, directory: Location) -> None:
     strategy = getattr(given, "base_strategy", given)
-    if isinstance(strategy, FastLoadStrategy) and not strategy._opened:
+    _call.began = None
+    if isinstance(strategy, FastLoadStrategy) and not _call.opened:
         store = store_at(directory, strategy.config.timeout)
         # An error recurs where all ranks hear of it.
-        strategy._began = attempt(lambda: Began(store) if store else None)[0]
+        _call.began = attempt(lambda: Began(store) if store else None)[0]
 
 
 def _open(store: Store, began: Began | None = None) -> _Opened:
@@ -241,15 +259,35 @@ def _all_plain(shards: Shards) -> bool:
     )
 
 
-def _request_tensor(shard: Any, index: Index, requests: dict[Extent, Request], directory: str) -> None:
-    entry = index.tensors.get(shard.key)
-    if not entry:
-        raise KeyError(f"{shard.key} from model not in the checkpoint {directory}")
-    if entry.shape != tuple(shard.global_shape) and not shard.allow_shape_mismatch:
-        raise compat.CheckpointingException(
-            f"Global shape mismatch for loaded ({entry.shape}) and expected ({shard.global_shape}) tensor "
-            f"for key {printable(shard.key)}"
-        )
+def _misfits(shards: Shards, index: Index, directory: str) -> dict[str, Exception]:
+    """Each key that the checkpoint lacks or has in another shape, with the error if stock refuses that."""
+    errors: dict[str, Exception] = {}
+    for shard in shards.tensors:
+        if not (entry := index.tensors.get(shard.key)):
+            errors[shard.key] = KeyError(f"{shard.key} from model not in the checkpoint {directory}")
+        elif entry.shape != tuple(shard.global_shape) and not shard.allow_shape_mismatch:
+            errors[shard.key] = compat.CheckpointingException(
+                f"Global shape mismatch for loaded ({entry.shape}) and expected ({shard.global_shape}) "
+                f"tensor for key {printable(shard.key)}"
+            )
+    for shard in shards.objects:
+        if (key := shard.unique_key) not in index.objects:
+            text = printable(f"the object {key} is not in the checkpoint {directory}")
+            errors[key] = compat.CheckpointingException(text)
+    return errors
+
+
+def _explained(cause: BaseException, misfits: dict[str, Exception], directory: Any) -> Exception:
+    """Stock's own error for a missing key lists every key of the checkpoint, and names no path."""
+    if isinstance(cause, FastCkptError):
+        return cause
+    words = str(cause.args[0]).removesuffix(".").split() if cause.args else []
+    refused = (misfits[word] for word in words if word in misfits)
+    return next(refused, LoadError(f"loading {directory} failed: {cause!r}"))
+
+
+def _tensor_reads(shard: Any, index: Index, directory: str) -> list[Request]:
+    """One for each stored chunk that holds a part of the shard."""
     if shard.data is None:
         shard.init_data("cpu")
     target = shard.data = shard.data.detach()
@@ -261,32 +299,25 @@ def _request_tensor(shard: Any, index: Index, requests: dict[Extent, Request], d
     if target.shape != wanted[1]:
         target = target.view(wanted[1])
 
-    matches: list[tuple[Chunk, tuple[int, ...] | None]]
-    exact = entry.chunks.get(wanted[0])
-    if exact and exact.sizes == wanted[1]:
-        if exact.extent not in requests:
-            requests[exact.extent] = Request(shard.key, exact.extent, exact.sizes, [(target, None)])
-            return
-        matches = [(exact, None)]
-    else:
-        shared = [
-            (chunk, box) for chunk in entry.chunks.values() if (box := tensors.overlap(wanted, chunk[:2]))
-        ]
-        if sum(math.prod(box[1]) for _, box in shared) != target.numel() and not shard.allow_shape_mismatch:
-            raise LoadError(f"the checkpoint {directory} holds only a part of {shard.key} at {wanted[0]}")
-        matches = [
-            (chunk, tuple(a - b for a, b in zip(wanted[0], chunk.offsets, strict=True)))
-            for chunk, _ in shared
-        ]
-    for chunk, origin in matches:
-        request = requests.get(chunk.extent) or requests.setdefault(
-            chunk.extent, Request(shard.key, chunk.extent, chunk.sizes)
-        )
-        if request.key != shard.key:
-            raise DamagedCheckpointError(
-                f"{directory}/.metadata gives {request.key} and {shard.key} the same bytes"
-            )
-        request.targets.append((target, origin))
+    chunks = index.tensors[shard.key].chunks
+    if (exact := chunks.get(wanted[0])) and exact.sizes == wanted[1]:
+        return [Request(shard.key, exact.extent, exact.sizes, [(target, None)])]
+    parts = [(chunk, box) for chunk in chunks.values() if (box := tensors.overlap(wanted, chunk[:2]))]
+    if sum(math.prod(box[1]) for _, box in parts) != target.numel() and not shard.allow_shape_mismatch:
+        raise LoadError(f"the checkpoint {directory} holds only a part of {shard.key} at {wanted[0]}")
+    reads = []
+    for chunk, box in parts:
+        origin = None if box == chunk[:2] else tuple(map(operator.sub, box[0], chunk.offsets))
+        part = tensors.narrow(target, box, wanted[0])
+        reads.append(Request(shard.key, chunk.extent, chunk.sizes, [(part, origin)]))
+    return reads
+
+
+def _check_distinct(reads: list[Request], directory: str) -> None:
+    keys: dict[Extent, str] = {}
+    for read in reads:
+        if (key := keys.setdefault(read.extent, read.key)) != read.key:
+            raise DamagedCheckpointError(f"{directory}/.metadata gives {key} and {read.key} the same bytes")
 
 
 def _loaded(node: Any, objects: dict[str, list[Any]]) -> Any:
