@@ -4,11 +4,11 @@ import collections
 import contextlib
 import math
 import os
-import shutil
 import statistics
 import time
 from collections.abc import Iterator
 
+from ..stores.free_space import free_bytes
 from .record import Alert, SaveRecord, format_bytes
 
 _QUIET_S = 1800.0  # between two alerts of one kind
@@ -58,6 +58,6 @@ class Watch:
 def _low_space(record: SaveRecord) -> Iterator[Alert]:
     directory = os.path.dirname(record.path) or "."
     with contextlib.suppress(OSError):
-        if (free := shutil.disk_usage(directory).free) < 2 * record.bytes:
+        if (free := free_bytes(directory)) is not None and free < 2 * record.bytes:
             text = f"{directory} has {format_bytes(free)} free; a save takes {format_bytes(record.bytes)}."
             yield Alert("Room for fewer than two more checkpoints", text)

@@ -63,3 +63,8 @@ def test_low_space_reaches_the_console_and_the_log_once(tmp_path, capsys):
 def test_linked_saves_do_not_make_written_ones_look_slow(tmp_path):
     linked, written = {"bytes": 0, "write_s": 0.01}, {"write_s": 5}
     assert alerts(tmp_path, [linked, linked, written] * 4) == []
+
+
+def test_a_filesystem_that_reports_no_size_is_not_taken_for_full():
+    assert shutil.disk_usage("/proc") == (0, 0, 0)  # as a CephFS can
+    assert alerts("/proc", [LARGE]) == []

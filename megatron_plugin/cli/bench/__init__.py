@@ -3,7 +3,6 @@
 import argparse
 import json
 import os
-import shutil
 import subprocess
 import sys
 import tempfile
@@ -15,6 +14,7 @@ from ... import values
 from ...config import FastCkptConfig
 from ...errors import FastCkptError
 from ...paths import is_url
+from ...stores.free_space import free_bytes
 from ...timing.record import format_bytes
 from ..options import typed
 from ..scratch import scratch_in, served_bucket
@@ -103,8 +103,8 @@ def _check(arguments: argparse.Namespace) -> None:
         return
     os.makedirs(arguments.directory, exist_ok=True)
     # A checkpoint and its copy on a peer, or the one that is loaded and the CPU floor's file.
-    needed, free = 2 * max(map(workloads.total_bytes, chosen)), shutil.disk_usage(arguments.directory).free
-    if needed > free:
+    needed, free = 2 * max(map(workloads.total_bytes, chosen)), free_bytes(arguments.directory)
+    if free is not None and needed > free:
         raise FastCkptError(
             f"{arguments.directory} has {format_bytes(free)} free; this needs {format_bytes(needed)}"
         )

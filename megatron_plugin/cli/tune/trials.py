@@ -3,8 +3,6 @@
 import contextlib
 import multiprocessing
 import os
-import shutil
-import sys
 import time
 from collections.abc import Iterator
 from multiprocessing.connection import Connection
@@ -15,6 +13,7 @@ from ...errors import FastCkptError
 from ...paths import is_url
 from ...stores import filesystems
 from ...stores.base import Storage
+from ...stores.free_space import free_bytes
 from ...timing.record import format_bytes
 from ..scratch import scratch_in, served_bucket
 from .rank import SHARD_BYTES, serve
@@ -54,10 +53,11 @@ class StorageTrials:
 
     def calibrate(self) -> None:
         """Make a trial as large as the time and the free space allow."""
-        free = sys.maxsize if is_url(self._directory) else shutil.disk_usage(self._directory).free
-        most = min(_MAX_BYTES, int(free * _SHARE_OF_FREE_SPACE / len(self._ranks)))
-        if most < _MIN_BYTES:
-            raise FastCkptError(f"{os.path.dirname(self._directory)} has only {format_bytes(free)} free")
+        most = _MAX_BYTES
+        if not is_url(self._directory) and (free := free_bytes(self._directory)) is not None:
+            most = min(most, int(free * _SHARE_OF_FREE_SPACE / len(self._ranks)))
+            if most < _MIN_BYTES:
+                raise FastCkptError(f"{os.path.dirname(self._directory)} has only {format_bytes(free)} free")
         wanted_s = self.seconds_left() / _TRIALS_IN_BUDGET
         for _ in range(3):
             nbytes = min(most, int(self.nbytes * min(8, wanted_s / self.measure(DEFAULT))))
