@@ -9,6 +9,7 @@ from megatron_plugin.errors import describe
 from megatron_plugin.notices import warn_once
 from megatron_plugin.timing.record import Event, Record
 from megatron_plugin.timing.reporter import reporter
+from megatron_plugin.timing.wandb_service import survive_service_exit
 from megatron_plugin.timing.wandb_sink import active_run
 
 _FLUSH_S = 2.0
@@ -22,6 +23,7 @@ class Loggers:
         self._events: collections.deque[Event] = collections.deque()
         if trainer.is_global_zero:
             reporter.attach("the trainer's loggers", self._events.append)
+        survive_service_exit(active_run())  # Lightning starts its loggers' runs before `setup`
 
     def deliver(self, *, save: bool = False) -> None:
         if not self._events:

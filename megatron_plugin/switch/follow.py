@@ -28,6 +28,7 @@ def init_and_follow(original: Any, *args: Any, **kwargs: Any) -> Any:
     known, run = active_run(), original(*args, **kwargs)
     if (
         run is not known
+        and run is active_run()
         and (clock := saves.clock_for_a_load())
         and (sink := reporter.find_wandb(clock.config))
     ):

@@ -13,7 +13,7 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from ..notices import warn
+from ..notices import warn, warn_once
 from .record import (
     PREFIX,
     STEP_KEY,
@@ -26,6 +26,7 @@ from .record import (
     SaveRecord,
 )
 from .sink_thread import SinkThread
+from .wandb_service import survive_service_exit
 
 _STEP_POLL_S = 0.25
 DRAIN_TIMEOUT_S = 10.0
@@ -34,7 +35,22 @@ DRAIN_TIMEOUT_S = 10.0
 def active_run() -> Any:
     """The process's run, if it has one. Never imports wandb: the host has, if it uses it."""
     run = getattr(sys.modules.get("wandb"), "run", None)
-    return None if getattr(run, "disabled", False) is True else run
+    if run is not None and getattr(run, "disabled", False) is not True:
+        return run
+    runs = _unfinished_runs()
+    if len(runs) > 1:
+        warn_once(
+            f"this process has several W&B runs and none is wandb.run, so rows go to the first, {runs[0].id}"
+        )
+    return runs[0] if runs else None
+
+
+def _unfinished_runs() -> list[Any]:
+    """Oldest first. A run that was made with `reinit="create_new"` is only in this private list."""
+    setup = getattr(sys.modules.get("wandb.sdk.wandb_setup"), "_singleton", None)
+    if getattr(setup, "_pid", None) != os.getpid():  # a forked process inherits its parent's list
+        return []
+    return list(getattr(setup, "_active_runs", ()))
 
 
 class WandbSink:
@@ -51,6 +67,7 @@ class WandbSink:
         self._settings: dict[str, Any] = {}
         self.drained = False
         self.before_drain: list[Callable[[], object]] = []
+        survive_service_exit(run)
         thread.submit(self._define_metrics)
 
         # `finish()` and leaving a `with` block both end in this private method.

@@ -38,9 +38,11 @@ def settle():
     assert reporter._wandb_thread.wait(30)
 
 
-def in_child(directory, *arguments):
+def in_child(directory, *arguments, **more_variables):
     command = [sys.executable, "-m", "tests.timing.wandb_host", str(directory), *arguments]
-    variables = {name: value for name, value in os.environ.items() if name != "WANDB_SERVICE"}
+    variables = {
+        name: value for name, value in os.environ.items() if name != "WANDB_SERVICE"
+    } | more_variables
     child = subprocess.run(
         command, env=variables, cwd=Path(__file__).parents[2], capture_output=True, text=True, timeout=120
     )
@@ -178,3 +180,42 @@ def test_training_does_not_wait_for_a_wandb_in_trouble(tmp_path, trouble, warnin
     assert warning in warnings if warning else not warnings
     if trouble == "stalled":  # it woke up before the end
         assert [row["ckpt/step"] for row in read_run(tmp_path).rows("ckpt/blocked_s")] == [1, 2, 3, 4, 5]
+
+
+def start_apart(directory):
+    """A run that W&B does not make `wandb.run`."""
+    directory.mkdir()
+    return wandb.init(dir=directory, reinit="create_new", settings=wandb.Settings(**QUIET))
+
+
+def steps_in(directory):
+    return [row["ckpt/step"] for row in read_run(directory).rows("ckpt/blocked_s")]
+
+
+def test_a_run_that_is_not_the_global_one_gets_the_rows(tmp_path, caplog):
+    with start_apart(tmp_path / "only") as run:
+        assert wandb.run is not run
+        for step in (1, 2):
+            report_save(tmp_path, step)
+    report_save(tmp_path, 3)
+    assert steps_in(tmp_path / "only") == [1, 2] and "fast-ckpt:" not in caplog.text
+
+
+def test_of_several_such_runs_the_first_gets_the_rows_and_one_warning_names_it(tmp_path, caplog):
+    with start_apart(tmp_path / "first") as first, start_apart(tmp_path / "second"):
+        for step in (1, 2):
+            report_save(tmp_path, step)
+        name = first.id
+    assert (steps_in(tmp_path / "first"), steps_in(tmp_path / "second")) == ([1, 2], [])
+    assert caplog.text.count(f"rows go to the first, {name}") == 1
+
+
+def test_a_driver_with_several_runs_copies_each_followed_record_once(tmp_path):
+    in_child(tmp_path, "following", FAST_CKPT="1", FAST_CKPT_FOLLOW=str(tmp_path))
+    assert (steps_in(tmp_path / "first"), steps_in(tmp_path / "second")) == ([1], [])
+
+
+def test_the_host_outlives_the_service_and_still_hears_of_its_own_mistakes(tmp_path):
+    child = in_child(tmp_path, "terminated", WANDB_DATA_DIR=str(tmp_path), WANDB_CACHE_DIR=str(tmp_path))
+    assert child.stderr.count("W&B's service has ended") == 1
+    assert logged_steps(tmp_path) == [1, 2]

@@ -1,4 +1,4 @@
-"""A process that reports five saves to a W&B in some state: `wandb_host.py DIRECTORY STATE`."""
+"""A process that reports saves to a W&B in some state: `wandb_host.py DIRECTORY STATE`."""
 
 import atexit
 import os
@@ -6,9 +6,13 @@ import signal
 import sys
 from pathlib import Path
 
+import pytest
+
 from megatron_plugin.timing import wandb_sink
 from megatron_plugin.timing.reporter import reporter
-from tests.support.records import report_save
+from megatron_plugin.timing.sinks import LOG_NAME, to_log_file
+from tests.support.preemption import sigterm_to_every_process
+from tests.support.records import report_save, save_record
 
 
 def own_service() -> int:
@@ -30,7 +34,37 @@ def report_without_calling_wandb(directory: str) -> None:
     print("the training thread made no call to W&B")
 
 
+def follow_with_two_runs(directory: str) -> None:
+    import wandb
+
+    runs = [wandb.init(dir=f"{directory}/{name}", reinit="create_new") for name in ("first", "second")]
+    to_log_file(save_record(directory, 1), f"{directory}/{LOG_NAME}")
+    for run in runs:
+        run.finish()
+
+
+def go_on_after_sigterm(directory: str) -> None:
+    import wandb
+
+    run = wandb.init(dir=directory)
+    report_save(directory, 1)
+    with pytest.raises(ValueError, match="must be a file"):
+        run.log_artifact(f"{directory}/nothing")
+    signal.signal(signal.SIGTERM, lambda *_: None)
+    assert "wandb-core" in sigterm_to_every_process()
+    for step in range(50):  # the first calls after the service's end may still seem to succeed
+        wandb.log({"loss": 0.5}, step=step)
+    report_save(directory, 2)
+    wandb.config.update({"preempted": True})
+    wandb.log_artifact(__file__)
+    wandb.finish()
+
+
 def main(directory: str, state: str) -> None:
+    if state == "following":
+        return follow_with_two_runs(directory)
+    if state == "terminated":
+        return go_on_after_sigterm(directory)
     if state == "missing":
         sys.modules["wandb"] = None
         report_save(directory, 1)
