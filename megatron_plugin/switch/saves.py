@@ -3,8 +3,6 @@
 import contextlib
 import functools
 import itertools
-import os
-import re
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -16,12 +14,12 @@ from ..errors import ConfigError
 from ..notices import warn_once
 from ..paths import Location, absolute
 from ..ranks import Ranks
+from ..runs.steps import step_and_run
 from ..timing.clock import Clock
 from ..timing.timed_save import TimedSave
 
 T = TypeVar("T")
 
-_STEP = re.compile(r"(?:tmp[_-])?(?:global[_-]?step|step|checkpoint|iter)[-_=]?([0-9]{1,18})")
 _unnamed_saves = itertools.count(1)
 
 
@@ -39,17 +37,6 @@ def clock_for_a_load() -> Clock | None:
     except ConfigError as error:
         warn_once(f"{error}. Loads are the framework's own, and a save will fail")
         return None
-
-
-def step_and_run(path: Location) -> tuple[int | None, str]:
-    """From the last component that names a step, and the directory above it."""
-    parts = absolute(path).split("/")
-    for depth in reversed(range(len(parts))):
-        if match := _STEP.fullmatch(parts[depth]):
-            # Accelerate reads a number from every name in that directory.
-            is_accelerates = parts[depth - 1] == "checkpoints" and parts[depth].startswith("checkpoint_")
-            return int(match[1]), "/".join(parts[: depth - is_accelerates]) or "/"
-    return None, os.path.dirname(absolute(path))
 
 
 def per_thread(make: Callable[[], T]) -> Callable[[], T]:
