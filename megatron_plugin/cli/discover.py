@@ -5,31 +5,22 @@ import errno
 import os
 import re
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 from ..config import FastCkptConfig
 from ..errors import FastCkptError, LoadError
-from ..format.names import LEGACY_RANK_PREFIX, NEMO_WEIGHTS
+from ..format.names import COMMON_FILE, LEGACY_RANK_PREFIX, NEMO_WEIGHTS
 from ..paths import parent_and_name
-from ..runs.kinds import Kind, find, holds_shards
+from ..runs.formats.dcp import DCP
+from ..runs.formats.torch_file import TORCH_SUFFIXES
+from ..runs.kinds import MISSING, UNKNOWN, find, holds_shards
 from ..runs.namings import MegatronNaming
 from ..stores import Store, store_at, why_unserved
 from ..stores.base import Entry
+from ..stores.files import TEMPORARY_SUFFIX
+from .parts import Listing, parts_beside
+from .place import Place, natural_order
 
-_TORCH_SUFFIXES = (".ckpt", ".pt", ".pth")
 _NAMING = MegatronNaming()
-
-
-class Place(NamedTuple):
-    """A checkpoint's directory or file."""
-
-    parent: Store
-    name: str
-    path: str  # starts as the user wrote it
-
-    @property
-    def store(self) -> Store:
-        return self.parent.child(self.name)
 
 
 @dataclass
@@ -45,6 +36,7 @@ class Directory:
 class Discovery:
     single: Place | None = None  # if the path is itself a checkpoint
     directories: list[Directory] = field(default_factory=list)
+    parts: list[Place] = field(default_factory=list)  # other files and directories that a resume may need
     unlisted: dict[str, LoadError] = field(default_factory=dict)  # by path
 
 
@@ -67,9 +59,9 @@ def discover(path: str) -> Discovery:
     if (entries := top.store.entries()) is None:
         if not top.name or not top.parent.exists(top.name):
             raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), path)
-        if not top.name.endswith(_TORCH_SUFFIXES):
+        if not top.name.endswith(TORCH_SUFFIXES):
             raise FastCkptError(
-                f"{path} is not a checkpoint: give a directory, or a {', '.join(_TORCH_SUFFIXES)} file"
+                f"{path} is not a checkpoint: give a directory, or a {', '.join(TORCH_SUFFIXES)} file"
             )
         return Discovery(top)
     if holds_shards(entries) or holds_shards(top.store.child(NEMO_WEIGHTS).entries() or ()):
@@ -78,17 +70,20 @@ def discover(path: str) -> Discovery:
     if is_checkpoint and not _children(top.store, top.path, entries):
         return Discovery(top)
     found = _walk(top)
-    if not found.directories:
+    if [part.path for part in found.parts] == [top.path]:
+        return Discovery(top, unlisted=found.unlisted)
+    if not found.directories and not found.parts:
         raise next(iter(found.unlisted.values()), FastCkptError(f"there is no checkpoint in {path}"))
     return found
 
 
 def _walk(top: Place) -> Discovery:
     """Links are followed last, so that a directory is reported once, and under its own name."""
-    found, root = Discovery(), top.store.identity()
-    seen, pending = set[str](), collections.deque([(top.store, top.path)])
+    found, root, listings = Discovery(), top.store.identity(), list[Listing]()
+    seen, pending = set[str](), collections.deque([top])
     while pending:
-        store, path = pending.popleft()
+        place = pending.popleft()
+        store, path = place.store, place.path
         try:
             identity = store.identity()
             if identity in seen or (seen and is_within(root, identity)):
@@ -100,22 +95,20 @@ def _walk(top: Place) -> Discovery:
             continue
         if checkpoints or any(tracker in entries for tracker in _NAMING.trackers):
             found.directories.append(Directory(store, path, checkpoints))
-        for name in entries.keys() - {place.name for place in checkpoints}:
+        others = {name: entries[name] for name in entries.keys() - {inner.name for inner in checkpoints}}
+        listings.append(Listing(place, checkpoints, others))
+        for name in others:
             is_ranks = bool(checkpoints) and name.startswith(LEGACY_RANK_PREFIX)
             if entries[name].is_directory and not name.startswith(".") and not is_ranks:
                 add = pending.append if entries[name].is_link else pending.appendleft
-                add((store.child(name), os.path.join(path, name)))
-    found.directories.sort(key=lambda directory: _natural(directory.path))
+                add(place.child(name))
+    found.directories.sort(key=lambda directory: natural_order(directory.path))
+    found.parts = parts_beside(top, listings)
     return found
 
 
 def is_within(identity: str, outer: str) -> bool:
     return f"{identity.rstrip('/')}/".startswith(f"{outer.rstrip('/')}/")
-
-
-def _natural(path: str) -> list[str]:
-    """Step 9 comes before step 10."""
-    return [re.sub("[0-9]+", lambda number: number[0].zfill(20), part) for part in path.split("/")]
 
 
 def _children(run: Store, path: str, entries: dict[str, Entry]) -> list[Place]:
@@ -129,9 +122,11 @@ def _children(run: Store, path: str, entries: dict[str, Entry]) -> list[Place]:
     if not numbered and (ranks := sorted(name for name in entries if name.startswith(LEGACY_RANK_PREFIX))):
         files = (f"{rank}/{name}" for rank in ranks for name in sorted(run.child(rank).entries() or ()))
         return [place(name) for name in files if name.endswith(".ckpt")]  # NeMo's; Megatron's are .pt
-    others = [name for name in sorted(entries.keys() - numbered, key=_natural) if not name.startswith(".")]
+    others = [
+        name for name in sorted(entries.keys() - numbered, key=natural_order) if not name.startswith(".")
+    ]
     others = [name for name in others if _is_checkpoint(place(name), entries[name])]
-    return [place(name) for name in sorted(numbered, key=_natural) + others]
+    return [place(name) for name in sorted(numbered, key=natural_order) + others]
 
 
 def _is_checkpoint(place: Place, entry: Entry) -> bool:
@@ -139,12 +134,14 @@ def _is_checkpoint(place: Place, entry: Entry) -> bool:
         return place.name.endswith(".ckpt")
     try:
         found = find(place.parent, place.name)
-        return (
-            holds_shards(found.names)
-            or found.kind is not Kind.SHARDS
-            or found.marker is not None
-            or bool(re.fullmatch("iter_[0-9]+", place.name))
-            or place.store.exists("context/io.json")
-        ) and found.kind is not Kind.MISSING
+        if found.kind is MISSING:
+            return False
+        if found.marker or re.fullmatch("iter_[0-9]+", place.name) or holds_shards(found.names):
+            return True
+        if found.kind not in (DCP, UNKNOWN) or place.store.exists("context/io.json"):
+            return True
+        # A save may be killed before its first shard.
+        begun = any(name == COMMON_FILE or name.endswith(TEMPORARY_SUFFIX) for name in found.names)
+        return found.kind is DCP and begun
     except LoadError:  # the walk meets it again, and reports it
         return False

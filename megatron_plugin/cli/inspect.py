@@ -60,7 +60,7 @@ def _contents(verdict: survey.Verdict) -> dict[str, Any]:
     if index := verdict.checkup.index:
         tensors = [_tensor(key, t.dtype, t.shape, len(t.chunks)) for key, t in index.tensors.items()]
         file_sizes = index.file_ends
-    elif verdict.status != survey.UNREADABLE and not verdict.checkup.problems:
+    elif verdict.checkup.found.kind.is_checkable and not verdict.checkup.problems:
         found = verdict.checkup.found
         for name in found.torch_files:
             prefix = "" if name == verdict.place.name else f"{name}:"

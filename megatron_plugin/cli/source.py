@@ -10,11 +10,13 @@ from ..format.reindex import parse_annotations
 from ..format.training_state import training_group
 from ..runs.catalog import Catalog
 from ..runs.checkup import examine
-from ..runs.kinds import Kind
+from ..runs.formats.dcp import DCP
+from ..runs.kinds import MISSING
 from ..runs.namings import MegatronNaming
 from ..runs.replacing import Began
 from ..runs.values import WholeTensor
-from .discover import Place, discover
+from .discover import discover
+from .place import Place
 
 _CHOICES_SHOWN = 5
 
@@ -26,9 +28,9 @@ class Source:
         self.place = place = _one_checkpoint(path)
         self.began = Began(place.store)
         checkup = examine(place.parent, place.name, untrusted=True)
-        if checkup.found.kind not in (Kind.SHARDS, Kind.MISSING):
+        if checkup.found.kind not in (DCP, MISSING):
             raise FastCkptError(
-                f"{place.path} is {checkup.found.kind.value}. This command takes only directories in "
+                f"{place.path} is {checkup.found.kind.description}. This command takes only directories in "
                 "PyTorch's DCP format, such as Megatron's torch_dist"
             )
         if (flaw := checkup.flaw()) or not checkup.index:
@@ -80,6 +82,8 @@ def _one_checkpoint(path: str) -> Place:
     found = discover(path)
     if found.single:
         return found.single
+    if not found.directories:
+        return found.parts[0]  # which is refused for its format
     top = found.directories[0]
     places = [place for directory in found.directories for place in directory.checkpoints]
     if all(directory.path.startswith(os.path.join(top.path, "")) for directory in found.directories[1:]):

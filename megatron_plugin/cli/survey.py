@@ -5,21 +5,31 @@ import contextlib
 import os
 import re
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from ..errors import LoadError, printable
+from ..format.metadata import METADATA
+from ..format.names import LIGHTNING_STATE
 from ..format.trackers import MAX_TRACKER_BYTES, STATE_TRACKER, TEXT_TRACKER
+from ..runs import kinds
 from ..runs.catalog import Catalog
 from ..runs.checkup import Checkup, examine
-from ..runs.kinds import Found, Kind, fingerprint
+from ..runs.formats.base import Found
+from ..runs.formats.dcp import DCP
 from ..runs.namings import MegatronNaming
 from ..runs.scan import Findings, Progress
-from .discover import Directory, Discovery, Place, discover
+from ..runs.steps import step_named
+from .discover import Directory, Discovery, discover
+from .parts import VERL_LOADER_STATE, parts_inside
+from .place import Place, natural_order
 from .terminal import progress_bar, say
 
-WHOLE, DAMAGED, UNFINISHED, UNREADABLE = "whole", "damaged", "unfinished", "unreadable"
+WHOLE, DAMAGED, UNFINISHED = "whole", "damaged", "unfinished"
+UNREADABLE, UNKNOWN = "unreadable", "unknown"
+_MISSING = "missing"
+_NAMES_SHOWN = 5
 _CHECKS_OF_A_CHANGING_CHECKPOINT = 5
 _SETTLE_S = 0.05
 _VERL_STEP = "global_step_"
@@ -35,6 +45,16 @@ class Verdict:
     notes: list[str] = field(default_factory=list)
     values: Findings = field(default_factory=Findings)
     label: str = ""
+
+    @property
+    def unchecked(self) -> int:
+        """How many items have no CRC."""
+        return self.values.unchecked + self.checkup.unchecked
+
+    @property
+    def passes(self) -> bool:
+        """What was not checked does not pass."""
+        return self.status == WHOLE and not self.unchecked and not self.checkup.doubts
 
     def as_json(self) -> dict[str, Any]:
         problems = [problem._asdict() for problem in self.checkup.problems]
@@ -55,7 +75,7 @@ class Survey:
         statuses = {verdict.status for verdict in self.verdicts}
         if self.problems or statuses & {DAMAGED, UNFINISHED}:
             return 1
-        return 2 if UNREADABLE in statuses or self.is_partial else 0
+        return 0 if all(verdict.passes for verdict in self.verdicts) and not self.is_partial else 2
 
     def as_json(self, describe: Callable[[Verdict], dict[str, Any]]) -> dict[str, Any]:
         return {
@@ -87,7 +107,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "paths", nargs="+", metavar="PATH", help="a checkpoint, or a directory with some at any depth"
     )
     parser.add_argument("--json", action="store_true", help="print JSON instead of text")
-    parser.epilog = "Exit status: 0 all whole, 1 damaged or unfinished, 2 could not check."
+    parser.epilog = "Exit status: 0 all whole, 1 damaged or unfinished, 2 could not check everything."
 
 
 def survey(paths: Sequence[str], read_values: ReadValues | None = None) -> Survey:
@@ -97,32 +117,48 @@ def survey(paths: Sequence[str], read_values: ReadValues | None = None) -> Surve
     directories = {d.store.path: d for discovery in found for d in discovery.directories}
     listed = {place.store.path for directory in directories.values() for place in directory.checkpoints}
     singles = {p.store.path: p for d in found if (p := d.single) and p.store.path not in listed}
-    base, total = _base(paths, found), len(listed) + len(singles)
+    parts = {p.store.path: p for d in found for p in d.parts if p.store.path not in singles}
+    base, total = _base(paths, found), len(listed) + len(singles) + len(parts)
+    if result.is_of_one and (single := found[0].single):
+        base = single.path.removesuffix(single.name)
 
     with progress_bar() as bar:
         task, started = bar.add_task(""), set[str]()
+        verdicts: dict[str, Verdict] = {}
 
-        def judge(place: Place, catalog: Catalog | None) -> Verdict | None:
-            label = place.name if result.is_of_one and place.name else place.path.removeprefix(base)
+        def show(done: int, whole: int) -> None:
+            bar.update(task, completed=done, total=whole)
+
+        def judge(place: Place) -> Verdict | None:
+            is_the_one = result.is_of_one and place.name and place is found[0].single
+            label = place.name if is_the_one else place.path.removeprefix(base) or place.path
             started.add(place.path)
             bar.reset(task, description=f"{len(started)}/{max(total, len(started))} {printable(label)}")
-            verdict = _judge(
-                place, catalog, read_values, lambda done, whole: bar.update(task, completed=done, total=whole)
-            )
-            if verdict:
-                verdict.label = label
+            if not (verdict := _judge(place, read_values, show)):
+                return None
+            verdict.label, verdicts[place.path] = label, verdict
+            try:
+                for part in parts_inside(place, verdict.checkup.found):
+                    judge(part)
+            except LoadError as error:
+                verdict.checkup.doubts.append(f"it was not searched for other files: {error}")
+                verdict.notes.append(verdict.checkup.doubts[-1])
             return verdict
 
         for place in singles.values():
-            if not (verdict := judge(place, None)):
+            if not judge(place):
                 raise LoadError(f"{place.path} was deleted while it was being checked")
-            result.verdicts.append(verdict)
-        runs = [_Run(result, directory, base, judge) for directory in directories.values()]
-        for run in runs:
-            run.judge_checkpoints()
+        runs = [_Run(result, directory, base, judge, verdicts) for directory in directories.values()]
+        for place in (*(p for d in directories.values() for p in d.checkpoints), *parts.values()):
+            if not judge(place):
+                result.notes.append(f"{place.path.removeprefix(base)} was deleted while it was being checked")
         for run in runs:
             run.judge_trackers()
             run.note_lines()
+    result.verdicts = list(verdicts.values())
+    if len(paths) == 1 and parts:
+        result.verdicts.sort(key=lambda verdict: natural_order(verdict.place.path))
+    result.is_partial = not verdicts
     for discovery in found:
         for path, error in discovery.unlisted.items():
             if os.path.basename(path) != "lost+found":
@@ -140,14 +176,12 @@ def _base(paths: Sequence[str], found: list[Discovery]) -> str:
     return f"{usual}/" if [directory.path for directory in found[0].directories] == [usual] else top
 
 
-def _judge(
-    place: Place, catalog: Catalog | None, read_values: ReadValues | None, progress: Progress
-) -> Verdict | None:
+def _judge(place: Place, read_values: ReadValues | None, progress: Progress) -> Verdict | None:
     """None if it is gone. A flaw counts only if the checkpoint has not changed under the check."""
     store, name, _ = place
 
     def state() -> object:
-        return fingerprint(store, name), place.store.entries()
+        return kinds.fingerprint(store, name), place.store.entries()
 
     try:
         for _attempt in range(_CHECKS_OF_A_CHANGING_CHECKPOINT):
@@ -157,7 +191,7 @@ def _judge(
             checkup.problems += [new for new in dict.fromkeys(values.problems) if new not in checkup.problems]
             if not checkup.problems:
                 return _verdict(place, checkup, WHOLE, values)
-            unfinished = bool(catalog and name.startswith("iter_") and catalog.is_unfinished(name, checkup))
+            unfinished = _is_unfinished(place, checkup)
             time.sleep(_SETTLE_S)  # NeMo deletes file by file
             if name and not store.exists(name) and name not in (store.entries() or ()):  # as a broken link is
                 return None
@@ -165,16 +199,31 @@ def _judge(
                 return _verdict(place, checkup, UNFINISHED if unfinished else DAMAGED, values)
         raise LoadError("it keeps changing while it is being checked")
     except LoadError as error:
-        return Verdict(place, Checkup(Found(Kind.MISSING, store)), UNREADABLE, [str(error)])
+        return Verdict(place, Checkup(Found(kinds.MISSING, store)), UNREADABLE, [str(error)])
+
+
+def _is_unfinished(place: Place, checkup: Checkup) -> bool:
+    """True if the save was interrupted before its commit; false if it was committed and damaged later."""
+    found = checkup.found
+    if not checkup.looks_unfinished:
+        return False
+    # Lightning writes its state last. NeMo keeps a marker until its save has ended.
+    is_nemos = found.data.path != place.store.path and place.store.exists("context")
+    if found.kind is DCP and METADATA not in found.names and (is_nemos or LIGHTNING_STATE in found.names):
+        return False
+    return Catalog(place.parent, MegatronNaming()).is_unfinished(place.name, checkup)
 
 
 def _verdict(place: Place, checkup: Checkup, status: str, values: Findings) -> Verdict:
-    verdict, found = Verdict(place, checkup, status, values=values), checkup.found
-    if not found.kind.is_checkable:
-        verdict.status = UNREADABLE
-        verdict.notes.append(f"it is {found.kind.value}, which can't be checked")
-    if found.torch_files and found.names:
-        verdict.notes.append("Megatron's legacy format lists no files, so a missing rank would not show")
+    verdict, found = Verdict(place, checkup, status, list(checkup.doubts), values), checkup.found
+    if not found.kind.is_checkable and not checkup.problems:
+        verdict.status = UNKNOWN if found.kind is kinds.UNKNOWN else UNREADABLE
+        verdict.notes.append(f"it is {found.kind.description}, which can't be checked")
+    if verdict.status == UNKNOWN and (names := sorted(found.names)):
+        more = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
+        verdict.notes[-1] += f". It holds {', '.join(names[:_NAMES_SHOWN])}{more}"
+    if found.kind.caveat:
+        verdict.notes.append(found.kind.caveat)
     if found.marker:
         verdict.status = UNFINISHED
         verdict.notes.append(f"NeMo's marker {found.marker} says that it is not finished")
@@ -182,26 +231,19 @@ def _verdict(place: Place, checkup: Checkup, status: str, values: Findings) -> V
 
 
 class _Run:
-    """One directory's part of a survey."""
+    """The trackers and the lineage of one directory. `judge` adds to `verdicts`, which go by path."""
 
     def __init__(
         self,
         result: Survey,
         directory: Directory,
         base: str,
-        judge: Callable[[Place, Catalog], Verdict | None],
+        judge: Callable[[Place], Verdict | None],
+        verdicts: Mapping[str, Verdict],
     ) -> None:
-        self._result, self._directory, self._judge = result, directory, judge
+        self._result, self._directory, self._judge, self._verdicts = result, directory, judge, verdicts
         self._catalog = Catalog(directory.store, MegatronNaming())
         self._prefix = os.path.join(directory.path, "").removeprefix(base)
-        self._verdicts: dict[str, Verdict] = {}
-
-    def judge_checkpoints(self) -> None:
-        for place in self._directory.checkpoints:
-            if not self._add(place):
-                self._result.notes.append(
-                    f"{self._prefix}{place.name} was deleted while it was being checked"
-                )
 
     def judge_trackers(self) -> None:
         """They are read last, and what they name by then is checked if it was not found whole before."""
@@ -212,15 +254,13 @@ class _Run:
         for _ in range(_CHECKS_OF_A_CHANGING_CHECKPOINT):
             tracked = catalog.tracked()
             for name in dict.fromkeys(tracked.named.values()):
-                if name not in self._verdicts or self._verdicts[name].status == UNFINISHED:
-                    self._add(Place(catalog.run, name, os.path.join(self._directory.path, name)))
-            if all(name in self._verdicts for name in tracked.named.values()) or catalog.tracked() == tracked:
+                if self._status(name) in (_MISSING, UNFINISHED):
+                    self._judge(Place(catalog.run, name, self._path(name)))
+            if _MISSING not in map(self._status, tracked.named.values()) or catalog.tracked() == tracked:
                 break
         result.problems += tracked.unreadable.values()
         for tracker, name in tracked.named.items():
-            self._note_tracker(
-                tracker, name, self._verdicts[name].status if name in self._verdicts else "missing"
-            )
+            self._note_tracker(tracker, name, self._status(name))
         if TEXT_TRACKER in tracked.named and not _stock_reads(
             catalog.run.read(TEXT_TRACKER, MAX_TRACKER_BYTES)
         ):
@@ -239,38 +279,50 @@ class _Run:
     def note_lines(self) -> None:
         with contextlib.suppress(LoadError):  # the verdicts stand without it
             lineage = self._catalog.recorded()
-            for name in (lineage.nodes.keys() - set(lineage.line(lineage.head))) & self._verdicts.keys():
-                if (verdict := self._verdicts[name]).status == WHOLE:
-                    verdict.notes.append(
+            for name in lineage.nodes.keys() - set(lineage.line(lineage.head)):
+                if self._status(name) == WHOLE:
+                    self._verdicts[self._path(name)].notes.append(
                         "the run went on from another checkpoint, so no resume falls back to it"
                     )
 
-    def _add(self, place: Place) -> bool:
-        if verdict := self._judge(place, self._catalog):
-            verdicts = self._result.verdicts
-            at = next((i for i, old in enumerate(verdicts) if old.place.path == place.path), len(verdicts))
-            verdicts[at : at + 1] = [verdict]
-            self._verdicts[place.name] = verdict
-        return bool(verdict)
+    def _path(self, name: str) -> str:
+        return os.path.join(self._directory.path, name)
+
+    def _status(self, name: str) -> str:
+        verdict = self._verdicts.get(self._path(name))
+        return verdict.status if verdict else _MISSING
 
     def _judge_verls_tracker(self) -> None:
         """It has Megatron's name, but means `global_step_N`, which holds a checkpoint for each role."""
         tracked = self._catalog.tracked()
         self._result.problems += tracked.unreadable.values()
         for tracker, named in tracked.named.items():
-            name = _VERL_STEP + (named.removeprefix("iter_").lstrip("0") or "0")
-            inside = os.path.join(self._directory.path, name, "")
-            flaws = [
-                verdict.status
-                for verdict in self._result.verdicts
-                if f"{verdict.place.path}/".startswith(inside) and verdict.status in (DAMAGED, UNFINISHED)
-            ]
-            is_there = self._catalog.run.child(name).entries()
-            self._note_tracker(tracker, name, next(iter(flaws), WHOLE if is_there else "missing"))
+            name = f"{_VERL_STEP}{step_named(named) or 0}"
+            if not (roles := self._roles(name)) or any(role.status == UNFINISHED for role in roles):
+                self._judge_again(name)  # its save may have ended since
+                roles = self._roles(name)
+            for role in roles:
+                if role.status == UNFINISHED:  # the tracker shows that the save ended
+                    role.status = DAMAGED
+            is_damaged = any(role.status == DAMAGED for role in roles)
+            self._note_tracker(tracker, name, DAMAGED if is_damaged else WHOLE if roles else _MISSING)
+
+    def _roles(self, step: str) -> list[Verdict]:
+        """verl deletes a step's roles and leaves its loader's state, which alone is no checkpoint."""
+        inside = os.path.join(self._path(step), "")
+        found = [verdict for path, verdict in self._verdicts.items() if f"{path}/".startswith(inside)]
+        return [] if all(VERL_LOADER_STATE.fullmatch(verdict.place.name) for verdict in found) else found
+
+    def _judge_again(self, step: str) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            found = discover(self._path(step))
+            checkpoints = [place for directory in found.directories for place in directory.checkpoints]
+            for place in filter(None, (found.single, *checkpoints, *found.parts)):
+                self._judge(place)
 
     def _note_tracker(self, tracker: str, name: str, status: str) -> None:
         self._result.trackers[self._prefix + tracker] = name
-        if status not in (WHOLE, UNREADABLE):
+        if status in (DAMAGED, UNFINISHED, _MISSING):
             self._result.problems.append(f"{name}, which {self._prefix}{tracker} names, is {status}")
 
 

@@ -12,7 +12,6 @@ from ..engine.readers import Readers
 from ..errors import DamagedCheckpointError, LoadError, describe
 from ..runs.checkup import Checkup, Problem
 from ..runs.file_tensors import file_tensors
-from ..runs.kinds import Kind
 from ..runs.scan import Findings, Progress, scan_file, scan_shards
 from . import survey
 from .terminal import say, show_json
@@ -21,14 +20,17 @@ from .terminal import say, show_json
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     survey.add_arguments(parser)
     parser.add_argument("--finite", action="store_true", help="also name each tensor with a NaN or an Inf")
-    parser.epilog = "Exit status: 0 all whole, 1 damaged, unfinished or not finite, 2 could not check."
+    parser.epilog = "Exit status: 0 all whole, 1 damaged, unfinished or not finite, 2 could not check it all."
 
 
 def run(arguments: argparse.Namespace) -> int:
     finite = arguments.finite
     result = survey.survey(arguments.paths, functools.partial(_read_values, finite=finite))
-    values = [verdict.values for verdict in result.verdicts]
-    status = 1 if any(v.nans for v in values) else result.exit_status or 2 * any(v.opaque for v in values)
+    status = result.exit_status
+    if any(verdict.values.nans for verdict in result.verdicts):
+        status = 1
+    elif not status and any(verdict.values.opaque for verdict in result.verdicts):
+        status = 2
     if arguments.json:
         document = result.as_json(functools.partial(_details, finite=finite))
         if finite:
@@ -42,7 +44,7 @@ def run(arguments: argparse.Namespace) -> int:
         for key, reason in verdict.values.opaque.items():
             say(f"{verdict.label}: {key} was not searched for NaN and Inf: {reason}", "yellow")
     for verdict in result.verdicts:
-        is_good = verdict.status == survey.WHOLE and not verdict.values.nans
+        is_good = verdict.passes and not verdict.values.nans
         say(f"{verdict.label}: {_summary(verdict, finite)}", "green" if is_good else "red")
     result.show_run_findings()
     return status
@@ -54,21 +56,17 @@ def _summary(verdict: survey.Verdict, finite: bool) -> str:
         text += f", with NaN or Inf in {len(values.nans)} tensor(s)"
     elif finite and _is_finite(verdict):
         text += " and finite"
-    if count := _unchecked(verdict):
+    if count := verdict.unchecked:
         text += f", but the values of {count} item(s) have no CRC and were not checked"
     return text
 
 
 def _details(verdict: survey.Verdict, *, finite: bool) -> dict[str, Any]:
-    details: dict[str, Any] = {"items_without_crc": _unchecked(verdict)}
+    details: dict[str, Any] = {"items_without_crc": verdict.unchecked}
     if finite:
         details["finite"], details["non_finite"] = _is_finite(verdict), _non_finite(verdict.values)
         details["not_searched"] = verdict.values.opaque
     return details
-
-
-def _unchecked(verdict: survey.Verdict) -> int:
-    return verdict.values.unchecked + verdict.checkup.unchecked
 
 
 def _is_finite(verdict: survey.Verdict) -> bool | None:
@@ -92,7 +90,7 @@ def _read_values(checkup: Checkup, progress: Progress, *, finite: bool) -> Findi
         with Readers(FastCkptConfig(), found.data) as readers:
             result = scan_shards(readers, found.data, checkup.index, progress, finite=finite)
     broken = {problem.file for problem in checkup.problems}
-    for name in found.torch_files if found.kind is Kind.TORCH_FILES else ():
+    for name in found.torch_files if found.kind.is_checkable else ():
         if name not in broken:
             try:
                 result.add(_read_file(checkup, name, progress, finite))

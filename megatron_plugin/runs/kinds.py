@@ -1,110 +1,60 @@
-"""Tells what kind of checkpoint a file or directory is, and one save of it from another."""
+"""Tells what format a file or directory has, and one save of it from another."""
 
-import enum
-import json
 import os
-from collections.abc import Collection, Sequence
-from typing import NamedTuple
 
-from zlib_ng.zlib_ng import crc32
-
-from ..errors import DamagedCheckpointError, describe
-from ..format.metadata import DATA_SUFFIX, METADATA
-from ..format.names import COMMON_FILE, FORMAT_FILE, LEGACY_RANK_PREFIX, NEMO_MARKER, NEMO_WEIGHTS
+from ..errors import DamagedCheckpointError
+from ..format.metadata import METADATA
+from ..format.names import LEGACY_RANK_PREFIX, NEMO_MARKER, NEMO_WEIGHTS
 from ..paths import is_url
 from ..stores import Store, store_at
+from .formats.base import Candidate, CheckpointFormat, Found, digest
+from .formats.dcp import DCP, holds_shards
+from .formats.json_state import JSON_STATE
+from .formats.megatron_legacy import MEGATRON_LEGACY
+from .formats.torch_file import TORCH_FILE
+from .formats.verl_fsdp import VERL_FSDP
+from .formats.zarr import ZARR, says_zarr
 
-_PRE_ZIP_MAGIC = b"\x80\x02\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19"
-_MAX_FORMAT_FILE_BYTES = 1 << 20
-# Holds our `.metadata`'s CRC, stock's `save_id`, or the CRCs of a zip's last members.
-_FINGERPRINT_BYTES = 4096
+__all__ = ["MISSING", "UNKNOWN", "find", "fingerprint", "holds_shards", "says_zarr"]
 
-
-class Kind(enum.Enum):
-    MISSING = "missing"
-    SHARDS = "a DCP directory"
-    TORCH_FILES = "made of torch.save files"
-    ZARR = "in Megatron's zarr format"
-    PRE_ZIP = "in torch's old format without CRCs"
-
-    @property
-    def is_checkable(self) -> bool:
-        return self not in (Kind.ZARR, Kind.PRE_ZIP)
-
-
-class Found(NamedTuple):
-    kind: Kind
-    data: Store  # the directory that holds, or should hold, `.metadata` or `torch_files`
-    names: Collection[str] = ()  # what is in `data`, unless the checkpoint is one file
-    torch_files: Sequence[str] = ()
-    marker: str | None = None  # NeMo's sign that its save, or its deletion, has not ended
+# The first that claims a path has it.
+_FORMATS = (ZARR, DCP, MEGATRON_LEGACY, VERL_FSDP, JSON_STATE, TORCH_FILE)
+MISSING = CheckpointFormat("missing")
+# What no format claims is never judged, and never deleted.
+UNKNOWN = CheckpointFormat("in a format that we don't know", is_checkable=False)
 
 
 def find(run: Store, name: str) -> Found:
-    store, marker = run.child(name), _marker(run, name)
-    if (entries := store.entries()) is None:
-        return _torch_files(
-            Found(Kind.TORCH_FILES, run, (), [name], marker) if run.exists(name) else None, run
-        )
-    if not holds_shards(entries) and NEMO_WEIGHTS in entries and entries[NEMO_WEIGHTS].is_directory:
-        entries = (store := store.child(NEMO_WEIGHTS)).entries() or {}
-    if not holds_shards(entries):
-        folders = sorted(folder for folder in entries if folder.startswith(LEGACY_RANK_PREFIX))
-        files = [f"{f}/{file}" for f in folders for file in sorted(store.child(f).entries() or ())]
-        if files := [file for file in files if file.endswith(".pt")]:
-            return _torch_files(Found(Kind.TORCH_FILES, store, entries, files, marker), run)
-    is_zarr = METADATA not in entries and FORMAT_FILE in entries and says_zarr(store)
-    return Found(Kind.ZARR if is_zarr else Kind.SHARDS, store, entries, (), marker)
-
-
-def holds_shards(names: Collection[str]) -> bool:
-    return (
-        METADATA in names
-        or any(name.endswith(DATA_SUFFIX) for name in names)
-        or (FORMAT_FILE in names and COMMON_FILE in names)
-    )
-
-
-def backend_of(store: Store) -> object:
-    content = store.read(FORMAT_FILE, _MAX_FORMAT_FILE_BYTES)
-    try:
-        return json.loads(content)["sharded_backend"]
-    except (ValueError, LookupError, TypeError, RecursionError) as error:
-        raise DamagedCheckpointError(describe(error)) from error
+    store = run.child(name)
+    if (entries := store.entries()) is None and not run.exists(name):
+        return Found(MISSING, run)
+    candidate = Candidate(run, name, run if entries is None else store, entries)
+    if entries and not holds_shards(entries) and (inner := _nemos_weights(candidate)):
+        candidate = inner
+    claims = (kind.detect(candidate) for kind in _FORMATS)
+    found = next(filter(None, claims), Found(UNKNOWN, candidate.data, candidate.entries or {}))
+    return found._replace(marker=_marker(run, name))
 
 
 def fingerprint(run: Store, name: str) -> str | None:
     """Differs from save to save, and survives a copy. None for one that was never committed."""
     try:
-        return _digest(run, f"{name}/{METADATA}")  # spares a listing of every rank's files
+        return digest(run, f"{name}/{METADATA}")  # spares a listing of every rank's files
     except DamagedCheckpointError:
         found = find(run, name)
-    file = next(iter(found.torch_files), COMMON_FILE if found.kind is Kind.ZARR else METADATA)
     try:
-        return None if found.kind is Kind.MISSING else _digest(found.data, file)
+        return found.kind.fingerprint(found)
     except DamagedCheckpointError:
         return None
 
 
-def _digest(store: Store, name: str) -> str:
-    return f"{crc32(store.read(name, _FINGERPRINT_BYTES, tail=True)):08x}"
-
-
-def _torch_files(found: Found | None, run: Store) -> Found:
-    if not found:
-        return Found(Kind.MISSING, run)
-    try:
-        is_old = found.data.read(found.torch_files[0], len(_PRE_ZIP_MAGIC)) == _PRE_ZIP_MAGIC
-    except DamagedCheckpointError:  # the check says what is wrong
-        return found
-    return found._replace(kind=Kind.PRE_ZIP) if is_old else found
-
-
-def says_zarr(store: Store) -> bool:
-    try:
-        return backend_of(store) == "zarr"
-    except DamagedCheckpointError:
-        return False
+def _nemos_weights(outer: Candidate) -> Candidate | None:
+    """An empty `weights/` among somebody's other files does not make those a save that was killed."""
+    entry = (outer.entries or {}).get(NEMO_WEIGHTS)
+    if not entry or not entry.is_directory:
+        return None
+    entries = (store := outer.data.child(NEMO_WEIGHTS)).entries() or {}
+    return outer._replace(data=store, entries=entries) if entries else None
 
 
 def _marker(run: Store, name: str) -> str | None:

@@ -15,7 +15,7 @@ from ..stores.base import DELETING
 from ..threads import in_thread
 from .catalog import Catalog, View, series_of
 from .checkup import Checkup
-from .kinds import holds_shards
+from .kinds import UNKNOWN, holds_shards
 
 
 class Retention:
@@ -51,7 +51,7 @@ class Retention:
 def prune(catalog: Catalog, keep: int, *, series: str = "", spare_every: int | None = None) -> None:
     """Keep `keep` that a resume would take, and those whose step is a multiple of `spare_every`.
 
-    Damaged and abandoned checkpoints, and links, neither count nor go. Killed saves go.
+    Damaged and abandoned checkpoints, unknown formats and links neither count nor go. Killed saves go.
     """
     view = catalog.view()
     _delete(catalog, series, _Surplus(catalog, view, keep, series, spare_every).names(), view)
@@ -149,11 +149,13 @@ class _Surplus:
         return bool(checkup.late_files_missing or _is_only_leftovers(checkup))
 
     def _examine(self, name: str) -> Checkup | None:
+        """None for one that we can't judge."""
         try:
-            return self._catalog.examine(name, brief=True)
+            checkup = self._catalog.examine(name, brief=True)
         except LoadError as error:
             warn_once(f"{self._catalog.path(name)} is neither counted nor deleted: {error}")
             return None
+        return None if checkup.found.kind is UNKNOWN else checkup
 
 
 def _is_only_leftovers(checkup: Checkup) -> bool:

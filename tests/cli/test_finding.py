@@ -67,9 +67,9 @@ def test_several_paths_are_each_checked_once(tmp_path):
     arguments = ("verify", first, f"{second}/", first, tmp_path / "two")
     assert statuses(report(*arguments, status=1), tmp_path) == [
         ("one/ckpt", "whole"),
-        ("two/ckpt", "damaged"),
+        ("two/ckpt", "unfinished"),
     ]
-    assert f"{first}: whole\n{second}: damaged" in command(*arguments, status=1)
+    assert f"{first}: whole\n{second}: unfinished" in command(*arguments, status=1)
     assert "ENOENT" in command("inspect", first, tmp_path / "gone", status=2)
     assert "empty" in command("inspect", "", status=2)
 

@@ -102,8 +102,8 @@ def test_a_checkpoint_without_crcs_is_not_passed_off_as_checked(tmp_path, cli):
         torch.save(torch.ones(3), tmp_path / "single.pt")
     finally:
         torch.serialization.set_crc32_options(True)
-    assert "3 item(s) have no CRC" in cli("verify", tmp_path, 0)[1]
-    assert "1 item(s) have no CRC" in cli("verify", tmp_path / "single.pt", 0)[1]
+    assert "3 item(s) have no CRC" in cli("verify", tmp_path, 2)[1]
+    assert "1 item(s) have no CRC" in cli("verify", tmp_path / "single.pt", 2)[1]
 
 
 def test_a_run_is_checked_with_its_trackers(run, cli):

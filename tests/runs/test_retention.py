@@ -11,12 +11,13 @@ from megatron_plugin import FastCkptConfig
 from megatron_plugin.cli import main
 from megatron_plugin.errors import ConfigError, LoadError
 from megatron_plugin.format import index
-from megatron_plugin.runs import checkup
+from megatron_plugin.runs.formats import dcp
 from megatron_plugin.runs.lineage import LINEAGE_FILE
 from megatron_plugin.runs.namings import MegatronNaming, NemoNaming
 from megatron_plugin.runs.tracked_run import RunOptions, TrackedRun
 from megatron_plugin.stores.posix import PosixStore
 from tests.support import faults
+from tests.support.commands import command
 from tests.support.trainer import Trainer
 
 pytestmark = pytest.mark.usefixtures("one_rank")
@@ -60,7 +61,7 @@ def test_a_directory_that_cannot_be_deleted_holds_up_no_other(tmp_path, caplog):
 def test_it_reads_no_list_of_shards_beside_training(tmp_path, monkeypatch):
     train(tmp_path, [1, 2, 3])
     trainer, parsed = train(tmp_path, [], keep=2), []
-    monkeypatch.setattr(checkup, "parse_index", lambda *args, **kwargs: parsed.append(args))
+    monkeypatch.setattr(dcp, "parse_index", lambda *args, **kwargs: parsed.append(args))
     monkeypatch.setattr(index, "_unpickled", lambda *args, **kwargs: parsed.append(args))
     trainer.save(4, 4)
     assert steps_in(tmp_path) == [3, 4] and not parsed
@@ -82,6 +83,25 @@ def test_links_exports_and_a_later_save_in_progress_stay(tmp_path):
     (run / "loop").symlink_to("loop")
     train(run, [4], keep=1)
     assert steps_in(run) == [1, 2, 4, 9] and (tmp_path / "elsewhere/.metadata").exists()
+
+
+def test_a_directory_in_an_unknown_format_is_neither_counted_nor_judged(tmp_path):
+    train(tmp_path, [1, 2])
+    (tmp_path / "iter_0000003").mkdir()
+    (tmp_path / "iter_0000003/model.safetensors").touch()
+    catalog = train(tmp_path, [4], keep=2).run.catalog
+    assert steps_in(tmp_path) == [2, 3, 4]
+    checkup = catalog.examine("iter_0000003")
+    assert not checkup.flaw() and not catalog.is_unfinished("iter_0000003", checkup)
+
+
+def test_a_committed_checkpoint_with_only_foreign_files_left_is_damaged(tmp_path):
+    train(tmp_path, [1, 2])
+    for path in (tmp_path / "iter_0000002").iterdir():
+        path.unlink()
+    (tmp_path / "iter_0000002/scores.bin").touch()
+    assert Trainer(tmp_path).resume() == 1
+    assert "iter_0000002: damaged" in command("verify", tmp_path, status=1)
 
 
 @pytest.mark.parametrize(("directory", "kind"), [("hdfs://cluster/run", "torch_dist"), ("run", "zarr")])

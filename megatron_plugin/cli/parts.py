@@ -1,0 +1,113 @@
+"""Finds what a resume may need besides the checkpoints themselves, so that `verify` passes over none of it.
+
+A trainer's step is often more than one checkpoint: a loader's state or safetensors may lie beside the shards.
+"""
+
+import collections
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from ..format import safetensors
+from ..format.metadata import METADATA
+from ..format.names import NEMO_MARKER
+from ..format.trackers import STATE_TRACKER
+from ..runs.formats.base import Found
+from ..runs.formats.dcp import ASSETS, DCP, STATE_FILES
+from ..runs.formats.json_state import JSON_STATE_FILES
+from ..runs.formats.torch_file import TORCH_SUFFIXES
+from ..runs.formats.verl_fsdp import VERL_FSDP
+from ..runs.steps import step_directory, step_named
+from ..stores.base import Entry
+from .place import Place, natural_order
+
+VERL_LOADER_STATE = re.compile(r"data(_[0-9]+)?\.pt")
+# Configuration, tokenizers, logs and markers hold no training state.
+_NO_STATE = (
+    *(".json", ".jsonl", ".yaml", ".yml", ".toml", ".txt", ".md", ".py", ".log", ".csv"),
+    *(".jinja", ".model", ".tiktoken", NEMO_MARKER, "latest", STATE_TRACKER),
+)
+# verl keeps a tokenizer there, and weights that only an export needs.
+_VERL_EXPORTS = ("huggingface", "lora_adapter")
+_LEVELS_INSIDE = 3
+
+
+class Listing(NamedTuple):
+    """A directory that was searched for checkpoints."""
+
+    place: Place
+    checkpoints: Sequence[Place]
+    others: Mapping[str, Entry]  # all else that is in it
+
+
+def parts_beside(top: Place, listings: Sequence[Listing]) -> list[Place]:
+    """In a step that has a checkpoint, the other files. A step without one is itself a part."""
+    parts, by_step = [], collections.defaultdict[str, list[Listing]](list)
+    steps = {_step_of(place, top) for listing in listings for place in (listing.place, *listing.checkpoints)}
+    # A directory that holds steps is a run, even if it is named like a step.
+    runs = {folder for step in steps if step for folder in _folders_above(step)}
+    for listing in listings:
+        if (step := _step_of(listing.place, top)) and step not in runs:
+            by_step[step].append(listing)
+        else:
+            names = [name for name in _files(listing.others) if _is_step_or_weights(name)]
+            parts += map(listing.place.child, names)
+    for inside in by_step.values():
+        files = [one.place.child(name) for one in inside for name in _files(one.others) if _has_state(name)]
+        is_rotated = files and all(VERL_LOADER_STATE.fullmatch(file.name) for file in files)
+        if is_rotated or any(listing.checkpoints for listing in inside):
+            parts += files
+        else:
+            parts.append(min((listing.place for listing in inside), key=lambda place: len(place.path)))
+    return sorted(parts, key=lambda part: natural_order(part.path))
+
+
+def parts_inside(place: Place, found: Found) -> list[Place]:
+    """The checkpoints and the files with training state in a directory that its own format does not cover."""
+    if not found.names or not found.kind.is_checkable:
+        return []
+    own = [*found.torch_files, *ASSETS]
+    own += STATE_FILES if found.kind is DCP else _VERL_EXPORTS if found.kind is VERL_FSDP else ()
+    covered = {found.data.path_of(name) for name in own} | {place.store.path_of(name) for name in ASSETS}
+
+    def search(folder: Place, entries: Mapping[str, Entry], levels: int) -> Iterator[Place]:
+        for name, entry in sorted(entries.items()):
+            if name.startswith(".") or folder.store.path_of(name) in covered:
+                continue
+            child = folder.child(name)
+            if not entry.is_directory:
+                if name.endswith((*TORCH_SUFFIXES, safetensors.SUFFIX)) or name in JSON_STATE_FILES:
+                    yield child
+            elif child.store.path == found.data.path:
+                yield from search(child, found.names, levels)
+            elif levels and not entry.is_link:
+                inner = child.store.entries() or {}
+                yield from [child] if METADATA in inner else search(child, inner, levels - 1)
+
+    entries = found.names if found.data.path == place.store.path else place.store.entries() or {}
+    return list(search(place, entries, _LEVELS_INSIDE))
+
+
+def _step_of(place: Place, top: Place) -> str | None:
+    """A name above the path that the user gave says nothing about what is in it."""
+    found = step_directory(place.store.path)
+    return found.path if found and len(found.path) >= len(top.store.path) else None
+
+
+def _folders_above(path: str) -> Iterator[str]:
+    while (folder := os.path.dirname(path)) != path:
+        yield (path := folder)
+
+
+def _files(entries: Mapping[str, Entry]) -> list[str]:
+    return [name for name, entry in entries.items() if not entry.is_directory and not name.startswith(".")]
+
+
+def _is_step_or_weights(name: str) -> bool:
+    is_step = name.endswith(TORCH_SUFFIXES) and step_named(name) is not None
+    return is_step or name.endswith(safetensors.SUFFIX)
+
+
+def _has_state(name: str) -> bool:
+    return name in JSON_STATE_FILES or not name.endswith(_NO_STATE)
