@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from . import deepspeed_settings, values
-from .config_file import read_config_file
+from .config_file import BLOCK, read_config_file
 from .errors import ConfigError
 from .notices import warn_once
 
@@ -108,6 +108,8 @@ def is_enabled_by_variable() -> bool:
 def _parse(settings: Mapping[str, Any], source: str) -> dict[str, Any]:
     parsed = {}
     for name, value in settings.items():
+        if name not in SETTINGS and isinstance(value, dict):
+            raise ConfigError(f"unknown block {name}{source}; settings stand alone, or in a {BLOCK} block")
         if name not in SETTINGS:
             raise ConfigError(
                 f"unknown setting {name}={value!r}{source}; "

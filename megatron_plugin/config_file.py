@@ -10,6 +10,7 @@ from typing import Any
 
 from .errors import ConfigError, describe
 
+BLOCK = "fast_ckpt"  # may enclose the settings
 MAX_BYTES = 1 << 20
 MAX_DEPTH = 20
 MAX_CHARACTERS = 10_000  # of all names and values, which messages may quote
@@ -19,7 +20,7 @@ def read_config_file(path: str) -> dict[str, Any]:
     try:
         content = _read(os.path.expanduser(path))
         utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        settings = _parse(content.decode("utf-16" if utf16 else "utf-8-sig"))
+        settings = _unwrapped(_parse(content.decode("utf-16" if utf16 else "utf-8-sig")))
     except UnicodeError as error:
         raise ConfigError(f"the config file {path} is not UTF-8 or UTF-16 text: {error}") from None
     except (OSError, ValueError, OverflowError, RecursionError) as error:
@@ -28,6 +29,14 @@ def read_config_file(path: str) -> dict[str, Any]:
     if not isinstance(settings, dict):
         raise ConfigError(f"the config file {path} must hold `name: value` lines or a JSON object")
     return settings
+
+
+def _unwrapped(settings: Any) -> Any:
+    if not isinstance(settings, dict) or BLOCK not in settings:
+        return settings
+    if not isinstance(block := settings.pop(BLOCK), dict | None):
+        raise ConfigError(f"{BLOCK} must hold settings, not {block!r}. FAST_CKPT=1 turns the plugin on")
+    return _mapping([*settings.items(), *(block or {}).items()])
 
 
 def _read(path: str) -> bytes:

@@ -9,6 +9,9 @@ from collections.abc import Iterable
 _LIMIT = 1 << 63  # what the kernel and torch can hold
 _SIZE = re.compile(r"(\d+(?:\.\d*)?|\.\d+)\s*(?:([kmgt])i?)?b?")
 _DURATION = re.compile(r"(\d+(?:\.\d*)?|\.\d+)\s*([a-z]*)")
+_DURATIONS = re.compile(r"(?:(?:\d+(?:\.\d*)?|\.\d+)\s*[a-z]+\s*){2,5}")
+_CLOCK = re.compile(r"(?:(\d+)-)?(\d+):([0-5]\d):([0-5]\d)")  # as Slurm writes times
+_VARIABLE = re.compile(r"\$(?:([A-Za-z_]\w*)|\{([A-Za-z_]\w*)(?::-([^${}]+))?\}|[${(])", re.ASCII)
 _SECONDS_PER_UNIT = {
     name: seconds
     for seconds, names in {
@@ -39,11 +42,19 @@ def size(value: object) -> int:
 
 
 def duration(value: object) -> float:
-    """Seconds, from a number or a form such as `90s`, `10 min` or `8h`."""
-    match = _DURATION.fullmatch(word(value))
-    if not match or match[2] not in _SECONDS_PER_UNIT or not 0 < float(match[1]) < math.inf:
-        raise ValueError("a positive duration such as 90, 90s, 10min or 8h")
-    return _bounded(float(match[1]) * _SECONDS_PER_UNIT[match[2]])
+    """Seconds, from a number or a form such as `90s`, `10 min`, `1h30m` or `00:30:00`."""
+    text = word(value)
+    if clock := _CLOCK.fullmatch(text):
+        terms = list(zip(clock.groups("0"), "dhms", strict=True))
+    else:
+        terms = _DURATION.findall(text) if _DURATION.fullmatch(text) or _DURATIONS.fullmatch(text) else []
+    if re.fullmatch(r"\d+:\d+", text):
+        raise ValueError("all of HH:MM:SS, as two parts could be hours and minutes or minutes and seconds")
+    units = [_SECONDS_PER_UNIT.get(unit, math.nan) for _, unit in terms]
+    seconds = sum(float(number) * unit for (number, _), unit in zip(terms, units, strict=True))
+    if not seconds > 0 or units != sorted(set(units), reverse=True):
+        raise ValueError("a positive duration such as 90, 90s, 10min, 1h30m or 00:30:00")
+    return _bounded(seconds)
 
 
 def count(value: object) -> int:
@@ -73,9 +84,26 @@ def switch(value: object) -> bool:
 
 
 def path(value: object) -> str:
+    """No shell has seen a path from a file, so `~` and variables are expanded here, but not in a `Path`."""
     if not isinstance(value, str | os.PathLike) or not os.fspath(value).strip() or "\0" in str(value):
         raise ValueError("a path")
-    return os.path.expanduser(os.fspath(value))
+    text = _VARIABLE.sub(_expand, value) if isinstance(value, str) else os.fspath(value)
+    try:
+        os.fsencode(text)
+    except UnicodeEncodeError as error:
+        raise ValueError(f"a path that this locale's encoding, {error.encoding}, can spell") from None
+    return os.path.expanduser(text)
+
+
+def _expand(match: re.Match[str]) -> str:
+    if match[0] == "$$":
+        return "$"
+    if not (name := match[1] or match[2]):
+        raise ValueError("a path whose variables are written $NAME, ${NAME} or ${NAME:-default}")
+    # An empty one would turn `$TMPDIR/ckpt` into a directory at the root.
+    if (text := os.environ.get(name) or match[3]) is None:
+        raise ValueError(f"a path, but the variable {name} is empty or not set. Write $$ for a dollar sign")
+    return text
 
 
 def _bounded(number: float) -> float:

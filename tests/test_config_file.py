@@ -66,6 +66,9 @@ def test_a_file_may_set_nothing(load, text):
         ("aio:\n\tqueue_depth: 4", r"character '\\t'.* at line 2"),
         ("a: &a [*a]", "an alias contains itself"),
         (b"log_file: caf\xe9", "UTF-8"),
+        ("fast_ckpt: {writers: 4}\nwriters: 8", "sets writers twice"),
+        ("fast_ckpt: on", "FAST_CKPT=1 turns the plugin on"),
+        ("checkpoint: {writers: 4}", "unknown block checkpoint.*or in a fast_ckpt block"),
         ("aio: 4", "expected keys such as"),
         ("aio: {queue_dept: 4}", "queue_dept='4' in the aio block.*nearest valid name is queue_depth"),
         ("aio: {thread_count: 0}", "bad value thread_count='0' in the aio block"),
@@ -76,6 +79,40 @@ def test_a_bad_file_is_named_with_the_cause(load, content, cause):
     with pytest.raises(ConfigError, match=cause) as caught:
         load(content)
     assert "settings.cfg" in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "fast_ckpt:\n  writers: 4\n  aio: {block_size: 1m}\n",
+        {"fast-ckpt": {"writers": 4}, "aio": {"block_size": "1m"}},
+    ],
+)
+def test_the_settings_may_stand_in_a_block(load, content):
+    config = load(content)
+    assert (config.writers, config.block_size) == (4, 1 << 20)
+
+
+@pytest.mark.parametrize(
+    ("typed", "meant"),
+    [
+        ("$SCRATCH/ckpt", "/s/ckpt"),
+        ("${SCRATCH}2/ckpt", "/s2/ckpt"),
+        ("${SCRATCH:-/tmp}/${NOT_SET:-ckpt}", "/s/ckpt"),
+        ("/a$$SCRATCH/b$/$1", "/a$SCRATCH/b$/$1"),
+    ],
+)
+def test_variables_in_a_path_are_expanded(load, monkeypatch, typed, meant):
+    monkeypatch.setenv("SCRATCH", "/s")
+    config = load(f"local_dir: {typed}\nlog_file: {typed}")
+    assert config.local_dir == config.log_file == meant
+
+
+@pytest.mark.parametrize("name", ["NOT_SET", "EMPTY"])
+def test_a_variable_without_a_value_is_an_error(load, monkeypatch, name):
+    monkeypatch.setenv("EMPTY", "")
+    with pytest.raises(ConfigError, match=rf"local_dir=.*settings\.cfg.*variable {name} is empty or not set"):
+        load(f"local_dir: ${name}/ckpt")
 
 
 def test_an_alias_repeats_a_value(load):
