@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
+import yaml
 
 from megatron_plugin import FastWriter
 from megatron_plugin.cli import main
@@ -130,6 +131,12 @@ def test_a_run_config_that_would_stop_a_resume_is_damage(run, cli):
     (run / "iter_0000010" / "run_config.yaml").write_text("model: {layers: 2}")
     (run / "iter_0000020" / "run_config.yaml").write_text("model: {lay")
     assert statuses(cli("verify", run, 1)[0]) == {"iter_0000010": "whole", "iter_0000020": "damaged"}
+
+
+def test_run_configs_are_not_read_by_the_slow_parser(run, cli, monkeypatch):
+    (run / "iter_0000020" / "run_config.yaml").write_text("model: {layers: 2}")
+    monkeypatch.delattr(yaml.scanner.Scanner, "fetch_more_tokens")
+    assert cli("inspect", run, 0)[0]["whole"]
 
 
 def test_a_save_that_never_ended_is_told_from_damage(run, cli):

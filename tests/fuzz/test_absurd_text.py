@@ -4,6 +4,7 @@ import os
 
 import pytest
 
+from megatron_plugin.format.run_config import why_unparsable
 from tests.fuzz import readers, samples
 from tests.fuzz.samples import log_line
 
@@ -39,6 +40,25 @@ LINES = {
 def test_an_absurd_config_file_is_refused(refusal, name):
     content, limit = CONFIGS[name]
     assert limit in refusal(readers.config, content)
+
+
+@pytest.mark.parametrize(
+    ("content", "reason"),
+    [
+        pytest.param(b"a: " + b"[" * 5_000_000, "nest", id="brackets"),
+        pytest.param(b"a:\n" + b"- " * 5_000_000, "limit of 100 levels", id="dashes"),
+        pytest.param(b"a: *b", "anchor", id="alias without anchor"),
+        pytest.param(b"a: 1\n---\nb: 2", "one mapping", id="two documents"),
+        pytest.param(b"", "one mapping", id="empty"),
+        pytest.param(b"a: \xff\0", "not YAML", id="binary"),
+    ],
+)
+def test_an_absurd_run_config_is_refused(tmp_path, content, reason):
+    assert reason in readers.capped(tmp_path, why_unparsable, content)
+
+
+def test_the_aliases_of_a_run_config_are_not_expanded(tmp_path):
+    assert readers.capped(tmp_path, why_unparsable, b"a: " + LAUGHS) is None
 
 
 @pytest.mark.parametrize("name", LINES)

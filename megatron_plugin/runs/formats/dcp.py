@@ -7,9 +7,8 @@ from collections.abc import Collection, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
-import yaml
-
 from ...errors import DamagedCheckpointError, LoadError, describe
+from ...format import run_config
 from ...format.archive import compare_shape
 from ...format.index import Extent, Index, parse_abridged, parse_index
 from ...format.metadata import DATA_SUFFIX, METADATA
@@ -37,7 +36,6 @@ _BESIDE_SHARDS = {*STATE_FILES, *ASSETS, FORMAT_FILE, INTEGRITY_FILE, RUN_CONFIG
 _NO_LIGHTNING_STATE = Problem(LIGHTNING_STATE, None, "Lightning's state is missing")
 _EMPTY_LEVELS = 3
 _MAX_FORMAT_FILE_BYTES = 1 << 20
-_MAX_RUN_CONFIG_BYTES = 16 << 20
 _THREADS = 8
 
 
@@ -60,7 +58,7 @@ class _Dcp(CheckpointFormat):
             return
         checkup.problems += _format_problems(found, index, is_nemos=request.name.endswith(".ckpt"))
         _examine_shards(checkup, index, request.contents)
-        checkup.problems += _run_config_problems(found, untrusted)
+        checkup.problems += _run_config_problems(found)
         missing = [] if checkup.problems else _missing_late_files(request.run, found, index)
         checkup.problems += [
             Problem(file, None, f"{found.data.path_of(file)} is missing") for file in missing
@@ -193,18 +191,16 @@ def _format_problems(found: Found, index: Index, *, is_nemos: bool) -> Iterator[
         yield Problem(FORMAT_FILE, None, str(error))
 
 
-def _run_config_problems(found: Found, untrusted: bool) -> Iterator[Problem]:
+def _run_config_problems(found: Found) -> Iterator[Problem]:
     """Megatron can't resume from a checkpoint whose `run_config.yaml` does not parse."""
     if RUN_CONFIG not in found.names:
         return
-    # Deep nesting would overflow the C parser's stack.
-    loader = yaml.SafeLoader if untrusted else getattr(yaml, "CSafeLoader", yaml.SafeLoader)
     try:
-        parsed = yaml.compose(found.data.read(RUN_CONFIG, _MAX_RUN_CONFIG_BYTES), Loader=loader)
-    except (yaml.YAMLError, RecursionError, DamagedCheckpointError):
-        parsed = None
-    if not isinstance(parsed, yaml.MappingNode):
-        yield Problem(RUN_CONFIG, None, "it is damaged")
+        reason = run_config.why_unparsable(found.data.read(RUN_CONFIG, run_config.MAX_BYTES))
+    except DamagedCheckpointError as error:
+        reason = str(error)
+    if reason:
+        yield Problem(RUN_CONFIG, None, f"it is damaged: {reason}")
 
 
 def _missing_late_files(run: Store, found: Found, index: Index) -> list[str]:
@@ -212,7 +208,7 @@ def _missing_late_files(run: Store, found: Found, index: Index) -> list[str]:
     missing = [name for name in _LATE_FILES if name not in found.names]
     if not missing or not run.exists(STATE_TRACKER):
         return []
-    if RUN_CONFIG in found.names and b"megatron.bridge" in found.data.read(RUN_CONFIG, _MAX_RUN_CONFIG_BYTES):
+    if RUN_CONFIG in found.names and b"megatron.bridge" in found.data.read(RUN_CONFIG, run_config.MAX_BYTES):
         return missing
     if TRAIN_STATE in missing and _holds_arguments(found, index):
         return []  # an older Megatron saved it, and a newer one resumes from its arguments
