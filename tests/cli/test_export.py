@@ -329,7 +329,7 @@ def test_bad_sources_and_destinations_are_refused(tmp_path):
         ("runs", "out", "holds 2 checkpoints"),
         ("empty", "out", "no checkpoint"),
         ("gone", "out", "ENOENT"),
-        ("model.ckpt", "out", "torch.save files"),
+        ("model.ckpt", "out", "a torch.save file"),
         ("unfinished", "out", "is not whole"),
         ("optimizer", "out", "no weights", "--weights-only"),
     ):
