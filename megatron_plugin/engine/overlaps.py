@@ -23,11 +23,14 @@ class _Footprint(NamedTuple):
 
 def overlapping(tensors: Sequence[torch.Tensor]) -> list[list[int]]:
     """Groups of positions in `tensors`. A tensor shares no memory with any outside its group."""
-    if all(map(torch.Tensor.is_contiguous, tensors)):  # The usual case runs no Python code per tensor.
-        starts = list(map(torch.Tensor.data_ptr, tensors))
-        ends = sorted(map(operator.add, starts, map(operator.attrgetter("nbytes"), tensors)))
-        if all(map(operator.le, ends, sorted(starts)[1:])):
-            return []
+    # A load may have many thousands of tensors, so the usual case is ruled out with little Python code.
+    starts = list(map(torch.Tensor.data_ptr, tensors))
+    ends = [
+        start + tensor.nbytes if tensor.is_contiguous() else _footprint(tensor, 0).end
+        for start, tensor in zip(starts, tensors, strict=True)
+    ]
+    if all(map(operator.le, sorted(ends), sorted(starts)[1:])):
+        return []
     footprints = [_footprint(tensor, number) for number, tensor in enumerate(tensors) if tensor.numel()]
     return [sorted(footprint.number for footprint in group) for group in _groups(footprints)]
 

@@ -290,7 +290,8 @@ def _tensor_reads(shard: Any, index: Index, directory: str) -> list[Request]:
     """One for each stored chunk that holds a part of the shard."""
     if shard.data is None:
         shard.init_data("cpu")
-    target = shard.data = shard.data.detach()
+    if type(target := shard.data) is not torch.Tensor or target.requires_grad:
+        target = shard.data = target.detach()
     if target.is_meta:
         raise LoadError(f"{shard.key} is on the meta device, so there is nothing to load it into")
     if shard.allow_shape_mismatch:

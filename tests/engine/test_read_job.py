@@ -1,5 +1,8 @@
 """A load keeps a slow store busy, and holds few files open."""
 
+import itertools
+import random
+import sys
 import threading
 
 import pytest
@@ -7,10 +10,12 @@ import torch
 import torch.distributed.checkpoint as dcp
 
 from megatron_plugin import FastCkptConfig, FastWriter
+from megatron_plugin.engine import overlaps
 from megatron_plugin.engine.read_job import ReadJob, Request
 from megatron_plugin.engine.resources import IoResources
 from megatron_plugin.errors import DamagedCheckpointError
 from megatron_plugin.stores.posix import PosixStore
+from megatron_plugin.threads import in_thread
 from tests.support.checkpoints import read_index
 
 READERS, FILES = 4, 60
@@ -85,3 +90,51 @@ def test_reading_starts_before_all_edges_are_parsed(tmp_path):
     read(store := WatchedStore(tmp_path), requests)
     assert all(request.targets[0][0].equal(state[request.key]) for request in requests)
     assert store.steps.index("read_block") < FILES // 2 and store.steps.count("archive") == FILES
+
+
+def test_another_thread_loads_after_an_interrupt_at_any_line_that_takes_a_lock(tmp_path):
+    state, requests = saved(tmp_path, SMALL, files=1)
+    resources = IoResources(FastCkptConfig(writers=2, block_size=64 << 10, timeout=20))
+
+    def load():
+        ReadJob(resources, PosixStore(tmp_path)).run(requests[:2])
+
+    def interrupt(frame, event, _):
+        names = ("_OneAtATime.run", "_Ring.", "ReadJob._drain", "ReadJob._read")
+        if not frame.f_code.co_qualname.startswith(names):
+            return None
+        if event == "line" and next(lines) == line:
+            raise KeyboardInterrupt
+        return interrupt
+
+    line = 0
+    while True:
+        lines, tracer = itertools.count(), sys.gettrace()
+        sys.settrace(interrupt)
+        try:
+            load()
+            break
+        except KeyboardInterrupt:
+            line += 1
+        finally:
+            sys.settrace(tracer)
+        in_thread(load).result(60)
+    assert line > 20 and requests[0].targets[0][0].equal(state[requests[0].key])
+
+
+def test_views_that_share_an_element_are_always_found_and_given_turns():
+    choose, memory = random.Random(0), torch.arange(240)
+
+    def view():
+        shaped = memory.view(choose.choice([(240,), (12, 20), (20, 12), (4, 5, 12)]))
+        starts = [choose.randrange(size) for size in shaped.shape]
+        cuts = [slice(start, start + choose.randint(1, 6), choose.randint(1, 2)) for start in starts]
+        return shaped[tuple(cuts)].transpose(0, choose.choice([0, -1]))
+
+    for _ in range(500):
+        views = [view() for _ in range(4)]
+        groups, turns = overlaps.overlapping(views), list(overlaps.turns(views))
+        for first, second in itertools.combinations(range(4), 2):
+            if set(views[first].flatten().tolist()) & set(views[second].flatten().tolist()):
+                assert any({first, second} <= set(group) for group in groups)
+                assert turns[first] < turns[second]

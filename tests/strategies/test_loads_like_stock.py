@@ -75,8 +75,11 @@ def test_the_reader_leaves_stocks_values_in_shared_memory(tmp_path, writer, plan
     for keys in KEY_ORDERS:
         stocks, ours = torch.zeros(2, 300, 100)
         dcp.load(tied(stocks, keys), storage_reader=dcp.FileSystemReader(tmp_path), planner=Reordering())
-        dcp.load(tied(ours, keys), storage_reader=FastReader(tmp_path, SMALL_BLOCKS), planner=Reordering())
-        assert ours.equal(stocks), keys
+        for config in (SMALL_BLOCKS, dataclasses.replace(SMALL_BLOCKS, staging_limit=128 << 10)):
+            dcp.load(
+                tied(ours.zero_(), keys), storage_reader=FastReader(tmp_path, config), planner=Reordering()
+            )
+            assert ours.equal(stocks), keys
 
 
 @pytest.mark.parametrize("save", [our_save, stock_save])
