@@ -1,5 +1,6 @@
 """Chooses how to write to a directory, from its filesystem and a real write."""
 
+import errno
 import mmap
 import os
 
@@ -8,6 +9,7 @@ from ..notices import logger, warn_once
 from . import files
 from .base import Storage, Target
 
+BUCKET_ADVICE = "If it is Mountpoint for S3, save to the bucket's s3:// URL, or mount it with --allow-delete"
 _FILESYSTEMS = {
     **dict.fromkeys(("ext4", "ext3", "xfs", "btrfs", "f2fs", "overlay"), Storage.LOCAL),
     **dict.fromkeys(("lustre", "gpfs", "nfs", "nfs4", "beegfs", "wekafs", "ceph", "panfs"), Storage.NETWORK),
@@ -33,15 +35,36 @@ def storage_of(directory: str) -> Storage:
     return _FILESYSTEMS.get(filesystem_of(directory), Storage.UNKNOWN)
 
 
+def is_sealed(path: str, error: OSError) -> bool:
+    """Whether a change of a file was refused by a mount that takes only new files, as Mountpoint does."""
+    if error.errno not in (errno.EPERM, errno.EACCES, errno.EBUSY, errno.EINVAL):
+        return False
+    directory = os.path.dirname(path) or "."
+    has_permission = os.access(path if os.path.exists(path) else directory, os.W_OK)
+    return has_permission and storage_of(directory) is Storage.UNKNOWN
+
+
 def prefers_direct(backend: str, storage: Storage) -> bool:
     return backend == "direct" or (backend == "auto" and storage in (Storage.LOCAL, Storage.NETWORK))
 
 
 def choose(directory: str, backend: str) -> Target:
-    storage = storage_of(directory)
+    if (storage := storage_of(directory)) is Storage.UNKNOWN:
+        _check_takes_deletions(directory)
     direct = prefers_direct(backend, storage) and _takes_direct_writes(directory)
     logger.debug("%s is %s storage; backend=%s, direct=%s", directory, storage.name.lower(), backend, direct)
     return Target("direct" if direct else "buffered", storage)
+
+
+def _check_takes_deletions(directory: str) -> None:
+    """Without them no lock is ever released, and no tracker replaced."""
+    files.write_new(path := files.temporary_name(os.path.join(directory, "probe")), b"probe")
+    try:
+        os.unlink(path)
+    except FileNotFoundError:  # a commit has tidied the directory
+        pass
+    except PermissionError as error:
+        raise OSError(error.errno, f"this mount deletes no files. {BUCKET_ADVICE}", directory) from None
 
 
 def _takes_direct_writes(directory: str) -> bool:

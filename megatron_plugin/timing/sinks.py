@@ -11,6 +11,8 @@ from typing import Any
 from ..errors import ConfigError, printable
 from ..paths import is_url, parent_and_name
 from ..stores import store_at, why_unserved
+from ..stores.filesystems import is_sealed
+from ..stores.posix import PosixStore
 from .record import Event, LoadRecord, LocalSaveRecord, Record, SaveRecord
 
 LOG_NAME = "fast_ckpt_log.jsonl"
@@ -34,6 +36,17 @@ def to_log_file(event: Event, path: str) -> None:
             raise ConfigError(why_unserved(path))
         return store.append(name, text)
     os.makedirs(os.path.dirname(path) or ".", exist_ok=True)
+    try:
+        _append(path, text)
+    except OSError as error:
+        if not is_sealed(path, error):
+            raise
+        PosixStore(os.path.dirname(path) or ".").append(
+            os.path.basename(path), text
+        )  # writes all of it again
+
+
+def _append(path: str, text: bytes) -> None:
     with open(path, "ab+") as file:
         if file.tell():
             file.seek(-1, os.SEEK_END)

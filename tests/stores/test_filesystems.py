@@ -1,19 +1,27 @@
 """Filesystems that write less than asked, or refuse things."""
 
+import concurrent.futures
 import errno
 import fcntl
 import itertools
+import json
 import os
+import time
 
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 
 from megatron_plugin import FastCkptConfig, FastReader, FastWriter
+from megatron_plugin.errors import SaveError
 from megatron_plugin.format.layout import PAGE
-from megatron_plugin.stores import filesystems, libc
+from megatron_plugin.stores import filesystems, libc, store_at
+from megatron_plugin.stores.lock import LOCK_FILE
+from megatron_plugin.timing.reporter import reporter
 from tests.support import faults
+from tests.support.mountpoint import imitate_mountpoint
 from tests.support.tensors import assert_same_bits, blank_like
+from tests.support.trainer import Trainer
 
 STATE = {f"t{index}": torch.randn(50_000) for index in range(6)}
 
@@ -151,3 +159,39 @@ def test_no_rename(tmp_path, caplog):
         save_and_check(tmp_path)
     (notice,) = notices(caplog)
     assert "not atomic" in notice
+
+
+def test_a_run_saves_resumes_and_logs_on_mountpoint(tmp_path, one_rank, caplog):
+    run = tmp_path / "run"
+    with imitate_mountpoint(tmp_path):
+        trainer = Trainer(str(run), keep=2, log_file=str(run / "log"))
+        for version, step in enumerate((1, 2, 3, 3)):
+            trainer.save(step, version)
+        reporter.flush()
+        assert Trainer(str(run)).resume() == 3
+    lineage = json.loads((run / "fast_ckpt_lineage.json").read_text())
+    assert lineage["checkpoints"][lineage["head"]]["parent"] == "iter_0000002"
+    assert [json.loads(line)["step"] for line in (run / "log").read_text().splitlines()] == [1, 2, 3, 3]
+    assert not (run / "iter_0000001").exists() and not list(run.rglob(LOCK_FILE))
+    assert "two jobs must not save there" in caplog.text
+
+
+def test_on_mountpoint_a_killed_jobs_lock_is_taken_and_a_held_one_awaited(tmp_path):
+    (tmp_path / LOCK_FILE).touch()
+    holders = []
+
+    def hold(number):
+        with store_at(tmp_path, 60).locked():
+            holders.append(number)
+            time.sleep(0.1)
+            holders.append(number)
+
+    with imitate_mountpoint(tmp_path), concurrent.futures.ThreadPoolExecutor(2) as threads:
+        list(threads.map(hold, (1, 2)))
+    assert holders in ([1, 1, 2, 2], [2, 2, 1, 1])
+
+
+def test_a_mountpoint_that_deletes_nothing_is_refused_before_the_first_save(tmp_path, one_rank):
+    with imitate_mountpoint(tmp_path, allow_delete=False), pytest.raises(SaveError, match="s3://"):
+        Trainer(str(tmp_path)).save(1, 1)
+    assert not list(tmp_path.rglob("*.distcp"))
