@@ -210,7 +210,8 @@ def test_a_lasting_failure_is_raised_on_every_rank_and_leaves_the_old_checkpoint
 ):
     save_and_time(versioned(1), url := f"{bucket.url}/run/1", step=1)
     before, proxy.fault = bucket.listing("run/1/"), FAILURES[failure]
-    errors = on_ranks(save_large, 2, url, bucket.variables, {"timeout": 20 if "503" in failure else 200}, 2)
+    timeout = 200 if "refused" in failure else 20  # the others are tried again for that long
+    errors = on_ranks(save_large, 2, url, bucket.variables, {"timeout": timeout}, 2)
     assert errors[0] == errors[1] and f"{url}/" in errors[0]
     assert (bucket.listing("run/1/"), bucket.uploads()) == (before, [])
     assert version_in(url, FastLoadStrategy()) == 1

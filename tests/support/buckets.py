@@ -3,6 +3,7 @@
 import base64
 import contextlib
 import itertools
+import json
 import os
 import shutil
 import subprocess
@@ -114,6 +115,22 @@ class Bucket:
         self.name = self.name or f"bucket-{os.getpid()}-{next(_numbers)}"
         self.client.create_bucket(Bucket=self.name)
         self.url, self.variables = f"s3://{self.name}", s3_variables(self.endpoint)
+
+    def role(self, *statements):
+        """Variables with keys that the server holds to these statements of a policy."""
+        import boto3
+
+        keys = {"aws_access_key_id": ACCESS_KEY, "aws_secret_access_key": SECRET_KEY}
+        granted = boto3.client("sts", "us-east-1", endpoint_url=self.endpoint, **keys).assume_role(
+            RoleArn="arn:minio:iam:::role/test",
+            RoleSessionName="test",
+            Policy=json.dumps({"Version": "2012-10-17", "Statement": statements}),
+        )["Credentials"]
+        return {
+            "AWS_ACCESS_KEY_ID": granted["AccessKeyId"],
+            "AWS_SECRET_ACCESS_KEY": granted["SecretAccessKey"],
+            "AWS_SESSION_TOKEN": granted["SessionToken"],
+        }
 
     def listing(self, prefix=""):
         pages = self.client.get_paginator("list_objects_v2").paginate(Bucket=self.name, Prefix=prefix)

@@ -3,7 +3,9 @@
 import contextlib
 import http.client
 import socket
+import ssl
 import struct
+import subprocess
 import threading
 import time
 from dataclasses import dataclass
@@ -30,18 +32,31 @@ class Request:
         return self.method not in ("GET", "HEAD")
 
 
+def self_signed(directory):
+    """A server's context for 127.0.0.1, and the certificate file that a client must trust."""
+    key, certificate = directory / "key.pem", directory / "certificate.pem"
+    command = "openssl req -x509 -nodes -newkey ec -pkeyopt ec_paramgen_curve:P-256 -subj /CN=test -days 1"
+    command += " -addext subjectAltName=IP:127.0.0.1 -addext basicConstraints=CA:FALSE"
+    subprocess.run([*command.split(), "-keyout", key, "-out", certificate], check=True, capture_output=True)
+    (context := ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)).load_cert_chain(certificate, key)
+    return context, certificate
+
+
 class Proxy(ThreadingHTTPServer):
-    """`fault(request)` may return an HTTP status, "reset", "stall", "lose the reply" or "cut the body".
+    """`fault(request)` may return an HTTP status, a status with S3's error code, "reset", "stall",
+    "lose the reply" or "cut the body". With `tls`, an `SSLContext`, clients reach it by HTTPS.
 
     `after(request)` runs once the server has answered, and before the client hears of it.
     """
 
     request_queue_size = 256
 
-    def __init__(self, server, *, delay_s=0.0):
+    def __init__(self, server, *, delay_s=0.0, tls=None):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.upstream, self.delay_s = server.removeprefix("http://"), delay_s
-        self.endpoint = f"http://127.0.0.1:{self.server_port}"
+        self.endpoint = f"{'https' if tls else 'http'}://127.0.0.1:{self.server_port}"
+        if tls:
+            self.socket = tls.wrap_socket(self.socket, server_side=True, do_handshake_on_connect=False)
         self.fault = self.after = lambda request: None
         self.closing = threading.Event()
         threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
@@ -64,8 +79,9 @@ class _Handler(BaseHTTPRequestHandler):
         request = Request(self.command, self.path, self.rfile.read(length), self.headers)
         time.sleep(proxy.delay_s)
         fault = proxy.fault(request) or None
-        if isinstance(fault, int):
-            return self.answer(fault, [], b"<Error><Code>Injected</Code></Error>")
+        if isinstance(fault, int | tuple):
+            status, code = (fault, "Injected") if isinstance(fault, int) else fault
+            return self.answer(status, [], f"<Error><Code>{code}</Code></Error>".encode())
         if fault == "stall":
             proxy.closing.wait()
         if fault in ("reset", "stall"):

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from ...errors import without_secrets
+from .google_tokens import credentials_for_google_auth
 
 _PROVIDERS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs", "az": "azure"}
 _PACKAGES = {"s3": ("obstore", "boto3"), "gcs": ("obstore",), "azure": ("obstore",)}
@@ -58,12 +59,20 @@ def address_of(url: str) -> Address:
         address = Address(BucketName(_PROVIDERS[scheme], name), key)
     if missing := [package for package in _PACKAGES[address.bucket.provider] if not _is_installed(package)]:
         raise Unserved(f"{missing[0]} is missing: pip install 'megatron-fast-ckpt[cloud]'")
+    if address.bucket.provider == "gcs" and not all(map(_is_installed, ("google.auth", "requests"))):
+        _check_obstore_reads_the_credentials()
     return address
+
+
+def _check_obstore_reads_the_credentials() -> None:
+    if info := credentials_for_google_auth():
+        raise Unserved(f"{info['type']} credentials need google-auth: pip install 'google-auth[requests]'")
 
 
 @functools.cache
 def _is_installed(package: str) -> bool:
-    return importlib.util.find_spec(package) is not None
+    parent = package.rpartition(".")[0]
+    return (not parent or _is_installed(parent)) and importlib.util.find_spec(package) is not None
 
 
 def _is_set_up_in_fsspec(provider: str) -> bool:

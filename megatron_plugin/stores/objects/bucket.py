@@ -1,4 +1,4 @@
-"""The requests that a bucket gets. Each raises `OSError`, after the client's own retries."""
+"""The requests that a bucket gets. Each raises `OSError`, after any retries."""
 
 import contextlib
 import errno
@@ -8,14 +8,17 @@ import secrets
 import threading
 from collections.abc import Callable, Collection, Iterator
 from datetime import datetime
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 from ...errors import describe
 from ...notices import warn_once
+from ..files import temporary_name
 from .addresses import BucketName
 from .clients import Clients, connect
-from .failures import translating
+from .failures import Transient, Unreachable, translating
+from .retries import Retries
 
+T = TypeVar("T")
 # As a put's condition: there must be no such object.
 ABSENT = "absent"
 # Tells our own put, whose reply was lost, from another's.
@@ -51,9 +54,11 @@ class Bucket:
 
     def __init__(self, name: BucketName, timeout: float) -> None:
         self.name, self._timeout = name, timeout
-        self.takes_conditions = True
+        self.retries = Retries(timeout)
+        self.takes_conditions = self._deletes_in_bulk = True
         self.first_reached: datetime | None = None  # by the server's clock
         self.writable: set[str] = set()
+        self.has_refused_deletion = self._has_answered = False
         self._connected: Clients | None = None
         self._connecting = threading.Lock()
 
@@ -61,87 +66,129 @@ class Bucket:
         return f"{_SCHEMES[self.name.provider]}://{self.name.name}/{key}".rstrip("/")
 
     def head(self, key: str) -> Stored | None:
-        with contextlib.suppress(FileNotFoundError), self._client(key) as client:
-            return Stored.of(client.head(key))
+        with contextlib.suppress(FileNotFoundError):
+            return Stored.of(self._request(key, lambda client: client.head(key)))
         return None
 
     def get(self, key: str, limit: int) -> tuple[bytes, Stored]:
         """At most the first `limit` bytes. Raises `FileNotFoundError`."""
-        content = list[Any]()
-        with self._client(key) as client:
-            reply = client.get(key)
+
+        def get(client: Any) -> tuple[bytes, Stored]:
+            content, left, reply = list[Any](), limit, client.get(key)
             stored = Stored.of(reply.meta)
             for chunk in reply.stream(min(limit, 1 << 20)):
                 content.append(chunk)
-                if (limit := limit - len(chunk)) <= 0:
-                    content[-1] = memoryview(chunk)[: len(chunk) + limit]
+                if (left := left - len(chunk)) <= 0:
+                    content[-1] = memoryview(chunk)[: len(chunk) + left]
                     break
-        return b"".join(content), stored
+            return b"".join(content), stored
+
+        return self._request(key, get)
 
     def get_range(self, key: str, offset: int, count: int, take: Callable[[Any], object]) -> None:
         """`take` gets buffers as they arrive, which spares a copy. They end early if the object does."""
-        with self._client(key) as client:
-            for chunk in client.get(key, options={"range": (offset, offset + count)}).stream(0):
-                take(chunk)
+        end, same_object = offset + count, dict[str, str]()
+
+        def get_the_rest(client: Any) -> None:
+            nonlocal offset
+            if offset < end:
+                reply = client.get(key, options={"range": (offset, end), **same_object})
+                if etag := reply.meta["e_tag"]:  # a retry must not go on in another object of this name
+                    same_object["if_match"] = etag
+                for chunk in reply.stream(0):
+                    take(chunk)
+                    offset += len(chunk)
+
+        self._request(key, get_the_rest)
 
     def get_end(self, key: str, count: int) -> bytes:
         """In one request, which Azure and empty objects refuse."""
-        with self._client(key) as client:
-            return bytes(client.get(key, options={"range": {"suffix": count}}).bytes())
+        options = {"range": {"suffix": count}}
+        return self._request(key, lambda client: bytes(client.get(key, options=options).bytes()))
 
     def put(self, key: str, content: Any, *, only_if: Stored | str | None = None, **parts: Any) -> Stored:
-        """`only_if` is what `head` said, or `ABSENT`. If that no longer holds, raises `FileExistsError`."""
+        """`only_if` is what `head` said, or `ABSENT`. If that no longer holds, raises `FileExistsError`.
+
+        `content` is a buffer or a list of them, or with `parts` an iterator, which can be sent only once.
+        """
         mode: object = None
         if isinstance(only_if, Stored) and self.takes_conditions:
             mode = {"e_tag": only_if.etag} | ({"version": only_if.version} if only_if.version else {})
         elif only_if and self.takes_conditions:
             mode = "create"
-        mark = secrets.token_hex(8)
+        mark, may_arrive = secrets.token_hex(8), False
         options = {"attributes": {_MARK: mark}, "mode": mode, **(parts or {"use_multipart": False})}
+
+        def put() -> Stored:
+            nonlocal may_arrive
+            try:
+                return self._put(key, iter(content) if isinstance(content, list) else content, mark, options)
+            except Transient:
+                may_arrive = True
+                raise
+
         try:
-            return self._put(key, content, mark, options)
+            return put() if parts else self.retries.run(put)
         except OSError as error:
             if mode and error.errno == errno.EOPNOTSUPP:
                 self.give_up_conditions()
                 return self.put(key, content)
-            if not mode or error.errno != errno.EIO:
-                raise
-        # The client never repeats a conditional put, as it can't tell whether one has arrived. We can.
-        try:
-            return self._put(key, content, mark, options)
-        except PermissionError as error:  # the first may still arrive
-            raise Undecided(error.errno, error.strerror, error.filename) from None
+            if may_arrive and isinstance(error, PermissionError):
+                raise Undecided(error.errno, error.strerror, error.filename) from None
+            raise
 
     def give_up_conditions(self) -> None:
         self.takes_conditions = False
         warn_once(f"{self.url('')} takes no conditional writes; two jobs must not save there at once")
 
+    def check_deletable(self, key: str, purpose: str) -> None:
+        """Raises before anything under `key` is changed. Asks only if the probe could not delete."""
+        try:
+            self.delete([temporary_name(f"{prefix_of(key)}probe")] if self.has_refused_deletion else [])
+        except PermissionError:
+            raise OSError(errno.EACCES, f"{purpose} needs the permission to delete", self.url(key)) from None
+
     def move(self, key: str, new_key: str) -> None:
-        with self._client(key) as client:
-            client.rename(key, new_key)
+        self._request(key, lambda client: client.copy(key, new_key))
+        with contextlib.suppress(PermissionError):  # the probe has warned that leftovers stay
+            self.delete([key])
 
     def delete(self, keys: Collection[str]) -> None:
         """One that is missing is no error."""
-        try:
-            self._delete(list(keys))
-        except OSError as error:
-            # GCS and Azure stop at a missing one, and the client repeats no deletion whose connection broke.
-            if error.errno not in (errno.ENOENT, errno.EIO):
+        self.retries.run(lambda: self.try_to_delete(keys))
+
+    def try_to_delete(self, keys: Collection[str]) -> None:
+        """Does not wait for the end of an outage."""
+        if not keys:
+            return
+        if self._deletes_in_bulk:
+            try:
+                with self._client(min(keys)) as client:
+                    return client.delete(list(keys))
+            except Transient:
                 raise
-            for key in keys:
-                with contextlib.suppress(FileNotFoundError):
-                    self._delete([key])
+            except OSError as error:
+                # GCS and Azure stop at a missing one. Servers refuse S3's bulk request in many ways.
+                if self.name.provider != "s3" and error.errno != errno.ENOENT:
+                    raise
+        for key in keys:
+            with contextlib.suppress(FileNotFoundError), self._client(key) as client:
+                if self.name.provider == "s3":
+                    self.call_s3("delete_object", key)
+                else:
+                    client.delete([key])
+        self._deletes_in_bulk = self.name.provider != "s3"
 
     def folder(self, key: str) -> tuple[dict[str, Stored], list[str]]:
         """The objects and the folders right under `key`, by name."""
-        with self._client(key) as client:
-            listed = client.list_with_delimiter(key or None)
+        listed = self._request(key, lambda client: client.list_with_delimiter(key or None))
         return _named(key, listed["objects"]), [path.rpartition("/")[2] for path in listed["common_prefixes"]]
 
     def tree(self, key: str) -> dict[str, Stored]:
         """All objects under `key`, by their path from there."""
-        with self._client(key) as client:
-            return _named(key, client.list(key or None, chunk_size=1000).collect())
+        return _named(
+            key, self._request(key, lambda client: client.list(key or None, chunk_size=1000).collect())
+        )
 
     def unfinished(self, prefix: str) -> list[Unfinished]:
         """Only S3 tells."""
@@ -162,14 +209,24 @@ class Bucket:
         ]
 
     def abort(self, upload: Unfinished) -> None:
-        with contextlib.suppress(FileNotFoundError), translating(self.url(upload.key)):
-            self._clients().boto.abort_multipart_upload(
-                Bucket=self.name.name, Key=upload.key, UploadId=upload.id
-            )
+        with contextlib.suppress(FileNotFoundError):
+            self.call_s3("abort_multipart_upload", upload.key, UploadId=upload.id)
+
+    def call_s3(self, operation: str, key: str, **arguments: Any) -> Any:
+        """One of boto's operations on an object, with only boto's own few retries."""
+        with translating(self.url(key)):
+            return getattr(self._clients().boto, operation)(Bucket=self.name.name, Key=key, **arguments)
+
+    def abort_uploads_of(self, key: str) -> None:
+        """Best effort. Obstore does not abort in every case."""
+        with contextlib.suppress(OSError):
+            for upload in self.unfinished(key):
+                if upload.key == key:
+                    self.abort(upload)
 
     def _put(self, key: str, content: Any, mark: str, options: dict[str, Any]) -> Stored:
         try:
-            with self._client(key) as client:
+            with self._client(key, for_parts=options["use_multipart"]) as client:
                 reply = client.put(key, content, **options)
         except OSError as error:
             # A refusal may be the answer to a repetition of a request that has succeeded.
@@ -178,17 +235,23 @@ class Bucket:
                     there = client.get(key, options={"head": True})
             except FileNotFoundError:
                 raise error from None
-            except OSError:
+            except OSError as second:
+                if isinstance(error, Transient):
+                    raise error from None
+                if isinstance(second, Transient):
+                    raise
                 raise Undecided(error.errno, error.strerror, error.filename) from None
             if there.attributes.get(_MARK) != mark:
                 raise
             return Stored.of(there.meta)
         return Stored(0, datetime.min, reply["e_tag"], reply["version"])
 
-    def _delete(self, keys: list[str]) -> None:
-        if keys:
-            with self._client(keys[0]) as client:
-                client.delete(keys)
+    def _request(self, key: str, request: Callable[[Any], T]) -> T:
+        def attempt() -> T:
+            with self._client(key) as client:
+                return request(client)
+
+        return self.retries.run(attempt)
 
     def _clients(self) -> Clients:
         if Bucket._first_pid not in (None, os.getpid()):  # it would hang, and can crash its parent
@@ -202,9 +265,19 @@ class Bucket:
             return self._connected
 
     @contextlib.contextmanager
-    def _client(self, key: str) -> Iterator[Any]:
-        with translating(self.url(key)):
-            yield self._clients().objects
+    def _client(self, key: str, *, for_parts: bool = False) -> Iterator[Any]:
+        try:
+            with translating(self.url(key)):
+                yield self._clients().for_parts if for_parts else self._clients().objects
+        except Unreachable as error:
+            if self._has_answered:
+                raise
+            # A wrong endpoint or certificate is likelier than an outage, and must not take `timeout` to show.
+            raise OSError(error.errno, error.strerror, error.filename) from None
+        except FileNotFoundError:
+            self._has_answered = True
+            raise
+        self._has_answered = True
 
 
 def bucket_for(name: BucketName, timeout: float) -> Bucket:

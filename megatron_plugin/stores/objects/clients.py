@@ -1,15 +1,17 @@
 """Sets up each provider's client from its usual variables, profiles and roles."""
 
 import contextlib
+import functools
 import os
+from collections.abc import Callable
 from datetime import timedelta
-from typing import Any, NamedTuple
+from typing import Any
 
 from .addresses import BucketName
+from .google_tokens import credentials_for_google_auth, token_provider
+from .retries import Retries
 
 _LONGEST_REQUEST_S = 120.0
-# A retry keeps its first signature, which S3 accepts for a few minutes only.
-_LONGEST_RETRYING_S = 240.0
 # Boto renews a role's keys when 10 to 15 minutes are left, so what it hands out lasts this long.
 _KEYS_LAST = timedelta(minutes=8)
 _AZURE_CONNECTION = {
@@ -21,37 +23,41 @@ _AZURE_CONNECTION = {
 _AZURE_CLI_VARIABLES = {"AZURE_STORAGE_ACCOUNT": "account_name", "AZURE_STORAGE_KEY": "account_key"}
 
 
-class Clients(NamedTuple):
-    objects: Any  # obstore's
-    boto: Any = None  # on S3, for unfinished uploads, which obstore can't list
+class Clients:
+    def __init__(self, make: Callable[..., Any], boto: Any, retries: Retries) -> None:
+        self._make, self._retries = make, retries
+        self.objects = make(retry_config=retries.brief())  # obstore's
+        self.boto = boto  # on S3, for the requests that obstore does not offer
+
+    @functools.cached_property
+    def for_parts(self) -> Any:
+        return self._make(retry_config=self._retries.for_parts())
 
 
 def connect(bucket: BucketName, timeout: float) -> Clients:
     """A request that stalls is given up and sent again well within `timeout`."""
     request = timedelta(seconds=min(_LONGEST_REQUEST_S, timeout / 4))
-    retrying = timedelta(seconds=min(_LONGEST_RETRYING_S, timeout / 2))
     # Plain HTTP is used only where the user's endpoint asks for it.
-    shared = {
-        "client_options": {"timeout": request, "allow_http": True},
-        "retry_config": {"retry_timeout": retrying},
-    }
-    return {"s3": _s3, "gcs": _gcs, "azure": _azure}[bucket.provider](
-        bucket.name, dict(bucket.options), shared
-    )
+    http = {"timeout": request, "allow_http": True}
+    set_up = {"s3": _s3, "gcs": _gcs, "azure": _azure}[bucket.provider]
+    make, boto = set_up(bucket.name, dict(bucket.options), http)
+    return Clients(functools.partial(make, client_options=http), boto, Retries(timeout))
 
 
-def _s3(name: str, options: dict[str, str], shared: dict[str, Any]) -> Clients:
+def _s3(name: str, options: dict[str, str], http: dict[str, Any]) -> tuple[Callable[..., Any], Any]:
     import boto3
+    import botocore.session
     from botocore.config import Config
     from botocore.exceptions import BotoCoreError, ClientError, NoCredentialsError
     from obstore.auth.boto3 import Boto3CredentialProvider
     from obstore.store import S3Store
 
     keys = map(options.get, ("access_key", "secret_key", "session_token", "region_name"))
-    session = boto3.Session(*keys, profile_name=options.get("profile_name"))
+    settings = botocore.session.get_session()
+    session = boto3.Session(*keys, botocore_session=settings, profile_name=options.get("profile_name"))
     if not session.get_credentials():
         raise NoCredentialsError
-    seconds = min(15.0, shared["client_options"]["timeout"].total_seconds())
+    seconds = min(15.0, http["timeout"].total_seconds())
     patience = Config(connect_timeout=seconds, read_timeout=seconds, retries={"max_attempts": 2})
     boto, headers = session.client("s3", endpoint_url=options.get("endpoint_url"), config=patience), {}
     # Boto follows a bucket to its own region, and obstore does not. Obstore will meet any failure again.
@@ -74,19 +80,21 @@ def _s3(name: str, options: dict[str, str], shared: dict[str, Any]) -> Clients:
         own["unsigned_payload"] = True
     credentials = Boto3CredentialProvider(session, ttl=_KEYS_LAST)
     credentials.config = {}
-    if bundle := os.environ.get("AWS_CA_BUNDLE"):
+    if bundle := settings.get_config_variable("ca_bundle"):  # the variable, or else the profile's
         with open(bundle, "rb") as certificates:
-            shared["client_options"]["root_certificate"] = certificates.read()
-    return Clients(S3Store(name, config=own, credential_provider=credentials, **shared), boto)
+            http["root_certificate"] = certificates.read()
+    return functools.partial(S3Store, name, config=own, credential_provider=credentials), boto
 
 
-def _gcs(name: str, options: dict[str, str], shared: dict[str, Any]) -> Clients:
+def _gcs(name: str, options: dict[str, str], http: dict[str, Any]) -> tuple[Callable[..., Any], Any]:
     from obstore.store import GCSStore
 
-    return Clients(GCSStore(name, **shared))
+    info = credentials_for_google_auth()
+    tokens = token_provider(info, http["timeout"].total_seconds()) if info else None
+    return functools.partial(GCSStore, name, credential_provider=tokens), None
 
 
-def _azure(name: str, options: dict[str, str], shared: dict[str, Any]) -> Clients:
+def _azure(name: str, options: dict[str, str], http: dict[str, Any]) -> tuple[Callable[..., Any], Any]:
     from obstore.store import AzureStore
 
     own: Any = {key: os.environ[name] for name, key in _AZURE_CLI_VARIABLES.items() if name in os.environ}
@@ -97,4 +105,4 @@ def _azure(name: str, options: dict[str, str], shared: dict[str, Any]) -> Client
     if "EndpointSuffix" in fields and "AccountName" in fields:
         fields.setdefault("BlobEndpoint", f"https://{fields['AccountName']}.blob.{fields['EndpointSuffix']}")
     own |= {key: fields[field] for field, key in _AZURE_CONNECTION.items() if field in fields}
-    return Clients(AzureStore(name, config=own, **shared))
+    return functools.partial(AzureStore, name, config=own), None

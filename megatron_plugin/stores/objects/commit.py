@@ -128,6 +128,7 @@ class ObjectCommit:
         self, new: dict[str, bytes | None], old: dict[str, bytes | None], current: Stored, lease: Lease
     ) -> None:
         old_metadata = self._get(METADATA)
+        self._bucket.check_deletable(self._key, f"replacing this checkpoint's {min(new)}")
         asides: dict[str, bytes | None] = {REPLACING: b""}
         asides |= {stand_in_name(name, old_metadata): old[name] for name in new if old[name] is not None}
         asides |= {stand_in_name(name, self._metadata): new[name] for name in new if new[name] is not None}

@@ -1,4 +1,7 @@
-"""A lock that is an object. Its holder keeps rewriting it, and one that stops changing is taken over."""
+"""A lock that is an object. Its holder keeps rewriting it, and one that stops changing is taken over.
+
+A holder that may not delete it leaves it empty, which means free.
+"""
 
 import contextlib
 import errno
@@ -39,13 +42,16 @@ class Lease:
         with contextlib.suppress(OSError):  # then it runs out
             self.confirm()
             with self._writing:
-                self._held = None
-                self._bucket.delete([self._key])
+                held, self._held = self._held, None
+                try:
+                    self._bucket.try_to_delete([self._key])  # a late retry could delete the next holder's
+                except PermissionError:
+                    self._bucket.put(self._key, b"", only_if=held)
 
     def _acquire(self) -> Stored:
         seen, since = None, time.monotonic()
         while True:
-            if not seen or time.monotonic() - since > LEASE_S:
+            if not seen or not seen.size or time.monotonic() - since > LEASE_S:
                 with contextlib.suppress(FileExistsError):
                     return self._write(seen or ABSENT)
             time.sleep(_LOOK_AGAIN_S)

@@ -11,7 +11,7 @@ from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
 from typing import TypeVar
 
 from ...config import SETTINGS
-from ...errors import DamagedCheckpointError, describe
+from ...errors import DamagedCheckpointError
 from ...format.index import MAX_METADATA_BYTES, check_name
 from ...format.metadata import METADATA
 from ...format.names import COMMON_FILE, INTEGRITY_FILE, LIGHTNING_STATE
@@ -22,7 +22,7 @@ from ..files import temporary_name
 from ..input_file import reading
 from ..lock import LOCK_FILE
 from .addresses import Address
-from .bucket import ABSENT, Bucket, Stored, bucket_for, prefix_of
+from .bucket import ABSENT, Bucket, Stored, Undecided, bucket_for, prefix_of
 from .commit import REPLACING, ObjectCommit, stand_ins
 from .lease import Lease
 from .transfers import Download, Upload
@@ -72,7 +72,10 @@ class ObjectStore(Store):
     def exists(self, name: str) -> bool:
         def exists(key: str) -> bool:
             others = [beside(lambda: any(self.bucket.folder(key))), beside(lambda: bool(self._stand_in(key)))]
-            return bool(key and self.bucket.head(key)) or any(other.result() for other in others)
+            try:
+                return bool(key and self.bucket.head(key)) or any(other.result() for other in others)
+            except PermissionError:  # a policy on `run/*` does not cover the key `run`
+                return others[0].result() or self._is_listed(key)
 
         return self._reading(name, exists)
 
@@ -156,10 +159,11 @@ class ObjectStore(Store):
 
     def remove(self, name: str) -> None:
         with contextlib.suppress(OSError):
-            self.bucket.delete([self.key_of(name)])
+            self.bucket.try_to_delete([self.key_of(name)])
 
     def retire(self, name: str) -> None:
         def retire(key: str) -> None:
+            self.bucket.check_deletable(key, "removing a checkpoint")
             if self.bucket.head(key):  # a checkpoint that is one file
                 return self.bucket.delete([key])
             self.bucket.put(f"{key}/{DELETING}", b"")
@@ -181,29 +185,54 @@ class ObjectStore(Store):
         return errors
 
     def _probe(self, key: str) -> None:
-        """Does all that a save will do, on one small object."""
+        """Does all that a save and a load will do, on one small object."""
         bucket, folder = self.bucket, temporary_name(posixpath.join(key, "probe"))
-        try:
+        with self._explaining("cannot write there"):
             stored = bucket.put(probe := f"{folder}/probe", b"", only_if=ABSENT)
             try:
                 bucket.put(probe, b"", only_if=stored)
             except FileExistsError:
                 bucket.give_up_conditions()
-            with contextlib.suppress(FileExistsError):
+            # A role that may not read gets `Undecided`, and a better message below.
+            with contextlib.suppress(FileExistsError, Undecided):
                 bucket.put(probe, b"", only_if=ABSENT)
                 bucket.give_up_conditions()
-        except OSError as error:
-            raise OSError(error.errno, f"cannot write there: {error.strerror}", self.path) from None
         try:
-            bucket.folder(folder)
-            modified = self._head(probe)[1].modified
+            with self._explaining("cannot upload in parts there (with SSE-KMS, that needs kms:Decrypt)"):
+                try:
+                    bucket.put(probe, b"probe", use_multipart=True)
+                finally:  # a start whose reply was lost leaves one too
+                    bucket.abort_uploads_of(probe)
+            with self._explaining("cannot list there"):
+                bucket.folder(folder)
+            with self._explaining("cannot read there"):
+                modified = bucket.get(probe, len(b"probe"))[1].modified
         finally:
             try:
                 bucket.delete([probe])
             except PermissionError as error:
-                warn_once(f"nothing can be deleted in {self.path}, so leftovers stay: {describe(error)}")
+                bucket.has_refused_deletion = True
+                warn_once(
+                    f"nothing can be deleted in {self.path}, so `keep` frees nothing and leftovers stay: "
+                    f"{error.strerror}",
+                    key=f"undeletable {bucket.url('')}",
+                )
         bucket.first_reached = bucket.first_reached or modified
         bucket.writable.add(prefix_of(key))
+
+    @contextlib.contextmanager
+    def _explaining(self, problem: str) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise OSError(error.errno, f"{problem}: {error.strerror}", self.path) from None
+
+    def _is_listed(self, key: str) -> bool:
+        """For a key that may be listed but not read. If its parent is closed too, it is only a folder."""
+        folder, name = posixpath.split(key)
+        with contextlib.suppress(PermissionError):
+            return name in self.bucket.folder(folder)[0]
+        return False
 
     def _head(self, key: str) -> tuple[str, Stored]:
         if not (stored := key and self.bucket.head(key)):

@@ -2,7 +2,6 @@
 
 import atexit
 import concurrent.futures
-import contextlib
 import errno
 import os
 import threading
@@ -18,6 +17,8 @@ from ...threads import in_thread
 from ..base import Target
 from ..input_file import InputFile, reading
 from .bucket import Bucket
+from .failures import Transient
+from .parts import PartKeeper
 
 _EXIT_WAIT_S = 10.0
 _uploads: weakref.WeakSet["Upload"] = weakref.WeakSet()
@@ -37,6 +38,9 @@ class Upload:
             "chunk_size": part,
             "max_concurrency": target.requests,
         }
+        self._keeper: PartKeeper | None = None
+        if size > part and bucket.name.provider == "s3":
+            self._keeper = PartKeeper(bucket, key, size, part, target.requests, self._changed)
         self._sending = in_thread(self._send)
         _uploads.add(self)
 
@@ -45,6 +49,9 @@ class Upload:
 
     def lend(self, content: bytes | memoryview, release: Callable[[], object]) -> None:
         """Returns once the client has taken it, so that a stalled upload is seen to make no progress."""
+        if not len(content):  # the client asks for no block of an empty file
+            release()
+            return
         with self._changed:
             self._offered = (content, release)
             self._changed.notify_all()
@@ -71,23 +78,53 @@ class Upload:
 
     def _send(self) -> None:
         try:
-            self._bucket.put(self._key, self._blocks(), **self._parts)
-        except OSError:
-            with contextlib.suppress(OSError):  # the client does not abort in every case
-                for upload in self._bucket.unfinished(self._key) if self._parts["use_multipart"] else ():
-                    if upload.key == self._key:
-                        self._bucket.abort(upload)
-            raise
+            if self._parts["use_multipart"]:
+                self._send_parts()
+            else:
+                self._send_whole()
         finally:
             with self._changed:
                 self._has_ended = True
                 self._changed.notify_all()
 
+    def _send_whole(self) -> None:
+        blocks = list[Any]()
+        try:
+            blocks.extend(self._blocks())
+            self._bucket.put(self._key, blocks or b"")
+        finally:
+            blocks.clear()  # an error's traceback would keep them from their owner
+
+    def _send_parts(self) -> None:
+        # A keeper limits the requests itself, as obstore collects failures whenever it waits for room.
+        unlimited = {"max_concurrency": self._left} if self._keeper else {}
+        try:
+            self._put_parts(self._blocks(), **unlimited)
+        except Transient:
+            if self._is_abandoned or not (whole := self._keeper and self._keeper.whole_file()):
+                raise
+            blocks, since = whole
+            self._bucket.retries.run(lambda: self._put_parts(iter(blocks)), since)
+        finally:
+            if self._keeper:
+                self._keeper.close()
+
+    def _put_parts(self, blocks: Iterator[Any], **options: int) -> None:
+        try:
+            self._bucket.put(self._key, blocks, **self._parts | options)
+        except OSError:
+            self._bucket.abort_uploads_of(self._key)
+            raise
+
     def _blocks(self) -> Iterator[Any]:
         while self._left > 0:
             yield self._next_block()
+        if self._keeper:
+            self._keeper.complete_if_a_part_has_failed()
 
     def _next_block(self) -> Any:
+        if self._keeper:
+            self._keeper.wait_for_room(lambda: self._offered, lambda: self._is_abandoned)
         with self._changed:
             self._changed.wait_for(lambda: self._offered or self._is_abandoned)
             if self._is_abandoned or not self._offered:
@@ -95,6 +132,8 @@ class Upload:
             (content, release), self._offered = self._offered, None
             self._left -= len(content)
             self._changed.notify_all()
+        if self._keeper:
+            return self._keeper.lend(content, release)
         # The client keeps the block for its retries, and only dropping it says that it is done.
         block = numpy.frombuffer(content, numpy.uint8)
         weakref.finalize(block, release).atexit = False
