@@ -37,6 +37,7 @@ class BackgroundRanks(Ranks):
         doing: str,
         timeout: float | None = None,
         raises: type[FastCkptError] = SaveError,
+        on_interrupt: Callable[[BaseException], None] | None = None,  # No signal reaches this thread.
     ) -> list[int]:
         def join(rows: list[Any]) -> Any:
             return [report for report, *_ in rows if report], [

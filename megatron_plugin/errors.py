@@ -11,6 +11,7 @@ class FastCkptError(RuntimeError):
     """Base class of every error of this package."""
 
     is_on_every_rank = False  # so that nobody tries to tell the others again
+    was_agreed = False  # rather than met in a broken collective, whose result others may still get
 
     def __str__(self) -> str:
         return "\n".join(map(printable, super().__str__().split("\n")))  # it may quote a checkpoint

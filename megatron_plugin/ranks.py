@@ -18,11 +18,11 @@ from .torch_private import rendezvous_store
 T = TypeVar("T")
 
 # One width for every agreement, so that any of them can carry a failure.
-_AGREEMENT_WIDTH = 5
+_AGREEMENT_WIDTH = 6
 _FAILURES_SHOWN = 4
 _ROLL_CALL_S = 3.0
 # A rank that is writing meets the others every 15 s, and may then wait a while before it answers.
-_LATEST_ARRIVAL_S = 20.0
+LATEST_ARRIVAL_S = 20.0
 _GLOO_WAIT = timedelta(seconds=0.25)
 # A rank whose storage hangs gives up after the timeout, and must still find the others waiting.
 _GRACE_S = 5.0
@@ -48,12 +48,14 @@ class Ranks:
     """The ranks that save or load together: a process group, by default the world, or this process `alone`.
 
     They are fixed when this is made, so that a group that is destroyed later is not taken for a job of one.
+    If the world's group is made again with the same ranks, the new one takes its place.
     """
 
     def __init__(self, group: dist.ProcessGroup | None = None, *, alone: bool = False) -> None:
         self._group = None if alone or not _is_distributed() else group or dist.group.WORLD
         if self._group and dist.get_backend(self._group) == "fake":  # its collectives exchange nothing
             self._group = None
+        self._is_world = self._group is not None and self._group is dist.group.WORLD
         self.rank = dist.get_rank(self._group) if self._group else 0
         self.size = dist.get_world_size(self._group) if self._group else 1
 
@@ -77,17 +79,27 @@ class Ranks:
         doing: str,
         timeout: float | None = None,
         raises: type[FastCkptError] = SaveError,
+        on_interrupt: Callable[[BaseException], None] | None = None,
     ) -> list[int]:
         """Return each value's maximum over the ranks, or raise everywhere if any has failed.
 
         Costs one fixed-size all-reduce unless something failed. `doing` starts the error's message.
-        Without a `timeout`, the process group's own applies.
+        Without a `timeout`, the process group's own applies. With `on_interrupt`, a signal handler's
+        exception goes there and the wait continues briefly, so that the ranks' collectives stay in step.
         """
         row = [int(error is not None), *values]
         if self.size > 1:
             padded = row + [0] * (_AGREEMENT_WIDTH - len(row))
             tensor = torch.tensor(padded, dtype=torch.int64, device=self._device(doing, raises))
-            self._run(dist.all_reduce, tensor, dist.ReduceOp.MAX, doing=doing, timeout=timeout, raises=raises)
+            self._run(
+                dist.all_reduce,
+                tensor,
+                dist.ReduceOp.MAX,
+                doing=doing,
+                timeout=timeout,
+                raises=raises,
+                on_interrupt=on_interrupt,
+            )
             row = tensor.tolist()[: len(row)]
         if row[0]:
             raise self._shared_failure(error, doing, raises) from error
@@ -142,6 +154,8 @@ class Ranks:
         return box[0]
 
     def _device(self, doing: str, raises: type[FastCkptError]) -> torch.device:
+        if self._is_world and _is_distributed() and (rank(), dist.get_world_size()) == (self.rank, self.size):
+            self._group = dist.group.WORLD
         try:
             backends = dist.get_backend_config(self._group)
         except (ValueError, TypeError):  # which one depends on torch's version
@@ -153,19 +167,31 @@ class Ranks:
         return torch.device("cuda", torch.cuda.current_device())
 
     def _run(
-        self, collective: Any, *arguments: Any, doing: str, timeout: float | None, raises: type[FastCkptError]
+        self,
+        collective: Any,
+        *arguments: Any,
+        doing: str,
+        timeout: float | None,
+        raises: type[FastCkptError],
+        on_interrupt: Callable[[BaseException], None] | None = None,
     ) -> None:
         _collectives[self.name] += 1
         key, started = f"fast_ckpt/roll_call/{self.name}/{_collectives[self.name]}", time.monotonic()
         try:
             work = collective(*arguments, group=self._group, async_op=True)
-            self._poll(work, key, doing, timeout, on_device=_is_on_device(arguments[0]))
+            try:
+                self._poll(work, key, doing, timeout, on_device=_is_on_device(arguments[0]))
+            except BaseException as interruption:
+                if isinstance(interruption, RuntimeError) or not on_interrupt:
+                    raise
+                on_interrupt(interruption)
+                self._poll(work, key, doing, LATEST_ARRIVAL_S, on_device=_is_on_device(arguments[0]))
             work.wait()
         except RuntimeError as error:
             self._answer_roll_call(key)
             time.sleep(_ROLL_CALL_S)
             # One rank is enough to break a collective, and the others may still be busy with their writes.
-            while len(self._missing(key) or ()) > 1 and time.monotonic() - started < _LATEST_ARRIVAL_S:
+            while len(self._missing(key) or ()) > 1 and time.monotonic() - started < LATEST_ARRIVAL_S:
                 time.sleep(_ROLL_CALL_S)
             cause = f"{self._absent(key)} ({str(error).splitlines()[0]})"
             raise on_every_rank(raises(f"{doing} failed: {cause}")) from error
@@ -227,7 +253,9 @@ def shared_failure(
     failures: list[tuple[bool, str]], doing: str, raises: type[FastCkptError]
 ) -> FastCkptError:
     kind = DamagedCheckpointError if any(damaged for damaged, _ in failures) else raises
-    return on_every_rank(kind(f"{doing} failed on {some([text for _, text in failures])}"))
+    error = kind(f"{doing} failed on {some([text for _, text in failures])}")
+    error.was_agreed = True
+    return on_every_rank(error)
 
 
 def on_every_rank(error: FastCkptError) -> FastCkptError:

@@ -2,6 +2,8 @@
 
 import concurrent.futures
 import errno
+import inspect
+import sys
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -34,6 +36,18 @@ def within(timeout: float | None, path: str, task: Callable[[], T], *, undo: Cal
         future.add_done_callback(lambda late: late.exception() or undo(late.result()))
         raise OSError(errno.ETIMEDOUT, f"no answer from storage for {timeout:g} s, the timeout setting", path)
     return future.result()
+
+
+def is_called_from(*functions: Callable[..., Any]) -> bool:
+    """Whether one of them is further up the stack than the caller, as when a signal handler interrupts it.
+
+    Unlike a flag, the stack can't be left wrong by an exception.
+    """
+    codes = {id(inspect.unwrap(function).__code__) for function in functions}
+    frame = sys._getframe(1).f_back
+    while frame and id(frame.f_code) not in codes:
+        frame = frame.f_back
+    return frame is not None
 
 
 def fulfil(future: Future[T], task: Callable[..., T], arguments: tuple[Any, ...]) -> None:

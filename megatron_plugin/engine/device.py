@@ -36,7 +36,6 @@ class Device:
         index = torch.cuda.current_device()
 
         def unpin() -> None:
-            # Whichever thread lets go of the memory last runs this, and must not make a context on GPU 0.
             with torch.cuda.device(index):
                 runtime.cudaHostUnregister(address)
 

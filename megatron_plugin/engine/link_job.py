@@ -34,6 +34,7 @@ class LinkJob:
         self.error: BaseException | None = None
         self.write_s, self.finished_at = 0.0, time.monotonic()
         self._store, self._names = store, names
+        self._linked: list[str] = []
         self._source: Files | None = source
         self._task = in_thread(self._run)
 
@@ -65,6 +66,9 @@ class LinkJob:
                     raise SaveError(f"it shares the files of {source.store.path}: {describe(cause)}")
                 source.job.wait(_LOOK_AGAIN_S)
             self._link(source)
+        except FileExistsError as error:
+            self._linked.pop()  # That name is another save's.
+            self.fail(error)
         except BaseException as error:
             self.fail(error)
 
@@ -73,6 +77,7 @@ class LinkJob:
         for name, old, size in zip(self._names, source.names, self.snapshot.layout.file_sizes, strict=True):
             if self.error:
                 return
+            self._linked.append(name)
             if not self._store.link(name, source.store, old):
                 raise SaveError(f"a hard link to {source.store.path_of(old)} was refused")
             if self._store.size(name) != size:
@@ -82,5 +87,5 @@ class LinkJob:
 
     def _remove_links(self) -> None:
         self.wait(None)
-        for name in self._names:
+        for name in self._linked:
             self._store.remove(name)

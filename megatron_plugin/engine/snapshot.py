@@ -4,7 +4,7 @@ import collections
 import itertools
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple, Protocol
 
 import torch
@@ -78,7 +78,6 @@ class Snapshot:
         self._readers_lock = threading.Lock()
         self._next = 0
         self._copying: collections.deque[_Copy] = collections.deque()
-        resources.device.synchronize()
 
     @property
     def complete(self) -> bool:
@@ -109,12 +108,14 @@ class Snapshot:
         if not self._readers:
             self._sealer.cancel()
 
+    @torch.no_grad()
     def advance(self, seconds: float) -> None:
         """Fill blocks for about `seconds` at most. A failure goes to the readers."""
         try:
-            with torch.no_grad():
-                self._fill_until(time.monotonic() + seconds)
+            self._fill_until(time.monotonic() + seconds)
         except BaseException as error:
+            # A slot may have stayed locked, or copies may still land in it.
+            self._resources.release()
             self._fail(error)
             if not isinstance(error, Exception):
                 raise
@@ -158,12 +159,7 @@ class Snapshot:
     def _fill(self, block: Block, slot: Slot) -> None:
         assert self._copier
         started = time.monotonic()
-        try:
-            landed = self._resources.device.copy(*self._copier.pairs(block, slot))
-        except BaseException:
-            self._resources.release()  # some copies may still land in this slot
-            slot.lock.release()
-            raise
+        landed = self._resources.device.copy(*self._copier.pairs(block, slot))
         self._copying.append(_Copy(block, slot, landed))
         self.stage_s += time.monotonic() - started
         self._hand_over(keep=self._copies_ahead)
@@ -236,15 +232,30 @@ class HostSnapshot(Snapshot):
 
 
 class FullSnapshot(Snapshot):
-    """Has a slot for every block, as far as `staging_limit` allows, so that training can go on."""
+    """Has a slot for every block, as far as `staging_limit` allows, so that training can go on.
+
+    It waits for slots that an earlier save still has, unless it finds room beside those in `avoiding`.
+    """
 
     _beside_training = True
 
     def __init__(
-        self, resources: IoResources, layout: Layout, sources: Sequence[torch.Tensor], target: Target
+        self,
+        resources: IoResources,
+        layout: Layout,
+        sources: Sequence[torch.Tensor],
+        target: Target,
+        avoiding: Iterable[range] = (),
     ) -> None:
         resources.allow_parts(layout, target)
-        slots = resources.slots(len(layout.blocks), pinned=not all(map(resources.device.is_host, sources)))
+        count, pinned = len(layout.blocks), not all(map(resources.device.is_host, sources))
+        start = _first_gap(avoiding, count)
+        fits = start and (start + count) * resources.block_size <= resources.staging_limit
+        slots = resources.slots(start + count, pinned=pinned)[start:] if fits else []
+        if len(slots) < count:
+            start, slots = 0, resources.slots(count, pinned=pinned)
+        self.slot_numbers = range(start, start + len(slots))
+        resources.device.synchronize()
         super().__init__(resources, layout, sources, slots)
         if len(slots) == len(layout.blocks):
             # Readers would compete with the copy for CPUs and memory, and so lengthen the stall.
@@ -260,11 +271,29 @@ class FullSnapshot(Snapshot):
         return acquired
 
 
+def _first_gap(taken: Iterable[range], count: int) -> int:
+    start = 0
+    for numbers in sorted(taken, key=lambda numbers: numbers.start):
+        if numbers.start < start + count:
+            start = max(start, numbers.stop)
+    return start
+
+
 def streaming_snapshot(
-    resources: IoResources, layout: Layout, sources: Sequence[torch.Tensor], target: Target
+    resources: IoResources,
+    layout: Layout,
+    sources: Sequence[torch.Tensor],
+    target: Target,
+    *,
+    is_staged: bool = False,
 ) -> Snapshot:
-    """For a caller that waits for the write, and so needs only the few slots that keep the writers busy."""
+    """For a caller that waits for the write, and so needs only the few slots that keep the writers busy.
+
+    `is_staged` says that host tensors are finished copies, for which no device has to be waited for.
+    """
     on_device = not all(map(resources.device.is_host, sources))
+    if on_device or not is_staged:
+        resources.device.synchronize()
     workers, for_parts = resources.workers(target.storage), resources.allow_parts(layout, target)
     slots = resources.ring(workers, len(layout.blocks), pinned=on_device, at_least=for_parts)
     if on_device or not set(map(type, sources)) <= {torch.Tensor, torch.nn.Parameter}:

@@ -1,10 +1,13 @@
 """Reusable page-aligned host memory, in slots of one block each."""
 
+import collections
 import contextlib
 import ctypes
 import mmap
 import threading
 import weakref
+from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 
@@ -45,6 +48,29 @@ class Slot:
             self.lock.release()
 
 
+class _Pinned(NamedTuple):
+    memory: mmap.mmap  # It is held here, so that it is unpinned before it is unmapped.
+    unpin: Callable[[], object]
+    thread: threading.Thread
+
+
+_to_unpin = collections.deque[_Pinned]()
+
+
+def _let_go(pinned: _Pinned) -> None:
+    """Runs on whichever thread drops a slab last, which may be a writer."""
+    _to_unpin.append(pinned)
+    unpin_released()
+
+
+def unpin_released() -> None:
+    """Unpin the unused memory that this thread has pinned, as no other thread may make CUDA calls."""
+    for pinned in list(_to_unpin):
+        if pinned.thread is threading.current_thread():
+            _to_unpin.remove(pinned)
+            pinned.unpin()
+
+
 class _Slab:
     def __init__(self, nbytes: int) -> None:
         self.memory = mmap.mmap(-1, round_up(nbytes), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
@@ -59,9 +85,8 @@ class _Slab:
             self._pin_tried = True
             address = ctypes.addressof(ctypes.c_char.from_buffer(self.memory))
             if unpin := device.pin(address, len(self.memory)):
-                # The callback holds the mapping, so that it is unpinned before it is unmapped.
-                finalizer = weakref.finalize(self, lambda _: unpin(), self.memory)
-                finalizer.atexit = False
+                pinned = _Pinned(self.memory, unpin, threading.current_thread())
+                weakref.finalize(self, _let_go, pinned).atexit = False
 
 
 class Pool:
@@ -82,6 +107,7 @@ class Pool:
             self._slabs.append(slab := _Slab(slots * size))
             self._slots += [Slot(memoryview(slab.memory)[i * size : (i + 1) * size]) for i in range(slots)]
         if pin_for:
+            unpin_released()
             for slab in self._slabs:
                 slab.pin(pin_for)
         return self._slots[:count]

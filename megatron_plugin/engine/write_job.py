@@ -5,14 +5,15 @@ import contextlib
 import threading
 import time
 from collections.abc import Callable, Sequence
-from typing import cast
+from typing import Any, cast
 
 import torch
 
 from ..errors import SaveError
 from ..format.layout import Layout
 from ..stores.base import BorrowingOutput, Destination, Output, Store, Target
-from ..threads import in_thread
+from ..stores.files import NewFile
+from ..threads import in_thread, is_called_from
 from .resources import IoResources
 from .snapshot import SharedBlock, Snapshot, streaming_snapshot
 
@@ -31,6 +32,7 @@ class WriteJob:
     """Reads `snapshot` into new files called `names`, on the writer threads.
 
     Failures land in `error` instead of being raised, because all ranks must learn of them together.
+    Until it fails, the calling thread takes none of its locks: an interrupt there could leave one held.
     """
 
     def __init__(
@@ -49,9 +51,11 @@ class WriteJob:
         self._workers = resources.workers(target.storage)
         self._files = [_File(*file) for file in zip(names, snapshot.layout.file_sizes, strict=True)]
         self._changed = threading.Condition()
-        self._in_writers = 0
+        self._ended = threading.Event()
+        self._given = self._begun = self._finished = 0  # tasks for the writers
         self._on_end: Callable[[], object] = tuple
         self._unfinished_files = len(self._files)
+        self._has_begun_empty_files = False
         snapshot.add_reader(self)
 
     @property
@@ -77,11 +81,14 @@ class WriteJob:
 
     def wait(self, seconds: float) -> None:
         """Until it is `done`, for `seconds` at most. Fails the job if nothing has moved for `timeout`."""
+        if not self._has_begun_empty_files:
+            self._has_begun_empty_files = True
+            for file in (file for file in self._files if not file.size):
+                self._submit(self._write_empty, file)
         if self.snapshot.complete and seconds > 0:
-            with self._changed:
-                self._changed.wait_for(lambda: self.done or self.error, seconds)
+            self._ended.wait(seconds)
         # Without a block of its own it waits for slots, which an earlier save's writers may still have.
-        others_moved_at = 0.0 if self._in_writers else self.snapshot.writers_moved_at
+        others_moved_at = 0.0 if self._given > self._finished else self.snapshot.writers_moved_at
         idle = time.monotonic() - max(self.snapshot.moved_at, self._workers.last_progress, others_moved_at)
         if idle > self.timeout and not self.done and not self.error:
             stuck = next((file for file in self._files if file.written < file.size), self._files[0])
@@ -111,50 +118,72 @@ class WriteJob:
             self._resources.abandon()  # a write hangs; the files go when it returns
 
     def take(self, shared: SharedBlock) -> None:
-        with self._changed:
-            self._in_writers += 1
         if shared.block is self.snapshot.layout.blocks[0]:
             self._writing_since = time.monotonic()
-        self._workers.submit(self._write, shared)
+        self._submit(self._write, shared)
 
     def fail(self, error: BaseException) -> None:
         with self._changed:
             self.error = self.error or error
             self._changed.notify_all()
         self.snapshot.drop_reader(self)
+        self._ended.set()
         self._on_end()
 
-    def _write(self, shared: SharedBlock) -> None:
-        """Runs on a writer."""
-        file = self._files[shared.block.file]
+    def _submit(self, task: Callable[[Any], None], argument: object) -> None:
+        self._given += 1
+        self._workers.submit(self._on_writer, task, argument)
+
+    def _on_writer(self, task: Callable[[Any], None], argument: object) -> None:
+        with self._changed:
+            self._begun += 1
         try:
-            with contextlib.ExitStack() as holding:
-                holding.callback(shared.release)
-                is_last = not self.error and self._write_block(file, shared, holding)
-            if is_last:
-                self._finish(file)
+            task(argument)
         except BaseException as error:
             self.fail(error)
         finally:
             with self._changed:
-                self._in_writers -= 1
-                if not self._in_writers and self.error:
+                self._finished += 1
+                if self.error:
                     self._changed.notify_all()
+
+    def _write(self, shared: SharedBlock) -> None:
+        file = self._files[shared.block.file]
+        with contextlib.ExitStack() as holding:
+            holding.callback(shared.release)
+            is_last = not self.error and self._write_block(file, shared, holding)
+        if is_last:
+            self._finish(file)
+
+    def _write_empty(self, file: _File) -> None:
+        if not self.error:
+            self._open(file)
+            self._finish(file)
+
+    def _open(self, file: _File) -> Output:
+        with file.opening:
+            try:
+                file.output = file.output or self._store.create(file.name, file.size, self._target)
+            except FileExistsError:
+                raise
+            except BaseException:
+                self._store.remove(file.name)  # It may have been made before its space was refused.
+                raise
+            return file.output
 
     def _write_block(self, file: _File, shared: SharedBlock, holding: contextlib.ExitStack) -> bool:
         """Returns whether that completed the file."""
         content, offset = shared.content(), shared.block.offset
-        with file.opening:
-            file.output = file.output or self._store.create(file.name, file.size, self._target)
+        output = self._open(file)
         if self._target.in_order:
             with self._changed:
                 self._changed.wait_for(lambda: file.written == offset or self.error)
         if self.error:
             return False
         if self._target.part_size(file.size):
-            cast(BorrowingOutput, file.output).lend(content, holding.pop_all().close)
+            cast(BorrowingOutput, output).lend(content, holding.pop_all().close)
         else:
-            file.output.write(content, offset)
+            output.write(content, offset)
         with self._changed:
             file.written += len(content)
             if self._target.in_order:
@@ -172,15 +201,18 @@ class WriteJob:
             self._unfinished_files -= 1
             self._changed.notify_all()
         if self.done:
+            self._ended.set()
             self._on_end()
 
     def _remove_files(self) -> None:
-        with self._changed:
-            self._changed.wait_for(lambda: not self._in_writers)
+        with self._changed:  # A task that begins later sees the error, and touches no file.
+            self._changed.wait_for(lambda: self._begun == self._finished)
         for file in self._files:
-            if file.output:
-                file.output.abandon()
-            self._store.remove(file.name)
+            if output := file.output:
+                output.abandon()
+                # A name that is torch's own may belong to another save by now.
+                if not isinstance(output, NewFile) or output.is_at_its_path():
+                    self._store.remove(file.name)
 
 
 def write_now(
@@ -190,9 +222,13 @@ def write_now(
     store: Store,
     target: Target,
     names: Sequence[str],
+    *,
+    is_staged: bool = False,
 ) -> WriteJob:
     """Write durably on this rank alone, and return the finished job."""
-    snapshot = streaming_snapshot(resources, layout, sources, target)
+    if is_called_from(WriteJob.run, Snapshot.advance):  # A signal handler's save needs blocks of its own.
+        resources.release()
+    snapshot = streaming_snapshot(resources, layout, sources, target, is_staged=is_staged)
     job = WriteJob(resources, snapshot, store, target, names)
     job.run()
     return job

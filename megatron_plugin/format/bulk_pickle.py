@@ -1,13 +1,16 @@
 """Pickles a `Metadata` with more tensors than it holds, without making torch's objects for them.
 
 Those would be most of a first save's time and memory. It unpickles to the same objects.
+
+What differs from save to save, the `storage_meta` and the names of the files, comes first in an `opening`
+that fills the pickle's memo. The `body` only refers to the memo, so it is made once for a plan.
 """
 
 import io
 import itertools
 import pickle
 import struct
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pickle import APPENDS, BUILD, EMPTY_DICT, EMPTY_LIST, EMPTY_TUPLE, MARK, NEWOBJ, NONE, POP, SETITEMS
 from typing import Any
 
@@ -16,6 +19,7 @@ from torch.distributed.checkpoint.metadata import (
     ChunkStorageMetadata,
     Metadata,
     MetadataIndex,
+    StorageMeta,
     TensorProperties,
     TensorStorageMetadata,
 )
@@ -24,7 +28,8 @@ from ..torch_private import storage_info
 from .entries import TensorEntry
 from .table import Form, form_of
 
-_PROTOCOL = 4
+_PROTOCOL, _UNFRAMED_PROTOCOL = 4, 3
+_START = pickle.PROTO + bytes([_PROTOCOL])
 _TENSORS_PER_FRAME = 512
 _FIELDS = (
     "properties",
@@ -42,11 +47,36 @@ _number = struct.Struct("<2sq").pack
 _LONG = pickle.LONG1 + b"\x08"
 
 
-def dumps(metadata: Metadata, tensors: Mapping[str, TensorEntry]) -> list[bytes]:
-    """The parts of the pickle of `metadata`, with `tensors` added to its entries and its `storage_data`."""
+def opening(storage_meta: StorageMeta, files: Sequence[str]) -> list[bytes]:
+    pickler = pickle.Pickler(buffer := io.BytesIO(), _UNFRAMED_PROTOCOL)
+    pickler.fast = True  # It must take no slot of the memo for its parts.
+    pickler.dump(storage_meta)
+    # Python 3.13 pickles a path under a module that no other version has.
+    meta = buffer.getvalue()[len(_START) : -1].replace(b"cpathlib._local\n", b"cpathlib\n")
+    return [_START, *_framed((pickle.MEMOIZE + POP).join([meta, *map(_text, files), b""]))]
+
+
+def body(metadata: Metadata, tensors: Mapping[str, TensorEntry], files: Sequence[str]) -> list[bytes]:
+    """The rest of the pickle of `metadata`, with `tensors` added to its entries and its `storage_data`."""
+    known = {name: name for name in files}
+    for place in metadata.storage_data.values():
+        place.relative_path = known[place.relative_path]  # The memo knows an object by its identity.
     if not tensors:
-        return [pickle.dumps(metadata, _PROTOCOL)]
-    return list(_Writer(metadata, tensors).parts())
+        return [_after_opening(metadata, metadata, files)[0]]
+    return list(_Writer(metadata, tensors, files).parts())
+
+
+def _after_opening(value: object, metadata: Metadata, files: Sequence[str]) -> tuple[bytes, Any]:
+    """The opcodes for `value`, and the memo at their end."""
+    pickler: Any = pickle.Pickler(buffer := io.BytesIO(), _PROTOCOL)
+    pickler.memo = {id(held): (slot, held) for slot, held in enumerate([metadata.storage_meta, *files])}
+    pickler.dump(value)
+    return buffer.getvalue()[len(_START) :], pickler.memo.copy()
+
+
+def _framed(opcodes: bytes) -> tuple[bytes, bytes]:
+    """Without a frame, some readers make a call for each opcode."""
+    return pickle.FRAME + len(opcodes).to_bytes(8, "little"), opcodes
 
 
 def _get(slot: int) -> bytes:
@@ -63,7 +93,7 @@ def _text(text: str) -> bytes:
 class _Writer:
     """`pickle` writes all that the tensors share, and the rest refers to that through the memo."""
 
-    def __init__(self, metadata: Metadata, tensors: Mapping[str, TensorEntry]) -> None:
+    def __init__(self, metadata: Metadata, tensors: Mapping[str, TensorEntry], files: Sequence[str]) -> None:
         self._metadata, self._tensors = metadata, tensors
         forms: dict[Form, Form] = {}
         self._forms = [forms.setdefault(form := form_of(entry), form) for entry in tensors.values()]
@@ -73,13 +103,10 @@ class _Writer:
         shared |= {dtype: TensorProperties(dtype=dtype) for dtype in dict.fromkeys(form[0] for form in forms)}
         points = (point for _, shape, boxes in forms for point in (shape, *itertools.chain(*boxes)))
         shared |= {point: torch.Size(point) for point in dict.fromkeys(points)}
-        files = dict.fromkeys(c.extent.file for entry in tensors.values() for c in entry.chunks.values())
         shared |= {name: name for name in files}
 
-        pickler = pickle.Pickler(buffer := io.BytesIO(), _PROTOCOL)
-        pickler.dump([*shared.values(), metadata])
-        self._head = buffer.getvalue().removesuffix(pickle.STOP) + POP  # as long, so its frame still fits
-        self._memo: Any = pickler.memo.copy()
+        head, self._memo = _after_opening([*shared.values(), metadata], metadata, files)
+        self._head = head.removesuffix(pickle.STOP) + POP  # as long, so its frame still fits
         self._ref = {value: self._ref_to(made) for value, made in shared.items()}
         self._entries = {id(form): self._entry(form) for form in forms}
 
@@ -106,9 +133,7 @@ class _Writer:
                 for corner, _, (name, offset, length, _) in entry.chunks.values():
                     where = (offset_is, _number(_LONG, offset), length_is, _number(_LONG, length))
                     places.append(b"".join((start, ref[corner], before_file, ref[name], *where, end)))
-            frame = b"".join([*entries, *places, SETITEMS, POP])
-            yield pickle.FRAME + len(frame).to_bytes(8, "little")  # or some readers make a call per opcode
-            yield frame
+            yield from _framed(b"".join([*entries, *places, SETITEMS, POP]))
         yield self._ref_to(self._metadata) + pickle.STOP
 
     def _ref_to(self, pickled: object) -> bytes:

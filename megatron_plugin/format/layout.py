@@ -61,6 +61,8 @@ def total_length(frames: Sequence[Frame]) -> int:
 
 def lay_out(frames: Sequence[Frame], files: int, block_size: int) -> Layout:
     """Spread `frames`, in order, over at most `files` files of about equal size."""
+    if not frames:  # Torch's writer gives such a rank an empty file too.
+        return Layout(frames, [], [], [0])
     total, passed = max(total_length(frames), 1), 0
     runs: dict[int, list[int]] = {}
     for item, frame in enumerate(frames):

@@ -1,7 +1,10 @@
 """Makes the bytes of a `.metadata` file, and finds the tables and the CRC that follow its pickle."""
 
+import os
+import re
 import secrets
 import struct
+import uuid
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
@@ -15,6 +18,8 @@ from .entries import Chunk, Extent, Index, TensorEntry, abridged
 
 METADATA = ".metadata"
 DATA_SUFFIX = ".distcp"
+# Earlier releases wrote the second form.
+_TAGGED = re.compile(r"__\d+_\d+(?:(\d{19})|_([0-9a-f]{16}))\.distcp")
 # Unpickling stops at the pickle's end, so stock readers never see this.
 _TRAILER_MAGIC = b"fast-ckpt crc32"
 _TRAILER = struct.Struct(f"<{len(_TRAILER_MAGIC)}sI")
@@ -28,16 +33,44 @@ class Tables(NamedTuple):
 
 
 def new_tag() -> int:
-    """Names one save's files, so that no save rewrites a file that a committed `.metadata` names."""
+    """A number for one save."""
     return secrets.randbits(63)
 
 
-def data_file_name(rank: int, file: int, tag: int) -> str:
-    return f"__{rank}_{file}_{tag:016x}{DATA_SUFFIX}"
+def data_file_name(rank: int, file: int, tag: int | None = None) -> str:
+    """Without a tag, the name that torch's writer would give the file."""
+    return tagged(f"__{rank}_{file}{DATA_SUFFIX}", tag)
+
+
+def tagged(name: str, tag: int | None) -> str:
+    """A name that no other save uses, and that still fits torch's pattern `__RANK_NUMBER.distcp`."""
+    return name if tag is None else f"{name.removesuffix(DATA_SUFFIX)}{tag:019d}{DATA_SUFFIX}"
+
+
+def tag_in(name: str) -> str | None:
+    """None unless our writer has tagged this data file."""
+    match = _TAGGED.fullmatch(name)
+    return match and (match[1] or match[2])
+
+
+def new_storage_meta(checkpoint_id: str | os.PathLike[str] | None = None) -> StorageMeta:
+    """As torch's writer makes it. The `save_id` gives each save a fingerprint of its own."""
+    return StorageMeta(checkpoint_id=checkpoint_id, save_id=str(uuid.uuid4()))
+
+
+class _Kept(NamedTuple):
+    """Bytes that all saves of a plan share."""
+
+    content: bytes
+    crc: int
+
+    @classmethod
+    def of(cls, content: bytes) -> "_Kept":
+        return cls(content, crc32(content))
 
 
 class MetadataImage:
-    """A `.metadata` whose file names and `save_id` can be retagged without pickling again.
+    """A `.metadata` whose file names and `storage_meta` can change without pickling its entries again.
 
     It lists what `metadata` does, at `locations`, and `more_tensors`, which are far cheaper to write.
     """
@@ -45,36 +78,43 @@ class MetadataImage:
     def __init__(
         self,
         metadata: Metadata,
-        locations: Iterable[tuple[MetadataIndex, object]],
-        tag: int,
+        locations: Iterable[tuple[MetadataIndex, Any]],
         more_tensors: Mapping[str, TensorEntry] | None = None,
     ) -> None:
-        metadata.storage_data = dict(locations)
-        # No checkpoint_id: stock stores a Path, which does not unpickle across Python versions.
-        metadata.storage_meta = StorageMeta(save_id=f"fast-ckpt-{tag:016x}")
+        tensors = more_tensors or {}
+        metadata.storage_data, metadata.storage_meta = dict(locations), StorageMeta()
         if hasattr(filesystem, "CURRENT_DCP_VERSION"):
             metadata.version = filesystem.CURRENT_DCP_VERSION
-        parts = bulk_pickle.dumps(metadata, more_tensors or {}) + _tables(metadata, more_tensors or {})
-        self._between_tags = b"".join(parts).split(b"%016x" % tag)
-        self._crcs = list(map(crc32, self._between_tags))
+        files = {place.relative_path for place in metadata.storage_data.values()}
+        files.update(chunk.extent.file for entry in tensors.values() for chunk in entry.chunks.values())
+        self._files = sorted(files)
+        self._body = _Kept.of(b"".join(bulk_pickle.body(metadata, tensors, self._files)))
+        self._tables = [(_Kept.of(start), names) for start, names in _tables(metadata, tensors)]
 
-    def content(self, tag: int) -> bytes:
-        mark, parts = b"%016x" % tag, self._between_tags
-        mark_crc, crc = crc32(mark), self._crcs[0]
-        for part, part_crc in zip(parts[1:], self._crcs[1:], strict=True):
-            crc = crc32_combine(crc32_combine(crc, mark_crc, len(mark)), part_crc, len(part))
-        # One copy, by a `join`, which unlike `replace` and `+` lets go of the GIL.
-        return mark.join([*parts[:-1], parts[-1] + _TRAILER.pack(_TRAILER_MAGIC, crc)])
+    def content(self, storage_meta: StorageMeta, tag: int | None = None) -> bytes:
+        names = {name: tagged(name, tag) for name in self._files}
+        parts = [*map(_Kept.of, bulk_pickle.opening(storage_meta, list(names.values()))), self._body]
+        lengths = []
+        for start, files in self._tables:
+            ending = table.ending([names[name] for name in files], storage_meta.save_id)
+            parts += [start, _Kept.of(ending)]
+            lengths.append(len(start.content) + len(ending))
+        if lengths:
+            parts.append(_Kept.of(_TABLES_END.pack(*lengths, _TABLES_MAGIC)))
+        crc = 0
+        for part in parts:
+            crc = crc32_combine(crc, part.crc, len(part.content))
+        # One copy, by a `join`, which unlike `+` lets go of the GIL.
+        return b"".join([*(part.content for part in parts), _TRAILER.pack(_TRAILER_MAGIC, crc)])
 
 
-def _tables(metadata: Metadata, more_tensors: Mapping[str, TensorEntry]) -> list[bytes]:
+def _tables(metadata: Metadata, more_tensors: Mapping[str, TensorEntry]) -> list[tuple[bytes, list[str]]]:
     """Left out if the entries break a limit. A reader of the pickle then says which."""
     try:
         index = _index_of(metadata, more_tensors)
-        whole, short = table.encode(index), table.encode(abridged(index))
+        return [table.encode(index), table.encode(abridged(index))]
     except (ValueError, KeyError, TypeError, AttributeError):  # a user's planner may list anything
         return []
-    return [whole, short, _TABLES_END.pack(len(whole), len(short), _TABLES_MAGIC)]
 
 
 def _index_of(metadata: Any, more_tensors: Mapping[str, TensorEntry]) -> Index:
@@ -93,7 +133,7 @@ def _index_of(metadata: Any, more_tensors: Mapping[str, TensorEntry]) -> Index:
             if offsets not in chunks or all(chunk.sizes):  # as a reader of the pickle does
                 chunks[offsets] = Chunk(offsets, tuple(chunk.sizes), extents[key, offsets])
         tensors[key] = TensorEntry(entry.properties.dtype, tuple(entry.size), chunks)
-    return Index(tensors, objects, {}, metadata.storage_meta.save_id, transformed=False)
+    return Index(tensors, objects, {}, None, transformed=False)
 
 
 def tables_in(content: bytes) -> Tables | None:

@@ -8,7 +8,7 @@ from torch.distributed.checkpoint import metadata as dcp
 from ..torch_private import storage_info
 from . import unpickle
 from .index import Extent, Index, is_shape
-from .metadata import MetadataImage
+from .metadata import MetadataImage, new_storage_meta
 
 _ORIGINAL_SHAPE = "nd_reformulated_orig_global_shape"
 _MAX_DEPTH = 256
@@ -60,7 +60,7 @@ def new_metadata(
             vars(metadata)["mcore_data"] = {
                 key: {_ORIGINAL_SHAPE: shape} for key, shape in shapes.items() if key in keys
             }
-        return MetadataImage(metadata, places, tag, tensors).content(tag)
+        return MetadataImage(metadata, places, tensors).content(new_storage_meta())
 
 
 def _is_path(path: object) -> bool:

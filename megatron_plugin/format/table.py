@@ -3,6 +3,7 @@
 import itertools
 import json
 import operator
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -31,8 +32,8 @@ def form_of(entry: TensorEntry) -> Form:
     return entry.dtype, entry.shape, tuple(map(_box, entry.chunks.values()))
 
 
-def encode(index: Index) -> bytes:
-    """Raises `ValueError` for one that `decode` would refuse."""
+def encode(index: Index) -> tuple[bytes, list[str]]:
+    """All but its `ending`, and the files that it numbers. Raises `ValueError` if `decode` would."""
     forms: dict[Form, int] = {}
     numbers = [forms.setdefault(form_of(entry), len(forms)) for entry in index.tensors.values()]
     listed = [(str(dtype).removeprefix("torch."), shape, boxes) for dtype, shape, boxes in forms]
@@ -50,9 +51,16 @@ def encode(index: Index) -> bytes:
         "forms": listed,
         "tensors": list(index.tensors),
         "objects": list(index.objects),
-        "files": list(files),
-        "save_id": index.save_id,
     }
+    return _json(columns).removesuffix(b"}"), list(files)
+
+
+def ending(files: Sequence[str], save_id: str | None) -> bytes:
+    """The columns that differ between two saves of one plan."""
+    return b"," + _json({"files": files, "save_id": save_id}).removeprefix(b"{")
+
+
+def _json(columns: dict[str, Any]) -> bytes:
     return json.dumps(columns, separators=(",", ":")).encode()
 
 

@@ -2,11 +2,10 @@
 
 import collections
 import posixpath
-import re
 from datetime import datetime
 
 from ..errors import LoadError, describe
-from ..format.metadata import DATA_SUFFIX, METADATA
+from ..format.metadata import DATA_SUFFIX, METADATA, tag_in
 from ..format.names import COMMON_FILE, FORMAT_FILE
 from ..notices import warn
 from ..stores.base import DELETING
@@ -16,8 +15,6 @@ from ..stores.objects.bucket import prefix_of
 from ..stores.objects.commit import STAND_IN_SUFFIX
 from ..stores.objects.store import ObjectStore
 from .catalog import Catalog
-
-_OUR_DATA_FILE = re.compile(r"__\d+_\d+_([0-9a-f]{16})\.distcp")
 
 
 def remove_killed_saves(catalog: Catalog) -> None:
@@ -47,13 +44,13 @@ def _sweep(catalog: Catalog, series: str, store: ObjectStore, before: datetime) 
         bucket.delete([store.key_of(f"{folder}/{name}") for name in unneeded if is_old[name]])
     for upload in bucket.unfinished(prefix := prefix_of(key)):
         folder, _, name = upload.key[len(prefix) :].rpartition("/")
-        is_ours = _OUR_DATA_FILE.fullmatch(name) and catalog.naming.step(store, folder) is not None
+        is_ours = tag_in(name) and catalog.naming.step(store, folder) is not None
         if is_ours and upload.began < before:
             bucket.abort(upload)
 
 
 def _unneeded(catalog: Catalog, name: str, files: set[str]) -> set[str]:
-    tags = {file: match[1] for file in files if (match := _OUR_DATA_FILE.fullmatch(file))}
+    tags = {file: tag for file in files if (tag := tag_in(file))}
     scaffolding = {file for file in files if file.endswith(TEMPORARY_SUFFIX) or file == LOCK_FILE}
     if METADATA not in files:
         is_ours = DELETING in files or files <= {*tags, *scaffolding, FORMAT_FILE, COMMON_FILE}

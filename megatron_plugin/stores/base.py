@@ -14,6 +14,7 @@ from ..format.metadata import METADATA
 
 # In a checkpoint that was retired where it lies. A later commit there removes it as a leftover.
 DELETING = ".deleting.fast-ckpt-tmp"
+CLAIM_SUFFIX = ".claim.fast-ckpt-tmp"
 # S3 and GCS take parts of 5 MiB or more, and this many for one object.
 _PART_BYTES, _MAX_PARTS = 8 << 20, 10_000
 
@@ -97,8 +98,11 @@ class Commit(Protocol):
     def stage(self) -> None:
         """Prepare. May run while the data is being written."""
 
-    def publish(self) -> None:
-        """Commit, or raise with the earlier checkpoint whole. Then remove what other saves left."""
+    def publish(self, *, may_lack_files: bool = False) -> bool:
+        """Commit, or raise with the earlier checkpoint whole. Then remove what other saves left.
+
+        Returns whether other ranks' files are elsewhere, which is an error unless `may_lack_files`.
+        """
 
     def discard(self) -> None:
         """Undo `stage`."""
@@ -114,6 +118,7 @@ class Store(ABC):
 
     path: str
     timeout: float | None
+    takes_claims = False
 
     def path_of(self, name: str) -> str:
         return os.path.join(self.path, name)
@@ -127,6 +132,14 @@ class Store(ABC):
     def link(self, name: str, source: "Store", source_name: str) -> bool:
         """Durably give a finished file of `source` a second name here. False if it has no such links."""
         return False
+
+    def claim(self, name: str) -> bool:
+        """Announce a save by an empty file, and say whether it is the first and only one here.
+
+        Then its data files may have names that other saves use too. Any other save's commit removes the
+        claim, which tells this save that it has lost.
+        """
+        raise NotImplementedError
 
     @abstractmethod
     def child(self, name: str) -> "Store": ...
@@ -172,7 +185,7 @@ class Store(ABC):
     ) -> Commit:
         """`contents` has `.metadata` and its companions, with None for one that must not exist.
 
-        `data_files` are all ranks' files, and `own_files` those among them that this process writes.
+        `data_files` are all ranks' files, and `own_files` those that this process writes, with its claim.
         """
 
     @abstractmethod

@@ -1,7 +1,7 @@
 """The commit rules. A directory is a checkpoint once it has a `.metadata`, and whole from that instant.
 
-Data files are durable before this module runs, and have names of their own. So a commit only has to
-switch `.metadata` and the few files with fixed names that belong with it.
+Data files are durable before this module runs, under names that the earlier checkpoint does not use. So a
+commit only has to switch `.metadata` and the few files with fixed names that belong with it.
 """
 
 import contextlib
@@ -12,10 +12,10 @@ import time
 from collections.abc import Collection, Mapping
 
 from ..errors import SaveError
-from ..format.metadata import DATA_SUFFIX, METADATA
+from ..format.metadata import DATA_SUFFIX, METADATA, tag_in
 from ..notices import warn_once
 from . import files
-from .base import Storage
+from .base import CLAIM_SUFFIX, Storage
 from .filesystems import storage_of
 from .lock import DirectoryLock
 
@@ -58,20 +58,25 @@ class PosixCommit:
             self.discard()
             raise
 
-    def publish(self) -> None:
+    def publish(self, *, may_lack_files: bool = False) -> bool:
         deadline = time.monotonic() + self._lag_s
         while True:
             with contextlib.ExitStack() as held:
                 try:
                     held.callback(DirectoryLock(self._directory).close)
-                    ready = self._all_files_are_here(deadline)
+                    missing = self._missing_files()
+                    ready = not missing or may_lack_files
+                    if not ready and time.monotonic() > deadline:
+                        raise self._not_shared(min(missing))
                     old = {name: _read(self._path(name)) for name in self._staged if ready}
                 except BaseException:
                     self._remove_own_files()
                     raise
                 if ready:
                     self._replace(old)
-                    return self._remove_stale()
+                    self._remove_stale()
+                    # A listing may lag, but a name that is asked for is looked up on the server.
+                    return not all(os.path.exists(self._path(name)) for name in missing)
             time.sleep(_LOOK_AGAIN_S)
 
     def discard(self) -> None:
@@ -84,7 +89,7 @@ class PosixCommit:
     def _holds(self, name: str, content: bytes | None) -> bool:
         return not os.path.islink(self._path(name)) and content == _read(self._path(name))
 
-    def _all_files_are_here(self, deadline: float) -> bool:
+    def _missing_files(self) -> set[str]:
         present = set(os.listdir(self._directory))
         staged = {os.path.basename(path) for path in self._staged.values() if path}
         if not present >= staged | self._own_files:
@@ -92,13 +97,13 @@ class PosixCommit:
                 f"this save's files in {self._directory} were removed before its commit, as happens when "
                 "another job saves to the same directory. Give each job a directory of its own"
             )
-        missing = self._data_files - present
-        if missing and time.monotonic() > deadline:
-            raise SaveError(
-                f"{min(missing)}, which another rank wrote, has not appeared in {self._directory} after "
-                f"{self._lag_s:g} s. That path must be the same shared storage on every rank"
-            )
-        return not missing
+        return self._data_files - present
+
+    def _not_shared(self, missing: str) -> SaveError:
+        return SaveError(
+            f"{missing}, which another rank wrote, has not appeared in {self._directory} after "
+            f"{self._lag_s:g} s. That path must be the same shared storage on every rank"
+        )
 
     def _replace(self, old: dict[str, bytes | None]) -> None:
         try:
@@ -127,8 +132,11 @@ class PosixCommit:
 
     def _remove_own_files(self) -> None:
         self.discard()
+        claims = [self._path(name) for name in self._own_files if name.endswith(CLAIM_SUFFIX)]
+        has_lost_its_claim = not all(map(os.path.exists, claims))
         for name in self._data_files:
-            files.remove(self._path(name))
+            if tag_in(name) or not has_lost_its_claim:  # Or the name may be another save's by now.
+                files.remove(self._path(name))
 
     def _rename_into_place(self) -> None:
         for name in sorted(self._staged, key=lambda name: name == METADATA):

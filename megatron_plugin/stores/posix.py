@@ -14,7 +14,7 @@ from ..format.metadata import DATA_SUFFIX, METADATA
 from ..paths import Location, absolute
 from ..threads import within
 from . import files, filesystems
-from .base import DELETING, Commit, Entry, Storage, Store, Target
+from .base import CLAIM_SUFFIX, DELETING, Commit, Entry, Storage, Store, Target
 from .commit import PosixCommit
 from .input_file import InputFile, reading
 from .lock import DirectoryLock
@@ -28,6 +28,10 @@ class PosixStore(Store):
     def __init__(self, path: Location, timeout: float | None = None) -> None:
         self.path, self.timeout = absolute(path), timeout
         self._retired_in_place: list[str] = []
+
+    @property
+    def takes_claims(self) -> bool:  # type: ignore[override]
+        return type(self) is PosixStore
 
     def child(self, name: str) -> "PosixStore":
         return PosixStore(self.path_of(name), self.timeout)
@@ -80,6 +84,17 @@ class PosixStore(Store):
         return isinstance(source, PosixStore) and self._bounded(
             name, lambda path: files.link(source.path_of(source_name), path)
         )
+
+    def claim(self, name: str) -> bool:
+        def claim(path: str) -> bool:
+            with files.naming(path):
+                os.close(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666))
+            if files.exists(self.path_of(METADATA)):  # This spares a listing of every rank's files.
+                return False
+            others = set(os.listdir(self.path)) - {name}
+            return not any(other.endswith((DATA_SUFFIX, CLAIM_SUFFIX, METADATA)) for other in others)
+
+        return self._bounded(name, claim)
 
     def commit(
         self, contents: Mapping[str, bytes | None], data_files: Collection[str], own_files: Collection[str]

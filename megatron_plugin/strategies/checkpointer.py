@@ -1,32 +1,41 @@
 """One job's saving, whatever its framework."""
 
+import contextlib
 import functools
+import threading
 import time
 import weakref
 from collections.abc import Callable, Sequence
-from typing import ClassVar, NamedTuple
+from pathlib import Path
+from typing import Any, ClassVar, NamedTuple
 
 import torch
+from torch.distributed.checkpoint.metadata import StorageMeta
 
+from .. import switch_state
 from ..config import FastCkptConfig
 from ..engine.resources import IoResources
 from ..engine.snapshot import FullSnapshot, streaming_snapshot
 from ..engine.write_job import WriteJob
-from ..format.metadata import new_tag
+from ..errors import SaveError
+from ..format.metadata import data_file_name, new_storage_meta, new_tag
 from ..format.unpickle import gc_paused
+from ..paths import is_url
 from ..ranks import Ranks, attempt
 from ..stores import Store
 from ..stores.base import Destination
 from ..stores.peer import PEER_TARGET
+from ..threads import is_called_from
 from ..timing.clock import Clock, timing_now
 from ..timing.reporter import reporter
 from ..timing.stopwatch import Phases
 from .plan import Contents, Plan, PlanContext, Planning
 from .repeats import Outgoing, Repeats
-from .running import RunningSave
+from .running import RunningSave, State
 
 # A trainer may save a few states in turn, such as an actor and a critic.
 _KEPT_PLANS = 4
+_turns: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
 
 
 class _Prepared(NamedTuple):
@@ -37,6 +46,20 @@ class _Prepared(NamedTuple):
     plan: Plan | None  # a kept one that fits
     sources: list[torch.Tensor] | None
     same_directory: list[RunningSave]
+    needs_tag: bool  # because the directory holds, or may get, another save's files
+
+
+def is_inside_a_save() -> bool:
+    """Whether a signal handler has interrupted one. A `state_dict()` that saves by itself has not."""
+    waits = (Checkpointer._begin, RunningSave.poll, RunningSave.commit, RunningSave.abort)
+    return is_called_from(*waits) and not is_called_from(Checkpointer._prepare)
+
+
+def turn_at(store: Store, ranks: Ranks) -> contextlib.AbstractContextManager[Any]:
+    """Threads that save one directory take turns. With several ranks, each might get another order."""
+    if ranks.size > 1:
+        return contextlib.nullcontext()
+    return _turns.setdefault(store.path, threading.RLock())
 
 
 class Checkpointer:
@@ -45,7 +68,7 @@ class Checkpointer:
     Every method but `reserve` and `release` is collective.
     """
 
-    # Two in one process are no rival jobs: a save finishes the other's save of its directory first.
+    # All checkpointers of this process, so that a new save can finish a pending one to the same directory.
     _in_process: ClassVar[weakref.WeakSet["Checkpointer"]] = weakref.WeakSet()
 
     def __init__(
@@ -55,6 +78,9 @@ class Checkpointer:
         self.resources = resources or IoResources(config)
         self.plans: list[Plan] = []  # the last one used comes first
         self.in_flight: list[RunningSave] = []  # in the order of their start, the same on every rank
+        self.is_asked_for = False  # by a caller that names one of our classes, also under the switch
+        self.overlaps_saves = False  # whether an async save takes more memory rather than wait for another
+        self._writing = weakref.WeakSet[WriteJob]()
         self._in_process.add(self)
 
     def reserve(self, nbytes: int, *, pinned: bool) -> None:
@@ -68,7 +94,10 @@ class Checkpointer:
     def close(self, abort: bool = False) -> None:
         """Finish the saves in flight, or with `abort` cancel them. Then drop plan and memory."""
         for save in list(self.in_flight):
-            save.abort() if abort else save()
+            if abort:
+                save.abort()
+            else:
+                save.commit()
         self.plans = []
         self.resources.abandon()
 
@@ -81,22 +110,59 @@ class Checkpointer:
         *,
         copies: Sequence[Destination] = (),
         repeats: Repeats | None = None,
-    ) -> RunningSave:
-        """Returns once the caller's tensors are no longer needed. `copies` get this rank's files too.
+        storage_meta: StorageMeta | None = None,
+        after_commit: Callable[[], object] | None = None,
+        hand_out: Callable[[RunningSave], Any] = lambda save: save,
+    ) -> Any:
+        """Returns `hand_out(save)`, once a sync save is committed or an async one has copied the tensors.
 
-        Instead of `copies`, it may have `repeats`: saves whose data files it shares if they are the same.
+        `copies` get this rank's files too. Instead of those it may have `repeats`: saves whose data files it
+        shares if they are the same. If this raises, whatever the cause, the save is committed or undone.
         """
-        started, timed, doing = time.monotonic(), timing_now(), f"saving {store.path}"
-        prepared, error = attempt(functools.partial(self._prepare, take, store, ranks))
-        failed = max((n for n, save in enumerate(self.in_flight, 1) if save.local_error), default=0)
+        if is_inside_a_save():
+            self._make_way(store, ranks)
+        timed, may_lack_files = timing_now(), switch_state.is_unasked() and not self.is_asked_for
+        save = RunningSave(
+            store, ranks, self.config.timeout, timed, self._forget, may_lack_files=may_lack_files
+        )
+        save.after_commit = after_commit
+        meta = storage_meta or new_storage_meta(store.path if is_url(store.path) else Path(store.path))
+        try:
+            if timed:
+                timed.on_failure.append(save.abort_unless_owned)
+            with turn_at(store, ranks):
+                self._begin(save, take, ranks, asynchronous, copies, repeats, meta)
+                if not asynchronous:
+                    save.commit()
+            return hand_out(save)
+        except BaseException as error:
+            save.abort(error)
+            raise
+
+    def _begin(
+        self,
+        save: RunningSave,
+        take: Callable[[], Contents],
+        ranks: Ranks,
+        asynchronous: bool,
+        copies: Sequence[Destination],
+        repeats: Repeats | None,
+        storage_meta: StorageMeta,
+    ) -> None:
+        started, timed, store, doing = time.monotonic(), timing_now(), save.store, f"saving {save.store.path}"
+        prepared, error = attempt(functools.partial(self._prepare, take, save, ranks))
+        failed = max((n for n, other in enumerate(self.in_flight, 1) if other.local_error), default=0)
         number = prepared.plan.number if prepared and prepared.plan else 0
-        tag, failed, highest, negated_lowest = ranks.agree(
-            error, new_tag(), failed, number, -number, doing=doing, timeout=self.config.timeout
+        needs_tag = bool(prepared and prepared.needs_tag)
+        tag, failed, highest, negated_lowest, any_needs_tag = ranks.agree(
+            error, new_tag(), failed, number, -number, needs_tag, doing=doing, timeout=self.config.timeout
         )
         if failed:
             self.in_flight[failed - 1].poll(blocking=True)
         assert prepared
         waited_s = self._finish_first(prepared.same_directory)
+        save.number = tag
+        self.in_flight.append(save)
 
         plan, sources = prepared.plan, prepared.sources
         if not plan or highest != -negated_lowest:
@@ -112,43 +178,70 @@ class Checkpointer:
         phases.backend, phases.wait_s = prepared.context.target.backend, phases.wait_s + waited_s
         phases.plan_s = time.monotonic() - started - waited_s
 
-        outgoing = Outgoing(plan.layout, sources, store, plan.context.target, ranks.rank, tag, asynchronous)
-        # Under another tag, so that removing links that were given up can never hit a written file.
-        linked, comparing_since = outgoing._replace(tag=tag ^ 1), time.monotonic()
-        links = repeats.link(linked, ranks) if repeats else None
-        outgoing = linked if links else outgoing
-
-        save = RunningSave(store, plan, outgoing.tag, ranks, self.config.timeout, timed, self._forget)
-        save.compared_s = time.monotonic() - comparing_since if repeats else 0.0
-        self.in_flight.append(save)
+        outgoing = Outgoing(
+            plan.layout,
+            sources,
+            store,
+            plan.context.target,
+            ranks.rank,
+            tag if any_needs_tag else None,
+            asynchronous,
+        )
+        links, comparing_since = None, time.monotonic()
+        if repeats:
+            links, were_given_up = repeats.link(outgoing, ranks)
+            save.compared_s = time.monotonic() - comparing_since
+            if were_given_up:  # Their removal must never hit a file that is written instead.
+                outgoing = outgoing._replace(tag=tag ^ 1)
         save.start(*attempt(lambda: [links] if links else self._write_jobs(outgoing, copies, repeats)))
         if asynchronous:
             save.wait_until_tensors_are_free()
-        save.stage(prepared.contents.companions(), outgoing.names)
-        if not asynchronous:
-            save.poll(blocking=True)
-        elif not self.config.keep_staging:
+        save.stage(plan, outgoing, prepared.contents.companions(), storage_meta)
+        if asynchronous and not self.config.keep_staging:
             self.release()
-        return save
 
-    def _prepare(self, take: Callable[[], Contents], store: Store, ranks: Ranks) -> _Prepared:
-        contents = take()
+    def _prepare(self, take: Callable[[], Contents], save: RunningSave, ranks: Ranks) -> _Prepared:
+        contents, store = take(), save.store
         context = PlanContext(self.resources.target(store), ranks.rank, ranks.size, contents.grouping)
-        running = [save for owner in self._in_process for save in owner.in_flight]
-        identity = store.identity() if running else None
-        same = [save for save in running if save.store.identity() == identity]
+        # Another thread's save with other ranks is a rival, like another job's.
+        same = [other for other in self._saving_to(store) if other.has_owner or other.thread is save.thread]
+        if same or not store.takes_claims:
+            needs_tag = True
+        elif save.committer:
+            needs_tag = not save.committer.claim()
+        else:  # This rank's directory may be another than the first rank's.
+            needs_tag = store.exists(data_file_name(ranks.rank, 0))
         for plan in self.plans:
             if plan.context == context and (sources := contents.sources(plan)) is not None:
-                return _Prepared(contents, context, plan, sources, same)
-        return _Prepared(contents, context, None, None, same)
+                return _Prepared(contents, context, plan, sources, same, needs_tag)
+        return _Prepared(contents, context, None, None, same, needs_tag)
+
+    def _saving_to(self, store: Store) -> list[RunningSave]:
+        running = [save for owner in list(self._in_process) for save in list(owner.in_flight)]
+        identity = store.identity() if running else None
+        return [save for save in running if save.store.identity() == identity]
+
+    def _make_way(self, store: Store, ranks: Ranks) -> None:
+        """For a signal handler's save. The interrupted one can't move until the handler returns."""
+        if ranks.size > 1:
+            raise SaveError(
+                f"{store.path} is not saved: a signal handler has interrupted another save, so the ranks "
+                "can't meet. Let the handler set a flag, and save after the step"
+            )
+        for save in self._saving_to(store):
+            save.abort(
+                SaveError(f"saving {store.path} gave way to a signal handler's save to that directory")
+            )
+        self.resources.release()
 
     def _finish_first(self, saves: list[RunningSave]) -> float:
         """Their commit would remove the next save's files as leftovers. Returns the seconds that it took."""
         started = time.monotonic()
         for save in saves:
-            queued = next(owner.in_flight for owner in self._in_process if save in owner.in_flight)
-            while not save.committed:
-                queued[0]()
+            for queued in (list(owner.in_flight) for owner in list(self._in_process)):
+                for earlier in queued[: queued.index(save) + 1] if save in queued else ():
+                    if earlier.state is not State.UNDONE:
+                        earlier.commit()
         return time.monotonic() - started if saves else 0.0
 
     def _write_jobs(
@@ -156,14 +249,22 @@ class Checkpointer:
     ) -> list[WriteJob]:
         resources, store, target, names = self.resources, save.store, save.target, save.names
         snapshot = (
-            FullSnapshot(resources, save.layout, save.sources, target)
+            FullSnapshot(resources, save.layout, save.sources, target, self._slots_in_use())
             if save.asynchronous
             else streaming_snapshot(resources, save.layout, save.sources, target)
         )
         job = WriteJob(resources, snapshot, store, target, names)
         job.timeout, reporter.effective_settings = store.timeout or job.timeout, job.settings
+        self._writing.add(job)
         jobs = [job, *(WriteJob(resources, snapshot, copy, PEER_TARGET, names) for copy in copies)]
         return jobs + (repeats.remember(save, job) if repeats else [])
 
+    def _slots_in_use(self) -> list[range]:
+        snapshots = [
+            job.snapshot for job in self._writing if self.overlaps_saves and not (job.done or job.error)
+        ]
+        return [snapshot.slot_numbers for snapshot in snapshots if isinstance(snapshot, FullSnapshot)]
+
     def _forget(self, save: RunningSave) -> None:
-        self.in_flight.remove(save)
+        with contextlib.suppress(ValueError):
+            self.in_flight.remove(save)

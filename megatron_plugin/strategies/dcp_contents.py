@@ -10,7 +10,7 @@ from torch.distributed.checkpoint.stateful import Stateful
 from torch.distributed.tensor import DTensor
 
 from ..format import tensors
-from ..format.metadata import MetadataImage, new_tag
+from ..format.metadata import MetadataImage
 from .plan import Plan, Planning, file_count, locate
 
 _tensor_traits = operator.attrgetter("__class__", "shape", "dtype", "layout")
@@ -62,10 +62,9 @@ class DcpContents:
             for theirs, (order, places) in zip(shares, gathered, strict=True)
         ]
         plan.file_counts = [file_count(places) for _, places in placed]
-        tag = new_tag()
         # On every rank, as `dcp.save` returns it.
         plan.metadata = ranks.from_first(
-            planning.together(lambda: MetadataImage(metadata, locate(placed, tag), tag) if metadata else None)
+            planning.together(lambda: MetadataImage(metadata, locate(placed)) if metadata else None)
         )
         return plan, sources
 

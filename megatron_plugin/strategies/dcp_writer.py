@@ -1,8 +1,13 @@
 """Our writer as a `StorageWriter` for plain `torch.distributed.checkpoint`."""
 
+import concurrent.futures
+import contextlib
 import dataclasses
 import io
 import os
+import threading
+from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -20,8 +25,8 @@ from ..format import tensors
 from ..format.container import Frame, bare_frame, tensor_frame
 from ..paths import Location, is_url
 from ..stores import Store, store_at
-from ..threads import within
 from ..torch_private import storage_info, url_writer
+from .committer import Committer
 from .leftovers import Leftovers
 from .serving import one_directory, served_store
 
@@ -49,11 +54,16 @@ class FastWriter(StorageWriter):
         self._leftovers: Leftovers | None = None
         self.job: WriteJob | None = None  # this rank's last write, for its figures
         self.companions: dict[str, bytes] = {}  # the coordinator commits these files with `.metadata`
+        self._stands_in_for: FileSystemWriter | None = None
+        self._may_lack_files = False  # whether ranks may have directories of their own
         self._own_files: list[str] = []
+        self._committer: Committer | None = None
+        self._is_first_save = False  # of its directory; only the coordinator knows
+        self._is_coordinator, self._thread = False, threading.get_ident()
         self.reset(directory)
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"job": None}
+        return vars(self) | {"job": None, "_committer": None}
 
     @property
     def checkpoint_id(self) -> str:
@@ -67,16 +77,32 @@ class FastWriter(StorageWriter):
         if checkpoint_id:
             self._directory = os.fspath(checkpoint_id)
         self._store = served_store(self._directory, self._config)
+        self._storage_meta = names.new_storage_meta(
+            self._directory if is_url(self._directory) else Path(self._directory)
+        )
         self._stock: StorageWriter | None = None
         if not self._store:
             self._stock = (url_writer if is_url(self._directory) else FileSystemWriter)(
                 self._directory, **self._stock_options
             )
 
+    @property
+    def save_id(self) -> str | None:
+        meta = self.storage_meta()
+        return meta.save_id if meta else None
+
     def storage_meta(self) -> StorageMeta | None:
-        return self._stock.storage_meta() if self._stock else StorageMeta(checkpoint_id=self._directory)
+        if self._stands_in_for:
+            return self._stands_in_for.storage_meta()
+        return self._stock.storage_meta() if self._stock else dataclasses.replace(self._storage_meta)
+
+    def _stand_in_for(self, writer: FileSystemWriter | None) -> "FastWriter":
+        """For the switch. The caller's own writer keeps naming the save."""
+        self._stands_in_for, self._may_lack_files = writer, True
+        return self
 
     def set_up_storage_writer(self, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
+        self._is_coordinator = is_coordinator
         if self._stock:
             self._stock.set_up_storage_writer(is_coordinator, *args, **kwargs)
         elif not kwargs.get("use_collectives", True):
@@ -85,8 +111,14 @@ class FastWriter(StorageWriter):
     def prepare_local_plan(self, plan: SavePlan) -> SavePlan:
         if self._stock:
             return self._stock.prepare_local_plan(plan)
-        if self._store and not self._stock_options.get("overwrite", True):
+        assert self._store
+        if not self._stock_options.get("overwrite", True):
             refuse_to_overwrite(self._store)
+        if self._is_coordinator:  # Before any rank writes.
+            self._committer = Committer(self._store, may_lack_files=self._may_lack_files)
+            with _as_save_error(f"saving {self._directory}"):
+                self._store.make()
+                self._is_first_save = self._committer.claim()
         return plan
 
     def prepare_global_plan(self, plans: list[SavePlan]) -> list[SavePlan]:
@@ -102,13 +134,14 @@ class FastWriter(StorageWriter):
         assert self._store
         self._leftovers = leftovers = Leftovers(self._store, plan.storage_data[1])
         try:
-            results = self._write(plan, planner)
-        except BaseException as error:
+            with _as_save_error(f"saving {self._directory}"):
+                results = self._write(plan, planner)
+            leftovers.add([*self._own_files, *(self._committer.claims if self._committer else ())])
+        except BaseException:
             leftovers.remove_all()
-            if isinstance(error, OSError):
-                raise SaveError(f"saving {self._directory} failed: {describe(error)}") from error
+            if self._committer:
+                self._committer.undo(self._config.timeout, with_data_files=False)
             raise
-        leftovers.add(self._own_files)
         future: Future[list[WriteResult]] = Future()
         future.set_result(results)
         return future
@@ -117,31 +150,52 @@ class FastWriter(StorageWriter):
         if self._stock:
             return self._stock.finish(metadata, results)
         locations = [(result.index, result.storage_data) for rank in results for result in rank]
-        tag = names.new_tag()
-        image = names.MetadataImage(metadata, locations, tag)
-        assert self._store and self._leftovers
+        storage_meta, committer = self.storage_meta(), self._committer
+        assert storage_meta and committer and self._leftovers
+        image = names.MetadataImage(metadata, locations)
+        metadata.storage_meta = storage_meta
         self._leftovers.forget()
-        contents = {**self.companions, names.METADATA: image.content(tag)}
-        commit = self._store.commit(
-            contents, {place.relative_path for _, place in locations}, self._own_files
-        )
+        data_files = {place.relative_path for _, place in locations} | set(self._own_files)
+        if self._is_first_save:  # Then a rank with nothing to write has made an empty file.
+            data_files.update(names.data_file_name(rank, 0) for rank, its in enumerate(results) if not its)
         try:
-            within(self._config.timeout, self._directory, commit.stage)
-            within(self._config.timeout, self._directory, commit.publish)
-        except OSError as error:
-            raise SaveError(f"committing {self._directory} failed: {describe(error)}") from error
+            committer.stage(
+                lambda: {**self.companions, names.METADATA: image.content(storage_meta)},
+                data_files,
+                self._own_files,
+            )
+            committer.commit()
+            assert committer.ended
+            if not concurrent.futures.wait([committer.ended], self._config.timeout).done:
+                raise SaveError(f"no progress within the timeout committing {self._directory}")
+        except BaseException as error:
+            # This waits for a commit that has begun, which would remove the next save's files.
+            committer.undo(0 if isinstance(error, SaveError) else self._config.timeout, with_data_files=True)
+            raise
+        with _as_save_error(f"committing {self._directory}"):
+            committer.ended.result()
 
     def _write(self, plan: SavePlan, planner: SavePlanner) -> list[WriteResult]:
-        resources, store = shared_resources(self._config), self._store
+        resources, store, rank = shared_resources(self._config), self._store, plan.storage_data[0]
         assert store
         target = resources.target(store)
         framed = [_framed(planner.resolve_data(item)) for item in plan.items]
         layout = resources.lay_out([frame for frame, _ in framed], target)
-        tag = names.new_tag()
-        files = [
-            names.data_file_name(plan.storage_data[0], file, tag) for file in range(len(layout.file_sizes))
-        ]
-        self.job = write_now(resources, layout, [source for _, source in framed], store, target, files)
+        sources = [source for _, source in framed]
+
+        def write(tag: int | None) -> list[str]:
+            files = [names.data_file_name(rank, file, tag) for file in range(len(layout.file_sizes))]
+            # Torch's `async_save` calls this on a thread of its own, with the copies that it has made.
+            is_staged = threading.get_ident() != self._thread
+            self.job = write_now(resources, layout, sources, store, target, files, is_staged=is_staged)
+            return files
+
+        files = None
+        if store.takes_claims and not store.exists(names.METADATA):
+            with contextlib.suppress(FileExistsError):  # A killed save, or another job's, has that name.
+                files = write(None)
+        if files is None:
+            files = write(names.new_tag()) if framed else []
         self._own_files = files
         return [
             WriteResult(item.index, frame.length, storage_info(files[file], offset, frame.length))
@@ -159,7 +213,15 @@ def special_option(writer: FileSystemWriter) -> str | None:
 
 def refuse_to_overwrite(store: Store) -> None:
     if store.exists(names.METADATA):
-        raise SaveError(f"a checkpoint already exists in {store.path}, and overwrite=False")
+        raise SaveError(f"Checkpoint already exists and self.overwrite=False. It is in {store.path}")
+
+
+@contextlib.contextmanager
+def _as_save_error(doing: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise SaveError(f"{doing} failed: {describe(error)}") from error
 
 
 def _framed(data: torch.Tensor | io.BytesIO) -> tuple[Frame, torch.Tensor]:

@@ -12,10 +12,10 @@ from ..stores import Store
 from ..timing.clock import Clock
 from . import compat
 from .bucket_access import open_core
-from .checkpointer import Checkpointer
+from .checkpointer import Checkpointer, is_inside_a_save
 from .load import FastLoadStrategy, load_checked, load_common_state
 from .megatron_contents import of_split_state, of_whole_state
-from .queue import SaveQueue, StartedRequest
+from .queue import SaveQueue, request_for
 from .repeats import Repeats
 from .serving import served_store
 
@@ -41,16 +41,22 @@ class MegatronCheckpointer(Checkpointer):
             return compat.stock_save(state, directory, strategy, **options)
         ranks, asynchronous = Ranks(options.get("process_group")), bool(options.get("async_sharded_save"))
         take = functools.partial(of_whole_state, state, strategy, options, ranks)
-        save = self.start(take, store, ranks, asynchronous, repeats=self.repeats)
-        if options.get("verify_integrity"):
-            save.after_commit = functools.partial(compat.write_integrity_manifest, store.path)
-        return StartedRequest.of(save) if asynchronous else save()
+        write_manifest = functools.partial(compat.write_integrity_manifest, store.path)
+        return self.start(
+            take,
+            store,
+            ranks,
+            asynchronous,
+            repeats=self.repeats,
+            after_commit=write_manifest if options.get("verify_integrity") else None,
+            hand_out=request_for,
+        )
 
     def save_shards(self, state: dict[str, Any], store: Store, *, asynchronous: bool) -> Any:
         """A strategy's part of `dist_checkpointing.save`."""
         ranks = Ranks()
-        save = self.start(functools.partial(of_split_state, state, store, ranks), store, ranks, asynchronous)
-        return StartedRequest.of(save) if asynchronous else save()
+        take = functools.partial(of_split_state, state, store, ranks)
+        return self.start(take, store, ranks, asynchronous, hand_out=request_for)
 
     def load(self, state: dict[str, Any], directory: Location, strategy: Any = None, **options: Any) -> Any:
         """Stands in for `dist_checkpointing.load`. `strategy` only tells whether to read in parallel."""
@@ -83,7 +89,8 @@ class MegatronCheckpointer(Checkpointer):
 
     def poll(self, *, blocking: bool = False) -> None:
         """Commit the queued saves that are written, or with `blocking` all."""
-        self.queue.maybe_finalize_async_calls(blocking)
+        if not is_inside_a_save():  # A signal handler must not finalize what it has interrupted.
+            self.queue.maybe_finalize_async_calls(blocking)
 
     def close(self, abort: bool = False) -> None:
         self.queue.close(abort)

@@ -16,7 +16,7 @@ from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, Metadata
 from torch.distributed.checkpoint.planner import TensorWriteData, WriteItemType
 
 from ..format.index import Chunk, Extent, TensorEntry
-from ..format.metadata import MetadataImage, data_file_name, new_tag
+from ..format.metadata import MetadataImage, data_file_name
 from ..format.table import Form, form_of
 from . import compat
 from .plan import Place, locate
@@ -43,8 +43,7 @@ def row_of(item: Any) -> Row:
 
 def describe_checkpoint(gathered: list[tuple[Share, list[Place]]]) -> tuple[set[str], MetadataImage]:
     """The keys that are saved, and their `.metadata`."""
-    tag = new_tag()
-    tensors, doubtful = _entries(gathered, tag)
+    tensors, doubtful = _entries(gathered)
     is_tiled = functools.cache(_is_tiled)
     doubtful.update(key for key, entry in tensors.items() if not is_tiled(form_of(entry)))
     doubtful.update(key for share, _ in gathered for key in share.objects if key in tensors)
@@ -60,14 +59,14 @@ def describe_checkpoint(gathered: list[tuple[Share, list[Place]]]) -> tuple[set[
         placed.append((items, [places[number] for number in rest] + places[len(share.rows) :]))
     metadata = compat.global_metadata(plans)
     keys = {*tensors, *metadata.state_dict_metadata}
-    return keys, MetadataImage(metadata, locate(placed, tag), tag, tensors)
+    return keys, MetadataImage(metadata, locate(placed), tensors)
 
 
-def _entries(gathered: list[tuple[Share, list[Place]]], tag: int) -> tuple[dict[str, TensorEntry], set[str]]:
+def _entries(gathered: list[tuple[Share, list[Place]]]) -> tuple[dict[str, TensorEntry], set[str]]:
     """All tensors, and the keys whose shards disagree or share a corner."""
     tensors, doubtful, new = dict[str, Any](), set[str](), tuple.__new__  # twice as fast as a constructor
     for rank, (share, places) in enumerate(gathered):
-        names = {file: data_file_name(rank, file, tag) for file in {place[0] for place in places}}
+        names = {file: data_file_name(rank, file) for file in {place[0] for place in places}}
         for (key, dtype, shape, corner, sizes), (file, offset, length) in zip(
             share.rows, places, strict=False
         ):

@@ -41,7 +41,7 @@ class Plan:
     metadata: MetadataImage | None = None  # at least on the first rank
     file_counts: Sequence[int] = ()  # of each rank, on the first rank
 
-    def data_files(self, tag: int) -> list[str]:
+    def data_files(self, tag: int | None) -> list[str]:
         counts = enumerate(self.file_counts)
         return [data_file_name(rank, file, tag) for rank, count in counts for file in range(count)]
 
@@ -93,11 +93,11 @@ class Contents(Protocol):
         """Collective. Returns this save's sources too."""
 
 
-def locate(ranks: list[tuple[list[WriteItem], list[Place]]], tag: int) -> list[tuple[MetadataIndex, object]]:
+def locate(ranks: list[tuple[list[WriteItem], list[Place]]]) -> list[tuple[MetadataIndex, object]]:
     """The `storage_data` for each rank's items and their places."""
     empty, locations = list[tuple[MetadataIndex, object]](), list[tuple[MetadataIndex, object]]()
     for rank, (items, places) in enumerate(ranks):
-        names = {file: data_file_name(rank, file, tag) for file in {file for file, _, _ in places}}
+        names = {file: data_file_name(rank, file) for file in {file for file, _, _ in places}}
         for item, (file, offset, length) in zip(items, places, strict=True):
             # An empty shard may have a real one's offsets, and so its index. The last entry wins.
             is_empty = item.tensor_data and not all(item.tensor_data.chunk.sizes)
@@ -106,4 +106,4 @@ def locate(ranks: list[tuple[list[WriteItem], list[Place]]], tag: int) -> list[t
 
 
 def file_count(places: list[Place]) -> int:
-    return len({file for file, _, _ in places})
+    return max(1, len({file for file, _, _ in places}))

@@ -11,7 +11,7 @@ from ..ranks import Ranks, attempt
 from ..timing.timed_save import TimedSave
 from ..write_signal import WriteSignal, wait_for_end
 from . import compat
-from .running import RunningSave
+from .running import RunningSave, State
 
 
 class StartedRequest(compat.Request):
@@ -23,6 +23,11 @@ class StartedRequest(compat.Request):
         signal = WriteSignal()
         save.when_written(signal.end)
         return cls(wait_for_end, (signal.path, signal.name, save.timeout), [save])
+
+
+def request_for(save: RunningSave) -> StartedRequest | None:
+    """What `dist_checkpointing.save` returns, which for a sync save is nothing."""
+    return None if save.state is State.COMMITTED else StartedRequest.of(save)
 
 
 class _Entry(NamedTuple):
@@ -69,11 +74,12 @@ class SaveQueue:
         finalizers = list(async_request.finalize_fns)
         timed = next((finalizer for finalizer in finalizers if isinstance(finalizer, TimedSave)), None)
         others = [finalizer for finalizer in finalizers if finalizer is not timed]
-        self._entries.append(
-            _Entry(self._scheduled, others, timed, stock_number, timed.ranks if timed else Ranks())
-        )
+        entry = _Entry(self._scheduled, others, timed, stock_number, timed.ranks if timed else Ranks())
         self._scheduled += 1
-        return self._scheduled - 1
+        self._entries.append(entry)
+        for save in entry.saves:
+            save.has_owner = True
+        return entry.number
 
     def maybe_finalize_async_calls(self, blocking: bool = False, no_dist: bool = False) -> list[int]:
         """Collective. Returns the numbers of the requests that it finalized."""
@@ -90,6 +96,9 @@ class SaveQueue:
     def finalize_oldest(self, blocking: bool) -> bool:
         entry = self._entries[0]
         try:
+            if any(save.was_interrupted for save in entry.saves):  # The caller has had that exception.
+                self._drop(entry)
+                return True
             with entry.timed.surviving() if entry.timed else contextlib.nullcontext():
                 if not self._is_written(entry, blocking):
                     return False
@@ -98,13 +107,21 @@ class SaveQueue:
                     raise error
                 # Rank 0 writes trackers and markers in its finalizers, and may fail alone.
                 entry.ranks.agree(error, doing="finalizing a checkpoint")
-        except BaseException:
-            self._entries.popleft()
+            self._drop(entry)
+            if entry.timed and not entry.timed.error:
+                entry.timed.conclude()
+            return True
+        except BaseException as error:
+            self._drop(entry)
+            for save in entry.saves:
+                save.abort(error)
+            if entry.timed:
+                entry.timed.fail(error)
             raise
-        self._entries.popleft()
-        if entry.timed and not entry.timed.error:
-            entry.timed.conclude()
-        return True
+
+    def _drop(self, entry: _Entry) -> None:
+        if self._entries and self._entries[0] is entry:
+            self._entries.popleft()
 
     @property
     def has_shared_save(self) -> bool:

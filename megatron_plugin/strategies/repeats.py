@@ -38,7 +38,7 @@ class Outgoing(NamedTuple):
     store: Store
     target: Target
     rank: int
-    tag: int
+    tag: int | None  # None for the names that torch's writer gives
     asynchronous: bool
 
     @property
@@ -63,19 +63,25 @@ class Repeats:
     def forget(self) -> None:
         self._earlier, self._has_saved = [], False
 
-    def link(self, save: Outgoing, ranks: Ranks) -> LinkJob | None:
-        """Collective. A job on every rank, or on none: then the caller writes, and calls `remember`."""
+    def link(self, save: Outgoing, ranks: Ranks) -> tuple[LinkJob | None, bool]:
+        """Collective. A job on every rank, or on none: then the caller writes, and calls `remember`.
+
+        Also returns whether some rank had begun to link, and has given that up.
+        """
         is_first_save, self._has_saved = not self._has_saved, True
         if is_first_save:
-            return None
+            return None, False
         job, error = attempt(functools.partial(self._link_if_same, save))
         doing, is_agreed = f"saving {save.store.path}", False
         try:
-            is_agreed = not ranks.agree(error, job is None, doing=doing, timeout=save.store.timeout)[0]
+            any_writes, any_links = ranks.agree(
+                error, job is None, job is not None, doing=doing, timeout=save.store.timeout
+            )
+            is_agreed = not any_writes
         finally:
             if job and not is_agreed:
                 job.discard()
-        return job if is_agreed else None
+        return (job, False) if is_agreed else (None, bool(any_links))
 
     def remember(self, save: Outgoing, job: WriteJob) -> list[WriteJob]:
         """Before the job's snapshot starts. Returns more jobs, which the save must drive with its own."""
@@ -135,8 +141,8 @@ def _is_same_layout(one: Layout, other: Layout) -> bool:
 
 def _can_link(source: Files, save: Outgoing) -> bool:
     """Tries it, since a link to a file that is still being written comes too late to write instead."""
-    if source.job.error or not source.names:
-        return not source.job.error
+    if source.job.error:
+        return False
     probe = f".link.{files.token()}{files.TEMPORARY_SUFFIX}"
 
     def link_a_probe() -> bool:

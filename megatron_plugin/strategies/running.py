@@ -1,74 +1,101 @@
-"""A save that has started: all ranks wait for their writers, and then the first rank commits."""
+"""One save's state machine: all ranks wait for their writers, and then the first rank commits.
+
+    WRITING -> WRITTEN -> COMMITTING -> COMMITTED
+       |          |           |
+       +----------+-----------+-> UNDONE
+
+An exception may reach the calling thread at any line. Whoever catches it calls `abort`, which undoes the
+save, or waits for a commit that has begun. Storage is used by other threads, which no signal reaches.
+"""
 
 import atexit
 import concurrent.futures
 import contextlib
+import enum
 import os
+import threading
 import time
 from collections.abc import Callable, Sequence
-from typing import Any
+
+from torch.distributed.checkpoint.metadata import StorageMeta
 
 from ..engine.link_job import LinkJob
+from ..engine.staging import unpin_released
 from ..engine.write_job import WriteJob
-from ..errors import SaveError, describe, printable
-from ..format.metadata import METADATA
+from ..errors import FastCkptError, SaveError, describe, printable
+from ..format.metadata import DATA_SUFFIX, METADATA
 from ..notices import logger
-from ..ranks import Ranks
-from ..stores.base import Commit, Store
-from ..threads import in_thread
+from ..ranks import LATEST_ARRIVAL_S, Ranks, attempt, on_every_rank
+from ..stores.base import Store
 from ..timing.stopwatch import Phases
 from ..timing.timed_save import TimedSave
+from .committer import Committer
 from .plan import Plan
+from .repeats import Outgoing
 
 # A blocking wait meets the other ranks this often, so that a slow save trips no collective's watchdog.
 _LONGEST_TURN_S = 15.0
 
 
+class State(enum.Enum):
+    WRITING = enum.auto()
+    WRITTEN = enum.auto()  # by all ranks
+    COMMITTING = enum.auto()
+    COMMITTED = enum.auto()
+    UNDONE = enum.auto()
+
+
 class RunningSave:
-    """Waiting, polling and finishing are collective. Calling the object finishes the save."""
+    """Waiting, polling and committing are collective. Calling the object commits it, as a finalizer."""
 
     def __init__(
         self,
         store: Store,
-        plan: Plan,
-        tag: int,
         ranks: Ranks,
         timeout: float,
         timed: TimedSave | None,
         on_end: Callable[["RunningSave"], None],
+        *,
+        may_lack_files: bool,
     ) -> None:
-        self.store, self.tag, self.timeout, self.committed = store, tag, timeout, False
-        self._plan, self._phases = plan, timed.watch.phases if timed else Phases()
-        self._blocking = timed.blocking if timed else contextlib.nullcontext
+        self.store, self.timeout, self.state = store, timeout, State.WRITING
+        self.number = 0  # the same on all ranks, once they have agreed on one
+        self.committer = Committer(store, may_lack_files=may_lack_files) if ranks.is_first else None
         self.after_commit: Callable[[], object] | None = None  # on the first rank, and may take long
         self.compared_s = 0.0  # with earlier saves, whose files it might share
+        self.thread = threading.current_thread()
+        self.has_owner = False  # such as a queue, which will commit it after the call that started it
+        self.was_interrupted = False
+        self._phases = timed.watch.phases if timed else Phases()
+        self._blocking = timed.blocking if timed else contextlib.nullcontext
         self._ranks, self._on_end = ranks, on_end
         self._turn_s, self._pid = min(_LONGEST_TURN_S, timeout / 8), os.getpid()
         self._doing = f"saving {store.path}"
-        self._failure: BaseException | None = None  # which every rank has
+        self._verdict: dict[None, State] = {}  # `setdefault` decides atomically, for any thread
+        self._failure: BaseException | None = None  # why it was undone
         self._own_error: BaseException | None = None
+        self._interruption: BaseException | None = None
+        self._has_said_written = False
         self._jobs: Sequence[WriteJob | LinkJob] = []  # the store's, and then one for each copy
-        self._commit: Commit | None = None
-        self._task: concurrent.futures.Future[Any] | None = None  # the first rank's step on storage
-        self._task_since = 0.0
-        self._written = False
-        atexit.register(self._name_as_unusable)
+        self._own_files: list[str] = []
+        self._waiting_since = time.monotonic()  # for the committer
+        self.metadata: Callable[[], bytes] = bytes
 
     @property
     def local_error(self) -> BaseException | None:
-        task_error = self._task.exception() if self._task and self._task.done() else None
-        return self._own_error or next((job.error for job in self._jobs if job.error), None) or task_error
+        steps = [self.committer.staged, self.committer.ended] if self.committer else []
+        errors = [job.error for job in self._jobs] + [
+            step.exception() for step in steps if step and step.done()
+        ]
+        return self._own_error or next(filter(None, errors), None)
 
     def start(self, jobs: Sequence[WriteJob | LinkJob] | None, error: BaseException | None) -> None:
         """With this rank's jobs, or with what kept them from being made."""
         self._jobs, self._own_error = jobs or [], error
-
-    def metadata(self) -> bytes:
-        assert self._plan.metadata
-        return self._plan.metadata.content(self.tag)
+        atexit.register(self._name_as_unusable)
 
     def when_written(self, callback: Callable[[], object]) -> None:
-        """Or has failed, on this rank. It may be called more than once, and on any thread."""
+        """Call `callback` once this rank's writes have finished or failed, maybe twice and on any thread."""
         jobs = self._jobs
 
         def call_if_last() -> None:
@@ -80,124 +107,225 @@ class RunningSave:
         call_if_last()
 
     def hand_over(self, ranks: Ranks) -> None:
-        """To a background thread, which will finish it with these ranks."""
+        """To a background thread, which will commit it with these ranks."""
         self._on_end(self)
-        self._ranks, self._on_end, self._blocking = ranks, lambda _: None, contextlib.nullcontext
+        self._ranks, self._blocking = ranks, contextlib.nullcontext
 
     def wait_until_tensors_are_free(self) -> None:
         self._take_turns(self._advance_snapshot, blocking=True)
 
-    def stage(self, companions: dict[str, bytes | None], own_files: list[str]) -> None:
+    def stage(
+        self, plan: Plan, outgoing: Outgoing, companions: dict[str, bytes | None], storage_meta: StorageMeta
+    ) -> None:
         """Let the first rank prepare the commit while the data is being written."""
-
-        def stage() -> None:
-            contents = {**companions, METADATA: self.metadata()}
-            self._commit = self.store.commit(contents, self._plan.data_files(self.tag), own_files)
-            self._commit.stage()
-
-        self._begin_task(stage)
+        tag, self._own_files = outgoing.tag, outgoing.names
+        if image := plan.metadata:
+            self.metadata = metadata = lambda: image.content(storage_meta, tag)
+        if self.committer:
+            self._waiting_since = time.monotonic()
+            self.committer.stage(
+                lambda: {**companions, METADATA: metadata()}, plan.data_files(tag), self._own_files
+            )
 
     def poll(self, *, blocking: bool) -> bool:
         """Whether all ranks have their data on storage. Raises on every rank if one has failed."""
-        if self._failure:
-            raise self._failure
-        self._written = self._written or self._take_turns(self._advance_writing, blocking=blocking)
-        return self._written
-
-    def __call__(self) -> None:
-        if not self.committed:
-            with self._blocking():  # a stock queue calls this on the training thread, outside any clock
-                self._finish()
-
-    def _finish(self) -> None:
-        self.poll(blocking=True)
         try:
-            self._ranks.check_alive(self._doing)  # the poll may have been an earlier one
-        except SaveError as error:
+            if self.state is State.WRITING and self._take_turns(self._advance_writing, blocking=blocking):
+                self.state = State.UNDONE if self._failure else State.WRITTEN
+            if self._failure:
+                raise self._failure
+            return self.state is not State.WRITING
+        except BaseException as error:
             self.abort(error)
             raise
-        started = time.monotonic()
-        jobs, self._jobs = self._jobs, []  # from here on, `.metadata` may name the files: never remove them
-        if self._commit:
-            self._begin_task(self._commit.publish)
-        self._take_turns(self._task_is_done, blocking=True)
-        self.committed = True
+
+    def commit(self) -> None:
+        try:
+            if self.state is not State.COMMITTED:
+                with self._blocking():  # A stock queue calls this on the training thread, outside any clock.
+                    self._commit()
+        except BaseException as error:
+            self.abort(error)
+            raise
+
+    __call__ = commit
+
+    def abort(self, cause: BaseException | None = None) -> None:
+        """Undo the save, or wait for a commit that has begun. It makes no collective, and may be repeated."""
+        if self.state in (State.COMMITTED, State.UNDONE):
+            return self._end()
+        if self._verdict.setdefault(None, State.UNDONE) is State.UNDONE:
+            self._undo(cause)
+        elif getattr(cause, "is_on_every_rank", False):
+            self._give_up(cause)  # A commit that fails removes the files by itself.
+        else:
+            self._settle_commit(cause)
+
+    def abort_unless_owned(self, cause: BaseException) -> None:
+        if not self.has_owner:
+            self.abort(cause)
+
+    def _commit(self) -> None:
+        self.poll(blocking=True)
+        self._ranks.check_alive(self._doing)  # The poll may have been an earlier one.
+        if self._verdict.setdefault(None, State.COMMITTING) is State.UNDONE:
+            raise self._failure or SaveError(f"{self._doing} was cancelled")
+        jobs, started = self._jobs, time.monotonic()
+        self.state, self._waiting_since = State.COMMITTING, started
+        if self.committer:
+            self.committer.commit()
+        self._take_turns(self._commit_has_ended, blocking=True)
+        self.state = State.COMMITTED
         self._end()
         if self.after_commit:
-            self._ranks.on_each(self.after_commit if self._ranks.is_first else tuple, doing=self._doing)
-        if isinstance(job := jobs[0], LinkJob):  # it copied and wrote nothing
+            self._ranks.on_each(self._run_after_commit, doing=self._doing)
+        if jobs:
+            self._note_times(jobs, started)
+
+    def _run_after_commit(self) -> None:
+        if self.after_commit and self._ranks.is_first:
+            self.after_commit()
+
+    def _note_times(self, jobs: Sequence[WriteJob | LinkJob], commit_started: float) -> None:
+        if isinstance(job := jobs[0], LinkJob):  # It copied and wrote nothing.
             self._phases.write_s = job.write_s
         else:
             self._phases.note(job)
         self._phases.stage_s += self.compared_s
         self._phases.written_at = max(job.finished_at for job in jobs)
-        self._phases.commit_s = time.monotonic() - started
+        self._phases.commit_s = time.monotonic() - commit_started
 
-    def abort(self, cause: BaseException | None = None) -> None:
-        """Cancel this rank's writes and remove its files."""
-        if self.committed or self._failure:
-            return
-        self._failure = cause or SaveError(f"{self._doing} was cancelled")
+    def _undo(self, cause: BaseException | None) -> None:
+        jobs = self._jobs
+        failure = self._give_up(cause)
+        for job in jobs:
+            job.fail(failure)  # All fail first, as each waits for blocks that another may be sealing.
+        # The first rank may have heard that this one is done, and be committing these files by now.
+        is_known_to_all = getattr(cause, "was_agreed", False)
+        if self.committer or is_known_to_all or not self._has_said_written:
+            for job in jobs:
+                job.discard()
+        if self.committer:
+            self.committer.undo(self._turn_s, with_data_files=self._ranks.size > 1 and not is_known_to_all)
+
+    def _settle_commit(self, cause: BaseException | None) -> None:
+        """Or the commit would go on beside the next save, and remove its files as leftovers."""
+        if self.committer and (ended := self.committer.ended):
+            self.committer.commit()
+            if concurrent.futures.wait([ended], self.timeout).done and not ended.exception():
+                self.state = State.COMMITTED
+                return self._end()
+        self._give_up(cause)
+
+    def _give_up(self, cause: BaseException | None) -> BaseException:
+        """What later calls raise is never the interrupt itself."""
+        self.was_interrupted = cause is not None and not isinstance(cause, FastCkptError)
+        if isinstance(cause, FastCkptError):
+            self._failure = cause
+        else:
+            how = f"was interrupted by {describe(cause)}" if cause else "was cancelled"
+            self._failure = SaveError(f"{self._doing} {how}")
+        self.state = State.UNDONE
         self._end()
-        jobs, self._jobs = self._jobs, []
-        for job in jobs:
-            job.fail(self._failure)  # all first, as each waits for blocks that another may be sealing
-        for job in jobs:
-            job.discard()
-        if jobs and self._task:
-            concurrent.futures.wait([in_thread(self._discard_commit)], self._turn_s)
+        return self._failure
 
     def _end(self) -> None:
+        self._jobs = []
         atexit.unregister(self._name_as_unusable)
         self._on_end(self)
-
-    def _discard_commit(self) -> None:
-        concurrent.futures.wait([self._task] if self._task else [])
-        if self._commit:
-            self._commit.discard()
-
-    def _begin_task(self, task: Callable[[], Any]) -> None:
-        if self._ranks.is_first:
-            self._task, self._task_since = in_thread(task), time.monotonic()
+        unpin_released()
 
     def _advance_snapshot(self, seconds: float) -> bool:
-        if not self._jobs:
+        if not (jobs := self._jobs):
             return False
-        self._jobs[0].snapshot.advance(seconds)
-        for job in self._jobs:
+        jobs[0].snapshot.advance(seconds)
+        for job in jobs:
             job.wait(0)
-        return self._jobs[0].snapshot.tensors_are_free
+        return jobs[0].snapshot.tensors_are_free
 
     def _advance_writing(self, seconds: float) -> bool:
-        if not self._jobs:
+        if not (jobs := self._jobs):
             return False
         deadline = time.monotonic() + seconds
-        self._jobs[0].snapshot.advance(seconds)
-        for job in self._jobs:
+        jobs[0].snapshot.advance(seconds)
+        for job in jobs:
             job.wait(deadline - time.monotonic())
-        return all(job.done for job in self._jobs) and self._task_is_done(seconds)
+        self._has_said_written = all(job.done for job in jobs)
+        return self._has_said_written and (
+            not self.committer or self._has_ended(self.committer.staged, seconds)
+        )
 
-    def _task_is_done(self, seconds: float) -> bool:
-        if not self._task or concurrent.futures.wait([self._task], seconds).done:
+    def _commit_has_ended(self, seconds: float) -> bool:
+        return not (self.committer and self.committer.ended) or self._has_ended(self.committer.ended, seconds)
+
+    def _has_ended(self, step: concurrent.futures.Future, seconds: float) -> bool:
+        if concurrent.futures.wait([step], seconds).done:
             return True
-        since = max([self._task_since, *(job.finished_at for job in self._jobs)])
+        since = max([self._waiting_since, *(job.finished_at for job in self._jobs)])
         if time.monotonic() - since > self.timeout:
             self._own_error = SaveError(f"no progress within the timeout committing {self.store.path}")
         return False
 
     def _take_turns(self, work: Callable[[float], bool], *, blocking: bool) -> bool:
-        """Alternate `work(seconds)`, which says whether it is done, with agreement, until no rank is busy."""
+        """Alternate `work(seconds)`, which says whether it is done, with agreement, until no rank is busy.
+
+        An interrupt of a blocking wait is raised after the next agreement, so that all ranks leave together.
+        """
         try:
-            while True:
-                is_done = work(self._turn_s if blocking else 0.0)
-                (busy,) = self._ranks.agree(
-                    self.local_error, not is_done, doing=self._doing, timeout=self.timeout
-                )
-                if not (busy and blocking):
-                    return not busy
-        except BaseException as error:
+            while (is_busy := self._take_turn(work, blocking)) and blocking:
+                pass
+        except FastCkptError as error:
+            if not self._interruption:
+                raise
             self.abort(error)
-            raise
+            self.was_interrupted = True
+        interruption, self._interruption = self._interruption, None
+        if interruption:
+            raise interruption
+        return not is_busy
+
+    def _take_turn(self, work: Callable[[float], bool], blocking: bool) -> bool:
+        """Returns whether any rank is still busy."""
+        is_done, is_committing = False, self.state is State.COMMITTING
+        try:
+            if is_committing or not self._interruption:
+                is_done = work(self._turn_s if blocking else 0.0)
+        except BaseException as error:
+            if not blocking or self._ranks.size == 1:
+                raise
+            self._put_off(error)
+        if self._failure:  # A signal handler, or another thread, has undone the save meanwhile.
+            raise self._failure
+        is_busy, lacks_files, highest, negated_lowest = self._ranks.agree(
+            self.local_error or (None if is_committing else self._interruption),
+            not is_done,
+            is_done and is_committing and self._lacks_files(),
+            self.number,
+            -self.number,
+            doing=self._doing,
+            timeout=min(self.timeout, LATEST_ARRIVAL_S) if self._interruption else self.timeout,
+            on_interrupt=self._put_off if blocking else None,
+        )
+        if highest != -negated_lowest:
+            raise on_every_rank(SaveError(f"{self._doing} failed: another rank has left it for another save"))
+        if lacks_files and not self.committer:
+            attempt(self._remove_own_earlier_files)
+        return bool(is_busy)
+
+    def _put_off(self, interruption: BaseException) -> None:
+        if self._interruption:  # A second Ctrl-C does not wait for anybody.
+            raise interruption
+        self._interruption = interruption
+
+    def _lacks_files(self) -> bool:
+        ended = self.committer and self.committer.ended
+        return bool(ended and not ended.exception() and ended.result())
+
+    def _remove_own_earlier_files(self) -> None:
+        """The first rank can't, if this rank's directory is another than its own."""
+        for name in set(self.store.entries() or ()) - set(self._own_files):
+            if name.startswith(f"__{self._ranks.rank}_") and name.endswith(DATA_SUFFIX):
+                self.store.remove(name)
 
     def _name_as_unusable(self) -> None:
         """At exit. Committing needs a collective, and the other ranks may be gone by now."""

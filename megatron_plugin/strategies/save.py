@@ -33,6 +33,7 @@ class FastSaveStrategy(compat.StockSaveStrategy):
             raise ConfigError(f"FastSaveStrategy can't honour {name}={getattr(self, name)!r}{hint}")
         self.config = config or FastCkptConfig()
         self._checkpointer = MegatronCheckpointer(self.config)
+        self._checkpointer.is_asked_for = True
 
     def save(self, sharded_state_dict: dict[str, Any], checkpoint_dir: Location) -> None:
         if not (store := served_store(checkpoint_dir, self.config)):

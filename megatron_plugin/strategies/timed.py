@@ -5,7 +5,7 @@ import operator
 import os
 from typing import Any
 
-from ..errors import SaveError
+from ..errors import SaveError, describe
 from ..paths import Location
 from ..ranks import Ranks
 from ..stores import store_at
@@ -57,8 +57,10 @@ class PendingSave:
 
     def _finalize(self, *, blocking: bool) -> SaveRecord | None:
         while not self._timed.record:
-            if self._timed.error:
-                raise self._timed.error
+            if isinstance(error := self._timed.error, Exception):
+                raise error
+            if error:  # Such as a Ctrl-C, which must not be raised twice.
+                raise SaveError(f"saving {self._timed.path} was interrupted by {describe(error)}")
             if not self._queue.get_num_unfinalized_calls():
                 raise SaveError(f"saving {self._timed.path} was cancelled")
             if not self._queue.finalize_oldest(blocking):

@@ -9,12 +9,14 @@ from concurrent.futures import Future
 from typing import Any
 
 from ..background_ranks import BackgroundRanks
+from ..engine.staging import unpin_released
+from ..stores import Store
 from ..strategies.running import RunningSave
 from ..strategies.stock_errors import like_stock
 from ..threads import fulfil
 from ..timing.timed_save import TimedSave
 
-_ours: set[Future[Any]] = set()
+_running: dict[Future[Any], Store] = {}
 _timed_so_far = collections.Counter[str]()
 
 
@@ -27,19 +29,22 @@ class _Saved(Future[Any]):
 
     def result(self, timeout: float | None = None) -> Any:
         with self._watch.blocking():
-            return super().result(timeout)
+            concurrent.futures.wait([self], timeout)
+            unpin_released()
+            return super().result(0)
 
 
 def commit(save: RunningSave, timed: TimedSave, result: object) -> Future[Any]:
-    timed.ranks = BackgroundRanks(timed.ranks, f"save/{save.tag}", timed.config.timeout)
+    timed.ranks = BackgroundRanks(timed.ranks, f"save/{save.number}", timed.config.timeout)
     save.hand_over(timed.ranks)
 
     def finish() -> object:
         with like_stock():
-            save()
+            save.commit()
         return result
 
-    _ours.add(future := _conclude_after(finish, timed))
+    _running[future := _conclude_after(finish, timed)] = save.store
+    save.has_owner = True
     return future
 
 
@@ -51,11 +56,15 @@ def time_only(theirs: Future[Any], timed: TimedSave) -> Future[Any]:
     return _conclude_after(theirs.result, timed)
 
 
-def wait_for_all() -> bool:
-    """Whether one of our saves was still running. Its failure is its future's to tell."""
-    running = [future for future in list(_ours) if not future.done()]
+def wait_for_saves(only_to: Store | None = None) -> bool:
+    """Returns whether one was still running. Its failure is its future's to tell."""
+    for future in [future for future in list(_running) if future.done()]:
+        _running.pop(future, None)
+    identity = only_to.identity() if only_to and _running else None
+    running = [
+        future for future, store in list(_running.items()) if not only_to or store.identity() == identity
+    ]
     concurrent.futures.wait(running)
-    _ours.difference_update([future for future in list(_ours) if future.done()])
     return bool(running)
 
 

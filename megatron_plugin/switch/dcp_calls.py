@@ -4,13 +4,16 @@ import pickle
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
+from pathlib import Path
 from typing import Any
 
 import torch.distributed.checkpoint as dcp
 
+from ..format.metadata import new_storage_meta
+from ..paths import is_url
 from ..ranks import Ranks
 from ..stores import Store
-from ..strategies.checkpointer import Checkpointer
+from ..strategies.checkpointer import Checkpointer, is_inside_a_save, turn_at
 from ..strategies.dcp_contents import DcpContents
 from ..strategies.dcp_reader import FastReader
 from ..strategies.dcp_writer import FastWriter, refuse_to_overwrite, special_option
@@ -25,40 +28,44 @@ from . import background, saves
 
 @saves.per_thread
 def checkpointer() -> Checkpointer:
-    return Checkpointer(saves.clock().config, saves.clock())
+    ours = Checkpointer(saves.clock().config, saves.clock())
+    ours.overlaps_saves = True  # Torch's `async_save` never waits for an earlier one.
+    return ours
 
 
 def save(original: Any, *args: Any, **options: Any) -> Any:
-    if is_timing() or not (call := _Call.of(args, options, "storage_writer")):
+    if _is_part_of_a_save() or not (call := _Call.of(args, options, "storage_writer")):
         return original(*args, **options)
     with saves.timing(call.path, call.ranks) as timed:
-        _wait_for_earlier_saves(timed)
         if store := call.store_for_a_kept_plan():
-            with like_stock():
-                running = call.start(store, asynchronous=False)
-                running()
-            return _SavedMetadata(running.metadata)
+            with like_stock(), turn_at(store, call.ranks):
+                _wait_for_earlier_saves(timed)
+                return call.start(store, False, lambda running: _SavedMetadata(running.metadata))
+        _wait_for_earlier_saves(timed)
         writer, started = call.writer(), time.monotonic()
         metadata = original(call.state, **{**call.options, "storage_writer": writer})
         if isinstance(writer, FastWriter) and writer.job:
             saves.clock().note_sync_job(writer.job, started)
-    return metadata
+        return metadata
 
 
 def async_save(original: Any, *args: Any, **options: Any) -> Any:
-    if is_timing() or not (call := _Call.of(args, options, "storage_writer")):
+    if _is_part_of_a_save() or not (call := _Call.of(args, options, "storage_writer")):
         return original(*args, **options)
     stager = options.get("async_stager")
     with saves.timing(call.path, call.ranks) as timed:
         timed.watch.asynchronous = True
-        if stages_in_background(stager) is None:
+
+        def commit_later(running: RunningSave) -> Future[Any]:
+            return background.commit(running, timed, _SavedMetadata(running.metadata))
+
+        # A stager that copies beside training blocks for less than our copy would, so it keeps that job.
+        if (in_background := stages_in_background(stager)) is None:
             saves.leave_alone(f"the stager {type(stager).__name__}")
-        elif store := call.store_for_a_kept_plan():
-            _wait_for_earlier_saves(timed)
-            with like_stock():
-                running = call.start(store, asynchronous=True)
-            done = background.commit(running, timed, _SavedMetadata(running.metadata))
-            return _response(done) if stages_in_background(stager) else done
+        elif not in_background and (store := call.store_for_a_kept_plan()):
+            with like_stock(), turn_at(store, call.ranks):
+                _wait_for_earlier_saves(timed, only_to=store)
+                return call.start(store, True, commit_later)
         response = original(call.state, **{**call.options, "storage_writer": (writer := call.writer())})
         if isinstance(writer, FastWriter):
             timed.last_steps.append(lambda: timed.watch.phases.note(writer.job) if writer.job else None)
@@ -66,6 +73,11 @@ def async_save(original: Any, *args: Any, **options: Any) -> Any:
             return background.time_only(response, timed)
         response.upload_completion = background.time_only(response.upload_completion, timed)
         return response
+
+
+def _is_part_of_a_save() -> bool:
+    """Whether an adapter's save makes this call. A signal handler's save is one of its own."""
+    return is_timing() and not is_inside_a_save()
 
 
 def load(original: Any, *args: Any, **options: Any) -> Any:
@@ -112,26 +124,32 @@ class _Call:
         is_stock = self._has_stock_writer() and (planner is None or type(planner) is dcp.DefaultSavePlanner)
         return served_store(self.path, saves.clock().config) if is_stock else None
 
-    def start(self, store: Store, *, asynchronous: bool) -> RunningSave:
+    def start(self, store: Store, asynchronous: bool, hand_out: Callable[[RunningSave], Any]) -> Any:
         def take() -> DcpContents:
             if not getattr(self.storage, "overwrite", True):
                 refuse_to_overwrite(store)
             return DcpContents(self.state, self.options.get("planner"), is_first=self.ranks.is_first)
 
-        if self.storage:
-            self.storage.reset(self.options.get("checkpoint_id"))
-        return checkpointer().start(take, store, self.ranks, asynchronous)
+        return checkpointer().start(
+            take, store, self.ranks, asynchronous, storage_meta=self._storage_meta(), hand_out=hand_out
+        )
+
+    def _storage_meta(self) -> Any:
+        if not self.storage:
+            return new_storage_meta(self.path if is_url(self.path) else Path(self.path))
+        self.storage.reset(self.options.get("checkpoint_id"))
+        return self.storage.storage_meta()
 
     def writer(self) -> Any:
         """For a save that torch drives, as with a planner of the user's own."""
         config = saves.clock().config
         if self._has_stock_writer():
-            overwrite = getattr(self.storage, "overwrite", True)
-            return (
-                FastWriter(self.path, config, overwrite=overwrite)
-                if served_store(self.path, config)
-                else self.storage
-            )
+            if not served_store(self.path, config):
+                return self.storage
+            ours = FastWriter(self.path, config, overwrite=getattr(self.storage, "overwrite", True))
+            if self.storage:
+                self.storage.reset(self.options.get("checkpoint_id"))
+            return ours._stand_in_for(self.storage)
         if type(self.storage) is not FastWriter:
             saves.leave_alone(
                 f"this use of the writer {type(self.storage or dcp.FileSystemWriter('.')).__name__}"
@@ -144,16 +162,10 @@ class _Call:
         return is_stock and self.options.get("use_collectives", True)
 
 
-def _wait_for_earlier_saves(timed: TimedSave) -> None:
+def _wait_for_earlier_saves(timed: TimedSave, only_to: Store | None = None) -> None:
     started = time.monotonic()
-    if background.wait_for_all():
+    if background.wait_for_saves(only_to):
         timed.watch.phases.wait_s += time.monotonic() - started
-
-
-def _response(done: Future[Any]) -> Any:
-    staged: Future[None] = Future()
-    staged.set_result(None)
-    return dcp.state_dict_saver.AsyncSaveResponse(staging_completion=staged, upload_completion=done)
 
 
 class _SavedMetadata(dcp.Metadata):

@@ -64,20 +64,33 @@ class Clock(threading.local):
         _announce_the_switch()
         self._running.close()
         timed = TimedSave(step, path, self.config, ranks=ranks, run_directory=run_directory)
-        self.current, self._current_path = timed, path
-        token = _innermost.set(timed)
+        innermost = _innermost.get()
+
+        def restore() -> None:
+            _innermost.set(innermost)
+            self.current, self._current_path = outer, outer_path
+
         try:
-            with self._running:
-                self._running.enter_context(timed.blocking())
-                yield timed
+            self.current, self._current_path = timed, path
+            _innermost.set(timed)
+            self._running.enter_context(timed.watch.blocking())
+            yield timed
+            self._running.close()
             if not timed.watch.asynchronous and not timed.error:  # or its request concludes it
                 timed.conclude()
-        finally:
-            _innermost.reset(token)
-            self.current, self._current_path = outer, outer_path
-            if outer:
-                self._running.enter_context(outer.blocking())
-        self._after_each()
+            restore()
+            self._resume(outer)
+            self._after_each()
+        except BaseException as error:  # Unlike a `finally`, this also runs if the lines above are cut short.
+            restore()
+            self._running.close()
+            timed.fail(error)
+            self._resume(outer)
+            raise
+
+    def _resume(self, outer: TimedSave | None) -> None:
+        if outer:
+            self._running.enter_context(outer.watch.blocking())
 
     def note_sync_job(self, job: "WriteJob", started: float) -> None:
         """For a save that has just ended: the time before its job is planning, and after it commit."""

@@ -4,7 +4,6 @@ import atexit
 import dataclasses
 import functools
 import os
-import threading
 import time
 from collections.abc import Callable
 from typing import Any
@@ -37,16 +36,14 @@ class Reporter:
         self._wandb: WandbSink | None = None
         self._wandb_thread = SinkThread("W&B")
         self._sinks: dict[str, tuple[Callable[[Event], object], SinkThread]] = {}
-        self._lock = threading.Lock()
         atexit.register(self.flush)
 
     def attach(self, name: str, sink: Callable[[Event], object] | None) -> None:
         """Set the sink of this name, or remove it. It gets every event, on a thread of its own."""
-        with self._lock:
-            _, thread = self._sinks.pop(name, (None, SinkThread(name)))
-            if sink:
-                self._sinks[name] = (sink, thread)
-        if not sink:
+        _, thread = self._sinks.get(name) or (None, SinkThread(name))
+        if sink:
+            self._sinks[name] = (sink, thread)
+        elif self._sinks.pop(name, None):
             thread.close(DRAIN_TIMEOUT_S)
 
     def report(
@@ -90,7 +87,7 @@ class Reporter:
         for thread in (
             self._watch_thread,
             *self._local.values(),
-            *(thread for _, thread in self._sinks.values()),
+            *(thread for _, thread in list(self._sinks.values())),
         ):
             if not thread.wait(deadline - time.monotonic()):
                 warn(f"logging to {thread.name} does not finish; its last entries may be missing")
@@ -114,15 +111,15 @@ class Reporter:
         return self._wandb
 
     def _dispatch(self, event: Event, *, log_file: str | None, local: bool) -> None:
-        with self._lock:
-            if local:
-                self._local["the console"].submit(functools.partial(to_console, event))
-            if local and log_file:
-                self._local["the JSON Lines log"].submit(functools.partial(to_log_file, event, log_file))
-            if self._wandb:
-                self._wandb.send(event)
-            for sink, thread in self._sinks.values():
-                thread.submit(functools.partial(sink, event))
+        """It takes no lock, which an interrupt of the training thread could leave held."""
+        if local:
+            self._local["the console"].submit(functools.partial(to_console, event))
+        if local and log_file:
+            self._local["the JSON Lines log"].submit(functools.partial(to_log_file, event, log_file))
+        if wandb := self._wandb:
+            wandb.send(event)
+        for sink, thread in list(self._sinks.values()):
+            thread.submit(functools.partial(sink, event))
 
 
 reporter = Reporter()

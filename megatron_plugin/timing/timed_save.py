@@ -31,6 +31,7 @@ class TimedSave:
         self.watch = Stopwatch()
         self.ranks = ranks or Ranks()
         self.last_steps: list[Callable[[], object]] = []  # run once it is durable, while training waits
+        self.on_failure: list[Callable[[BaseException], object]] = []  # undoes what nobody will finish
         self.local_copies: int | None = None  # on other nodes, for a save to the local tier
         self.record: SaveRecord | None = None
         self.error: BaseException | None = None
@@ -57,15 +58,21 @@ class TimedSave:
         try:
             yield
         except BaseException as error:  # DCP's own errors are no Exceptions
-            if not self.error:
-                self.error = error
-                failure: Event = FailureRecord(step=self.step, path=self.path, error=describe(error))
-                if self.local_copies is not None:
-                    failure = Alert("Local checkpoint failed", f"Step {self.step}: {describe(error)}")
-                self._report(failure)
-                if self.local_copies is None:
-                    reporter.flush_before_failing()
+            self.fail(error)
             raise
+
+    def fail(self, error: BaseException) -> None:
+        """Only the first failure is logged, and none after the save's own record."""
+        while self.on_failure:
+            self.on_failure.pop()(error)
+        if self.error or self.record:
+            return
+        self.error = error
+        if self.local_copies is None:
+            self._report(FailureRecord(step=self.step, path=self.path, error=describe(error)))
+            reporter.flush_before_failing()
+        else:
+            self._report(Alert("Local checkpoint failed", f"Step {self.step}: {describe(error)}"))
 
     def conclude_with(self, request: Any) -> None:
         """For an async save, which ends when a queue finalizes its request."""
@@ -75,6 +82,7 @@ class TimedSave:
     def conclude(self) -> SaveRecord:
         """Collective. Stops the clock, builds the record, and only then logs it."""
         if not self.record:
+            self.on_failure.clear()
             phases = self.watch.phases
             if self.last_steps or phases.written_at is None:
                 self.watch.mark_durable()

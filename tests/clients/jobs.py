@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 
+from tests.support.faults import assert_our_writer_ran
 from tests.support.tensors import bits
 
 SCRIPTS = Path(__file__).parent / "scripts"
@@ -26,7 +27,6 @@ TORCHRUN = [
     *("--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"),
 ]
 _QUIET_AND_OFFLINE = {"OMP_NUM_THREADS": "1", "PYTHONWARNINGS": "ignore", "HF_HUB_OFFLINE": "1"}
-_OUR_DATA_FILE = re.compile(r"__(\d+)_\d+_[0-9a-f]{16}\.distcp")
 
 
 @dataclass(frozen=True)
@@ -100,9 +100,7 @@ def _read_log(run: Path) -> list[dict[str, Any]]:
     return [json.loads(line) for line in path.read_text().splitlines()] if path.exists() else []
 
 
-def assert_we_wrote(checkpoint: Path) -> None:
-    names = [path.name for path in checkpoint.glob("*.distcp")]
-    assert names and all(map(_OUR_DATA_FILE.fullmatch, names)), f"{checkpoint} holds {names}"
+assert_we_wrote = assert_our_writer_ran
 
 
 def report(run: Path) -> dict[str, Any]:

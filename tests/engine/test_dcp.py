@@ -77,11 +77,12 @@ def test_a_checkpoint_without_crcs_loads_with_a_notice(tmp_path, caplog):
     assert caplog.text.count("written without CRCs") == 1
 
 
-def test_metadata_holds_no_path_and_nothing_of_ours(tmp_path):
+def test_metadata_holds_nothing_of_ours_and_a_path_that_every_python_reads(tmp_path):
     dcp.save({"a": torch.ones(2)}, storage_writer=FastWriter(tmp_path))
     words = {argument for _, argument, _ in pickletools.genops((tmp_path / ".metadata").read_bytes())}
     assert "_StorageInfo" in words
-    assert not [word for word in words if str(word).startswith(("pathlib", "megatron_plugin"))]
+    assert not [word for word in words if str(word).startswith("megatron_plugin")]
+    assert [word for word in words if str(word).startswith("pathlib")] == ["pathlib PosixPath"]
 
 
 def test_the_stock_backend_uses_torchs_writer(tmp_path):

@@ -5,6 +5,7 @@ import pickle
 import random
 import struct
 import zlib
+from pathlib import Path
 
 import pytest
 import torch
@@ -20,10 +21,11 @@ from megatron_plugin.format.names import COMMON_KEY
 from megatron_plugin.torch_private import storage_info
 from tests.support.checkpoints import examine
 
-TAG, NEW_TAG = 0x0123456789ABCDEF, 0x7EDCBA9876543210
+TAG = 0x7EDCBA9876543210
+META = stock.StorageMeta(checkpoint_id=Path("run/step-é"), save_id="a save")
 
 
-def some_tensors(count, tag=TAG):
+def some_tensors(count, tag=None):
     chance, tensors = random.Random(count), {}
     for number in range(count):
         parts, rows = chance.randint(1, 3), chance.choice([1, 300, 1 << 40])
@@ -36,10 +38,12 @@ def some_tensors(count, tag=TAG):
         chunks = {(n * rows, 0): Chunk((n * rows, 0), (rows, 2), extents[n]) for n in range(parts)}
         key = chance.choice(["w", "state_dict.", "é\udcff", "long" * 100]) + str(number)
         tensors[key] = TensorEntry(chance.choice([torch.bfloat16, torch.uint8]), (parts * rows, 2), chunks)
-    return tensors | {"scalar": TensorEntry(torch.int64, (), {(): Chunk((), (), Extent("f", 0, 9))})}
+    return tensors | {
+        "scalar": TensorEntry(torch.int64, (), {(): Chunk((), (), Extent(data_file_name(0, 1, tag), 0, 9))})
+    }
 
 
-def image_of(tensors, *, by_torch=False, tag=TAG):
+def image_of(tensors, *, by_torch=False, tag=None):
     entries = {COMMON_KEY: stock.BytesStorageMetadata()}
     locations = [(stock.MetadataIndex(COMMON_KEY), storage_info(data_file_name(0, 0, tag), 0, 10))]
     for key, (dtype, shape, chunks) in tensors.items() if by_torch else ():
@@ -48,7 +52,7 @@ def image_of(tensors, *, by_torch=False, tag=TAG):
         locations += [
             (stock.MetadataIndex(key, c.offsets), storage_info(*c.extent[:3])) for c in chunks.values()
         ]
-    return MetadataImage(stock.Metadata(entries), locations, tag, {} if by_torch else tensors)
+    return MetadataImage(stock.Metadata(entries), locations, {} if by_torch else tensors)
 
 
 def with_table(content, change):
@@ -68,12 +72,13 @@ def unpicklings(monkeypatch):
     return seen
 
 
+@pytest.mark.parametrize("tag", [None, TAG])
 @pytest.mark.parametrize("count", [0, 3, 1200])
-def test_stock_reads_what_it_would_have_pickled_itself(count):
-    content = image_of(some_tensors(count)).content(NEW_TAG)
-    expected = image_of(some_tensors(count, NEW_TAG), by_torch=True, tag=NEW_TAG).content(NEW_TAG)
+def test_stock_reads_what_it_would_have_pickled_itself(count, tag):
+    content = image_of(some_tensors(count)).content(META, tag)
+    expected = image_of(some_tensors(count, tag), by_torch=True, tag=tag).content(META)
     ours, torchs = pickle.loads(content), pickle.loads(expected)
-    assert ours == torchs
+    assert ours == torchs and ours.storage_meta == META
     assert repr(ours) == repr(torchs)  # which tells a `torch.Size` from a tuple
     from_pickle = index.parse_index(pickle.dumps(torchs), "stock's")
     for either in (content, expected):
@@ -83,12 +88,14 @@ def test_stock_reads_what_it_would_have_pickled_itself(count):
 
 def test_a_load_unpickles_none_of_our_metadata(unpicklings):
     tensors = some_tensors(20)
-    assert index.parse_index(image_of(tensors).content(TAG), "").tensors == tensors
+    assert index.parse_index(image_of(tensors).content(META), "").tensors == tensors
     assert not unpicklings
 
 
 def test_verify_finds_a_table_that_says_something_else_than_stock_is_told():
-    content = with_table(image_of(some_tensors(20)).content(TAG), lambda columns: columns["offset"].reverse())
+    content = with_table(
+        image_of(some_tensors(20)).content(META), lambda columns: columns["offset"].reverse()
+    )
     with pytest.raises(DamagedCheckpointError, match="tables differ from its pickle"):
         index.parse_index(content, "", untrusted=True)
 
@@ -110,13 +117,13 @@ def test_verify_finds_a_table_that_says_something_else_than_stock_is_told():
     ],
 )
 def test_a_table_is_held_to_the_limits_of_a_pickle(column, value, reason):
-    content = with_table(image_of(some_tensors(5)).content(TAG), lambda c: c[column].__setitem__(0, value))
+    content = with_table(image_of(some_tensors(5)).content(META), lambda c: c[column].__setitem__(0, value))
     with pytest.raises(DamagedCheckpointError, match=reason):
         index.parse_index(content, "")
 
 
 def test_a_mangled_table_with_a_right_crc_is_read_or_refused():
-    chance, content = random.Random(0), image_of(some_tensors(3)).content(TAG)[:-19]
+    chance, content = random.Random(0), image_of(some_tensors(3)).content(META)[:-19]
     start, refused = content.index(b'{"file"'), 0
     for _ in range(1500):
         body = bytearray(content)
@@ -134,7 +141,7 @@ def test_a_mangled_table_with_a_right_crc_is_read_or_refused():
 def test_entries_past_a_limit_do_not_pass_for_whole_by_being_abridged():
     beyond = {"k" * 5000: TensorEntry(torch.int8, (), {(): Chunk((), (), Extent("f", 0, 1))})}
     with pytest.raises(DamagedCheckpointError, match="limit of 4096 characters"):
-        index.parse_abridged(image_of(some_tensors(3) | beyond).content(TAG), "")
+        index.parse_abridged(image_of(some_tensors(3) | beyond).content(META), "")
 
 
 def test_a_brief_check_reads_an_item_per_file_however_many_shards(tmp_path, unpicklings, monkeypatch):

@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 SAVE = Path(__file__).with_name("save.py")
-OUR_DATA_FILE = re.compile(r"__\d+_\d+_[0-9a-f]{16}\.distcp")
+
 OFFLINE = {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "GLOO_SOCKET_IFNAME": "lo"}
 
 
@@ -28,12 +28,10 @@ def python(*arguments: str | Path, switch: bool) -> str:
 
 def writers(run: Path) -> dict[str, set[str]]:
     """Who wrote the data files of each checkpoint."""
-    found: dict[str, set[str]] = {}
-    for path in run.glob("*/*.distcp"):
-        found.setdefault(path.parent.name, set()).add(
-            "ours" if OUR_DATA_FILE.fullmatch(path.name) else "stock"
-        )
-    return found
+    return {
+        path.parent.name: {"ours" if path.read_bytes().endswith(b"fast-ckpt crc32", 0, -4) else "stock"}
+        for path in run.glob("*/.metadata")
+    }
 
 
 def assert_we_saved(run: Path, steps: dict[str, int], output: str) -> None:

@@ -3,7 +3,6 @@
 import contextlib
 import json
 import os
-import re
 import shutil
 import signal
 import subprocess
@@ -16,10 +15,11 @@ from typing import Any
 
 import torch
 
+from tests.support.faults import ranks_with_our_files as ranks_with_our_files
 from tests.support.wandb_file import OfflineRun, read_run
 
 ROOT = Path(__file__).resolve().parents[2]
-_OUR_DATA_FILE = re.compile(r"__(\d+)_\d+_[0-9a-f]{16}\.distcp")
+
 _ENVIRONMENT = {"OMP_NUM_THREADS": "1", "TORCHDYNAMO_DISABLE": "1", "HF_HUB_OFFLINE": "1"}
 
 
@@ -128,13 +128,6 @@ class Runner:
     def close(self) -> None:
         with self._server, contextlib.suppress(ProcessLookupError):
             os.killpg(self._server.pid, signal.SIGKILL)
-
-
-def ranks_with_our_files(directory: Path) -> set[int]:
-    """Empty if another writer wrote the data files."""
-    names = [_OUR_DATA_FILE.fullmatch(path.name) for path in directory.glob("*.distcp")]
-    assert names, f"{directory} has no data files"
-    return {int(name[1]) for name in names if name}
 
 
 def assert_same_weights(run: Run, reference: Run) -> None:

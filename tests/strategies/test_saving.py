@@ -296,7 +296,7 @@ def test_the_stock_backend_is_timed(tmp_path):
             whole(model(1)), tmp_path / "c", step=1, strategy=small_blocks(backend="stock")
         )
     assert record.backend == "stock" and record.write_s > 0 and record.bytes > model(1)["big"].nbytes
-    assert not any(map(faults.OUR_FILE.fullmatch, faults.data_files(tmp_path / "c")))
+    assert not faults.ranks_with_our_files(tmp_path / "c")
 
 
 def status_kib(field):

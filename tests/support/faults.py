@@ -3,10 +3,9 @@
 import contextlib
 import fcntl
 import os
-import re
+from pathlib import Path
 from unittest import mock
 
-OUR_FILE = re.compile(r"__\d+_\d+_[0-9a-f]{16}\.distcp")
 _FICLONE = 0x40049409
 
 
@@ -71,6 +70,15 @@ def data_files(directory):
     return sorted(name for name in os.listdir(directory) if name.endswith(".distcp"))
 
 
+def ranks_with_our_files(directory):
+    """The ranks that wrote data with our writer, which fills pages and ends `.metadata` with a CRC."""
+    sizes = {name: os.path.getsize(Path(directory, name)) for name in data_files(directory)}
+    assert sizes, f"{directory} has no data files"
+    if not Path(directory, ".metadata").read_bytes().endswith(b"fast-ckpt crc32", 0, -4):
+        return set()
+    assert not any(size % 4096 for size in sizes.values()), sizes
+    return {int(name.split("_")[2]) for name, size in sizes.items() if size}
+
+
 def assert_our_writer_ran(directory):
-    names = data_files(directory)
-    assert names and all(map(OUR_FILE.fullmatch, names)), names
+    assert ranks_with_our_files(directory), f"another writer wrote {directory}"

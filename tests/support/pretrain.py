@@ -3,7 +3,6 @@
 import contextlib
 import json
 import os
-import re
 import shlex
 import signal
 import subprocess
@@ -16,12 +15,12 @@ from pathlib import Path
 from typing import Any
 
 from examples.megatron import run_on_cpu
+from tests.support.faults import ranks_with_our_files
 from tests.support.wandb_file import OfflineRun, read_run
 
 ROOT = Path(__file__).resolve().parents[2]
 RANKS = 2
 TEXT_TRACKER, STATE_TRACKER = "latest_checkpointed_iteration.txt", "latest_train_state.pt"
-OUR_DATA_FILE = re.compile(r"__(\d+)_\d+_[0-9a-f]{16}\.distcp")
 TIMES = ("blocked_s", "durable_s", "write_s")
 
 
@@ -94,10 +93,7 @@ def trackers_in(checkpoints: Path) -> list[Path]:
     return [path for name in (TEXT_TRACKER, STATE_TRACKER) if (path := checkpoints / name).exists()]
 
 
-def ranks_that_wrote_with_our_writer(checkpoint: Path) -> set[int]:
-    names = [OUR_DATA_FILE.fullmatch(path.name) for path in checkpoint.glob("*.distcp")]
-    assert names, f"{checkpoint} has no data files"
-    return {int(name[1]) for name in names if name}
+ranks_that_wrote_with_our_writer = ranks_with_our_files
 
 
 class Pretrain:

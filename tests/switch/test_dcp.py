@@ -132,7 +132,7 @@ def test_the_callers_group_is_honoured_and_so_is_none(tmp_path):
 def commit_beside_collectives(rank, run):
     install()
     go, threads = threading.Event(), set()
-    stager = DefaultStager(StagingOptions(False, False, use_async_staging=True, use_non_blocking_copy=False))
+    stager = DefaultStager(StagingOptions(False, False, use_async_staging=False, use_non_blocking_copy=False))
     with faults.before_writes(lambda: go.wait(60)), pytest.MonkeyPatch.context() as patches:
         for name in COLLECTIVES:
             real = getattr(dist, name)
@@ -143,11 +143,11 @@ def commit_beside_collectives(rank, run):
         response = dcp.async_save(
             {f"rank{rank}": torch.ones(3)}, checkpoint_id=run / "step-1", async_stager=stager
         )
-        assert response.staging_completion.done() and not response.upload_completion.done()
+        assert not response.done()
         go.set()
         done = torch.zeros(1)
         while done < 2:  # training goes on, and never calls `result`
-            dist.all_reduce(done := torch.tensor([float(response.upload_completion.done())]))
+            dist.all_reduce(done := torch.tensor([float(response.done())]))
     assert threads == {threading.main_thread()} and (run / "step-1/.metadata").exists()
 
 
@@ -192,6 +192,7 @@ def lose_a_rank(rank, run):
         if rank == 0:
             with pytest.raises(FastCkptError, match="no answer from rank 1"):
                 saved.result()
+        dist.barrier()  # The other rank's writes must hang until now.
 
 
 def test_a_silent_rank_is_named_and_nothing_is_committed(tmp_path):
@@ -231,9 +232,7 @@ def with_own_parts(rank, run):
 def test_what_is_not_exactly_stock_stays_the_users_and_is_timed(tmp_path):
     assert sum(on_ranks(with_own_parts, 2, tmp_path)) == 1
     assert [line["step"] for line in log(tmp_path) if line["bytes"] and line["blocked_s"]] == [1, 2, 3, 4]
-    ours = [
-        bool(faults.OUR_FILE.fullmatch(faults.data_files(tmp_path / f"step-{n}")[0])) for n in (1, 2, 3, 4)
-    ]
+    ours = [bool(faults.ranks_with_our_files(tmp_path / f"step-{n}")) for n in (1, 2, 3, 4)]
     assert ours == [False, False, True, True]
     assert [line["backend"] != "stock" for line in log(tmp_path)] == ours
 
