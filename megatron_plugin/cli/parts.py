@@ -43,7 +43,7 @@ class Listing(NamedTuple):
 
 def parts_beside(top: Place, listings: Sequence[Listing]) -> list[Place]:
     """In a step that has a checkpoint, the other files. A step without one is itself a part."""
-    parts, by_step = [], collections.defaultdict[str, list[Listing]](list)
+    parts, by_step = list[Place](), collections.defaultdict[str, list[Listing]](list)
     steps = {_step_of(place, top) for listing in listings for place in (listing.place, *listing.checkpoints)}
     # A directory that holds steps is a run, even if it is named like a step.
     runs = {folder for step in steps if step for folder in _folders_above(step)}
