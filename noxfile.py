@@ -23,6 +23,7 @@ TORCH, OLDEST_TORCH = "2.13", "2.6"
 MEGATRON, OLDEST_TRAINING = "0.21.0", "0.17.1"
 MEGATRON_BETWEEN = ["0.18.2", "0.19.2", "0.20.1"]
 NVRX = "0.7.1"
+LIGHTNING = "2.6.6"
 AZURITE = "3.37.0"
 MEGATRON_WITH_VERLS_QUEUE = "0.16.1"
 
@@ -138,6 +139,16 @@ def nemo2(session: nox.Session) -> None:
     # The tests marked nvrx are for a newer NVRx than NeMo 2 brings.
     environment.test("tests/strategies", "-m", "not nvrx")
     environment.test("-m", "nemo2", require="nemo2")
+    session.notify("lightning")  # In CI, only this session's lane may use .venv.
+
+
+@nox.session
+def lightning(session: nox.Session) -> None:
+    """The callback on a newer Lightning than NeMo allows, beside the core environment."""
+    session.run("make", ".venv/.test")
+    environment = Environment(session, ROOT / ".venv")
+    path = beside(environment, "lightning", "--no-compile", f"lightning=={LIGHTNING}")
+    environment.test("tests/nemo_plugin/test_lightning.py", require="lightning", PYTHONPATH=path)
 
 
 @nox.session(tags=["matrix"])

@@ -21,9 +21,7 @@ def rebound(function: Any, *, importer: Callable[..., Any] | None = None, **repl
     if not isinstance(function, types.FunctionType):
         raise _cannot_attach(function)
     if missing := [name for name in replacements if name not in function.__globals__ and name != "open"]:
-        raise FastCkptError(
-            f"this version of {function.__module__} has no {', '.join(missing)}, so fast-ckpt does not fit it"
-        )
+        raise FastCkptError(f"this version of {function.__module__} has no {', '.join(missing)}")
     names = function.__globals__ | replacements
     if importer:
         names["__builtins__"] = vars(builtins) | {"__import__": importer}

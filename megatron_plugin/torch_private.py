@@ -1,17 +1,26 @@
-"""Every private name of torch that we use. One that is gone fails the import."""
+"""Every private name of torch that we use. One that is gone fails the import, or the check of `NAMES`."""
 
 from typing import Any
 
 import torch
 from torch._utils import _rebuild_tensor_v2 as rebuild_tensor_v2
 from torch._utils import _rebuild_tensor_v3 as rebuild_tensor_v3
-from torch.distributed.distributed_c10d import _get_default_store
 
 __all__ = ["rebuild_tensor_v2", "rebuild_tensor_v3"]
 
+# Those that the functions below look up only when they are called.
+NAMES = (
+    ("torch", "_foreach_copy_"),
+    ("torch", "UntypedStorage._cdata"),
+    ("torch.storage", "TypedStorage._size"),
+    ("torch.storage", "TypedStorage._pickle_storage_type"),
+    ("torch.distributed.distributed_c10d", "_get_default_store"),
+    ("torch.distributed.checkpoint.filesystem", "_StorageInfo"),
+)
+
 
 def rendezvous_store() -> Any:
-    return _get_default_store()
+    return torch.distributed.distributed_c10d._get_default_store()
 
 
 def copy_all(targets: list[torch.Tensor], sources: list[torch.Tensor], **options: bool) -> None:
@@ -26,7 +35,9 @@ def stages_in_background(stager: Any) -> bool | None:
         return False
     if type(stager).__module__ != "torch.distributed.checkpoint.staging":
         return None
-    return type(stager).__name__ == "DefaultStager" and stager._config.use_async_staging
+    if type(stager).__name__ != "DefaultStager":
+        return False
+    return getattr(getattr(stager, "_config", None), "use_async_staging", None)
 
 
 def storage_info(name: str, offset: int, length: int) -> Any:

@@ -4,8 +4,10 @@ from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
+from megatron_plugin import switch_state
 from megatron_plugin.config import FastCkptConfig
 from megatron_plugin.engine import budget
+from megatron_plugin.fit import check
 from megatron_plugin.notices import warn_once
 from megatron_plugin.ranks import Ranks
 from megatron_plugin.timing.clock import Clock
@@ -25,7 +27,10 @@ class FastCheckpointCallback(Callback):
     is saved, when, and what is removed. Everything written loads without this package.
     """
 
+    _is_asked_for = True
+
     def __init__(self, **settings: Any) -> None:
+        switch_state.asked |= self._is_asked_for
         self.config = FastCkptConfig(**settings)
         self._saver: Saver | None = None
         self._loggers: Loggers | None = None
@@ -42,14 +47,16 @@ class FastCheckpointCallback(Callback):
         return vars(self) | {"_saver": None, "_loggers": None}
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        switch_state.asked |= self._is_asked_for  # a spawned rank gets a copy, which it has not built
         nemo_hooks.hide_from_context(trainer, FastCheckpointCallback)
         if trainer.world_size != Ranks().size:
             warn_once("the trainer's ranks are not those of torch.distributed, so the callback does nothing")
             return
+        kind = _choose(trainer, pl_module)
         budget.assumed_local_ranks = trainer.num_devices
         if not self._saver or self._saver.trainer is not trainer:
             self._loggers = Loggers(trainer)
-            self._saver = _choose(trainer)(trainer, Clock(self.config, self._deliver_outside_run))
+            self._saver = kind(trainer, Clock(self.config, self._deliver_outside_run))
         saver = self._saver
         saver.attach()
         lightning_hooks.time_saves(trainer, saver.timed_save)
@@ -81,9 +88,26 @@ class FastCheckpointCallback(Callback):
             self._loggers.deliver_all()
 
 
-def _choose(trainer: Trainer) -> type[Saver]:
+class _AddedByTheSwitch(FastCheckpointCallback):
+    _is_asked_for = False
+
+
+def add_for_the_switch(trainer: Trainer) -> None:
+    """Raises, and leaves the trainer as it is, if the callback does not fit it."""
+    if not any(isinstance(callback, FastCheckpointCallback) for callback in trainer.callbacks):
+        _choose(trainer, trainer.lightning_module)
+        trainer.callbacks.insert(0, _AddedByTheSwitch())
+
+
+def _choose(trainer: Trainer, model: LightningModule) -> type[Saver]:
+    """Raises if the frameworks lack something that this trainer's saves or loads will need."""
+    check("this Lightning", lightning_hooks.needs(trainer))
+    check("this NeMo", nemo_hooks.needs(trainer, model))
     if nemo_hooks.is_megatron_strategy(trainer.strategy):
         from .megatron_io import MegatronIO  # NeMo 3 has no Megatron
 
         return MegatronIO
-    return next((saver for saver in (Fsdp, SingleFile) if saver.fits(trainer.strategy)), Saver)
+    if Fsdp.fits(trainer.strategy):
+        check("this Lightning", lightning_hooks.needs_for_shards(trainer.strategy))
+        return Fsdp
+    return SingleFile if SingleFile.fits(trainer.strategy) else Saver

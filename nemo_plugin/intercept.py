@@ -38,5 +38,5 @@ def require(owner: object, name: str) -> Any:
 def inherits(instance: object, base: type, *methods: str) -> bool:
     """Whether `instance` is a `base` whose class leaves these methods as they are."""
     return isinstance(instance, base) and all(
-        getattr(type(instance), name) is getattr(base, name) for name in methods
+        getattr(type(instance), name, None) is getattr(base, name, ()) for name in methods
     )

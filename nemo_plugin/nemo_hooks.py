@@ -2,15 +2,16 @@
 
 import builtins
 import functools
-import inspect
 import os
 import sys
 from collections.abc import Callable
 from typing import Any
 
+from megatron_plugin.arguments import by_name
+from megatron_plugin.fit import Need, check, names_in
 from megatron_plugin.rebind import Overlay, rebound
 
-from .intercept import inherits, intercept, require
+from .intercept import inherits, intercept
 
 _MEGATRON_STRATEGY = "nemo.lightning.pytorch.strategies.megatron_strategy", "MegatronStrategy"
 _NEMO_2_CHECKPOINTER = "nemo.lightning.pytorch.callbacks.model_checkpoint", "ModelCheckpoint"
@@ -23,6 +24,44 @@ _NAMED = "_fast_ckpt_resume_from_checkpoint"
 def _is(instance: object, module: str, name: str) -> bool:
     """Nothing is an instance of a class that was never imported."""
     return isinstance(instance, getattr(sys.modules.get(module), name, ()))
+
+
+def needs(trainer: Any, model: Any) -> list[Need]:
+    """Everything that this module replaces or reads for this trainer, for saving and for loading."""
+    listed = _needs_of_exp_manager()
+    if _exports(model):
+        listed.append(Need(model, "_save_restore_connector.save_to"))
+    if _is(trainer.checkpoint_callback, *_NEMO_2_CHECKPOINTER):
+        listed.append(Need("nemo.utils.app_state", "AppState.restore"))
+    if is_megatron_strategy(trainer.strategy):
+        io, imported = "nemo.lightning.io.pl", ("megatron.core", "dist_checkpointing")
+        listed += [
+            *names_in(trainer.strategy, "save_ckpt_format", "async_save"),
+            *_needs_of_auto_resume(),
+            Need(io, "MegatronCheckpointIO.__init__", mentions=("save_ckpt_format",)),
+            Need(io, "MegatronCheckpointIO.save_checkpoint", mentions=imported, rebinds=()),
+            Need(io, "MegatronCheckpointIO.load_checkpoint", mentions=imported, rebinds=()),
+            Need(
+                "nemo.utils.callbacks.dist_ckpt_io",
+                "AsyncFinalizableCheckpointIO.__init__",
+                mentions=("async_calls_queue",),
+            ),
+        ]
+    return listed
+
+
+def _needs_of_exp_manager() -> list[Need]:
+    module = sys.modules.get("nemo.utils.exp_manager")
+    return [Need(module, "check_resume", ("trainer",), ("resume_from_checkpoint",))] if module else []
+
+
+def _needs_of_auto_resume() -> list[Need]:
+    module = "nemo.lightning.resume"
+    return [
+        Need(module, "AutoResume.setup", leading=("self", "trainer")),
+        Need(module, "AutoResume", parameters=("resume_from_path", "resume_if_exists")),
+        Need(module, "AutoResume.get_trainer_ckpt_path"),
+    ]
 
 
 def is_megatron_strategy(strategy: object) -> bool:
@@ -51,27 +90,33 @@ def hide_from_context(trainer: Any, kind: type) -> None:
 
 
 def time_exports(model: Any, timed: Callable[..., Any]) -> None:
-    if hasattr(model, "save_to") and hasattr(model, "_save_restore_connector"):
+    if _exports(model):
         intercept(model._save_restore_connector, "save_to", timed)
+
+
+def _exports(model: Any) -> bool:
+    return hasattr(model, "save_to") and hasattr(model, "_save_restore_connector")
 
 
 def watch_exp_manager() -> None:
     """`exp_manager` keeps no record of whether the user named the checkpoint, so note it on the trainer."""
 
     def check_resume(original: Any, trainer: Any, *args: Any, **kwargs: Any) -> Any:
-        given = inspect.signature(original).bind(trainer, *args, **kwargs).arguments
+        given = by_name(original, (trainer, *args), kwargs)
         setattr(trainer, _NAMED, given.get("resume_from_checkpoint"))
         return original(trainer, *args, **kwargs)
 
     if module := sys.modules.get("nemo.utils.exp_manager"):
+        check("this NeMo", _needs_of_exp_manager())
         intercept(module, "check_resume", check_resume)
 
 
 def watch_auto_resume() -> None:
     """Where it finds nothing, `AutoResume` leaves no sign of having looked, so note it on the trainer."""
     kind: Any = getattr(sys.modules.get("nemo.lightning.resume"), "AutoResume", None)
-    if not kind or hasattr(kind.setup, _LOOKED):
+    if not kind or hasattr(getattr(kind, "setup", None), _LOOKED):
         return
+    check("this NeMo", _needs_of_auto_resume())
 
     @functools.wraps(original := kind.setup)
     def setup(resume: Any, trainer: Any, *args: Any, **kwargs: Any) -> Any:
@@ -152,7 +197,7 @@ def use_in_megatron_io(strategy: Any, *, save: Any, load: Any, queue: Any) -> st
     for name in ("save_checkpoint", "load_checkpoint"):
         method = rebound(getattr(MegatronCheckpointIO, name), importer=importer)
         intercept(io, name, functools.partial(_instead, functools.partial(method, io)))
-    if is_async and (stock := require(outer, "async_calls_queue")) is not queue:
+    if is_async and (stock := outer.async_calls_queue) is not queue:
         stock.maybe_finalize_async_calls(blocking=True)
         outer.async_calls_queue = queue
     return None

@@ -51,11 +51,14 @@ class SingleFile(Saver):
             self.clock.phases.backend = "direct"
         ranks.on_each(lambda: original(*args, **kwargs), doing="saving a checkpoint")
 
-    def _write(self, original: Any, checkpoint: Any, path: Any, storage_options: Any = None) -> None:
+    def _write(self, original: Any, checkpoint: Any, path: Any, /, *args: Any, **kwargs: Any) -> None:
         location = self.location(path)
         with self.timing(location, alone=True):
-            if storage_options is not None or not self.writes(path):  # stock refuses any options
-                return original(checkpoint, path, storage_options=storage_options)
+            has_options = any(option is not None for option in (*args, *kwargs.values()))
+            if has_options:
+                self.leave_alone("a save with options of its own")
+            if has_options or not self.writes(path):
+                return original(checkpoint, path, *args, **kwargs)
             try:
                 self._files.save(checkpoint, location)
             except OSError as error:

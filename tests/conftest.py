@@ -44,6 +44,7 @@ FRAMEWORKS: dict[str, Callable[[], bool]] = {
     "training": lambda: _has_module("megatron.training"),
     "nemo2": lambda: _has_nemo(2),
     "nemo3": lambda: _has_nemo(3),
+    "lightning": lambda: _has_module("lightning"),
     "bridge": lambda: _has_module("megatron.bridge"),
     "clients": lambda: all(map(_has_module, ("torchtitan", "verl", "ray", "accelerate"))),
     "cloud": lambda: _has_module("obstore") and _has_module("boto3"),
@@ -93,7 +94,9 @@ class Requirement:
 
 @pytest.fixture(autouse=True)
 def fresh_process() -> None:
-    """Forget what filesystems refused, which warnings were given, and how long saves took."""
+    """Forget who asked for us, what filesystems refused, which warnings were given, and saves' times."""
+    if state := sys.modules.get("megatron_plugin.switch_state"):
+        state.asked = False
     if timing := sys.modules.get("megatron_plugin.timing.reporter"):
         timing.reporter._watch = timing.Watch()
     if notices := sys.modules.get("megatron_plugin.notices"):

@@ -16,6 +16,7 @@ from torch.distributed.checkpoint import Metadata, SavePlan, WriteItem
 from torch.distributed.checkpoint.metadata import MetadataIndex
 
 from ..errors import DamagedCheckpointError, FastCkptError
+from ..fit import Need, check, names_in
 from ..notices import warn_once
 from ..rebind import rebound
 
@@ -26,20 +27,19 @@ try:
 except ModuleNotFoundError as error:
     raise FastCkptError(f"this needs megatron-core, which does not import: {error}") from error
 
-VERSION = tuple(int(number) for number in re.findall(r"\d+", megatron.core.__version__)[:3])
+_RELEASE = getattr(megatron.core, "__version__", "without a version")
+FRAMEWORK = f"megatron-core {_RELEASE}"
+VERSION = tuple(int(number) for number in re.findall(r"\d+", _RELEASE)[:3])
 
 
 def unfit(cause: object) -> FastCkptError:
-    return FastCkptError(
-        f"fast-ckpt does not fit megatron-core {megatron.core.__version__} ({cause}); "
-        "it supports 0.15.3 to 0.21"
-    )
+    return FastCkptError(f"fast-ckpt does not fit {FRAMEWORK} ({cause}); it supports 0.15.3 to 0.21")
 
 
 if VERSION < OLDEST:
     raise unfit("too old")
 if VERSION[:2] > NEWEST_TESTED:
-    warn_once(f"megatron-core {megatron.core.__version__} is newer than any that this plugin was tested with")
+    warn_once(f"{FRAMEWORK} is newer than any that this plugin was tested with")
 
 try:
     from megatron.core import dist_checkpointing, msc_utils
@@ -55,6 +55,10 @@ try:
     StockLoadStrategy: Any = stock.TorchDistLoadShardedStrategy
     _SavePlanner, _LoadPlanner = stock.MCoreSavePlanner, stock.MCoreLoadPlanner
     _apply_distribution = FullyParallelSaveStrategyWrapper.apply_saving_parallelization
+    stock_save, stock_load = (
+        getattr(function, "stock_function", function)  # beneath the switch
+        for function in (dist_checkpointing.serialization.save, dist_checkpointing.serialization.load)
+    )
 except (ImportError, AttributeError) as error:
     raise unfit(error) from error
 
@@ -66,11 +70,57 @@ __all__ = [
     "mapping",
 ]
 
-stock_save, stock_load = (
-    getattr(function, "stock_function", function)  # beneath the switch
-    for function in (dist_checkpointing.serialization.save, dist_checkpointing.serialization.load)
-)
 _NVRX_CORE = "nvidia_resiliency_ext.checkpointing.async_ckpt.core"
+_OPTIONS_OF_OUR_WRITER = frozenset(
+    {
+        "common_strategy",
+        "validate_access_integrity",
+        "async_sharded_save",
+        "preprocess_common_before_consistancy_check",
+        "content_metadata",
+        "async_strategy",
+        "verify_integrity",
+        "process_group",
+    }
+)
+
+
+def _first_step_of_a_load() -> str:
+    is_newer = hasattr(dist_checkpointing.serialization, "verify_checkpoint")
+    return "verify_checkpoint" if is_newer else "verify_checkpoint_and_load_strategy"
+
+
+def _needs() -> list[Need]:
+    """What the functions below and the strategies look up only once a save or a load is under way."""
+    serialization = dist_checkpointing.serialization
+    call = ("sharded_state_dict", "checkpoint_dir", "sharded_strategy")
+    steps = (_first_step_of_a_load(), "determine_global_metadata", "validate_integrity_and_strict_load")
+    needs = [
+        Need(serialization, "save", call, ("async_sharded_save",), found=stock_save),
+        Need(serialization, "load", call, ("strict",), mentions=steps, rebinds=steps, found=stock_load),
+        Need(serialization, "load_common_state_dict"),
+        Need(stock, "TorchDistLoadShardedStrategy.load", rebinds=("_get_filesystem_reader",)),
+        *names_in(stock, "_get_filesystem_reader", "mcore_to_pyt_state_dict"),
+        Need(validation, "validate_sharding_integrity", parameters=("common_state_dict",)),
+        *names_in(validation, *steps[1:], "StrictHandling.requires_global_app_metadata"),
+        *names_in(mapping, "ShardedBase", "ShardedTensor", "ShardedObject", "ShardedTensorFactory"),
+        *names_in(mapping, "LocalNonpersistentObject", "is_main_replica"),
+        *names_in(
+            msc_utils, "MultiStorageClientFeature.is_enabled", "MultiStorageClientFeature.import_package"
+        ),
+        *names_in(
+            "megatron.core.parallel_state",
+            "is_initialized",
+            "get_data_parallel_world_size",
+            "get_expert_data_parallel_world_size",
+        ),
+    ]
+    if hasattr(serialization, "verify_integrity_manifest"):
+        needs += names_in(validation, "save_integrity_manifest", "verify_integrity_manifest")
+    return needs
+
+
+check(FRAMEWORK, _needs())
 
 
 class Request(NamedTuple):
@@ -133,6 +183,11 @@ def save_options() -> frozenset[str]:
     return frozenset(inspect.signature(dist_checkpointing.save).parameters) - ours
 
 
+def unknown_option(options: dict[str, Any]) -> str | None:
+    """An argument of `dist_checkpointing.save` that our writer would ignore, if one was given."""
+    return next((name for name in options if name not in _OPTIONS_OF_OUR_WRITER), None)
+
+
 def stock_async_options() -> dict[str, Any]:
     """0.17 to 0.19 default to NVRx even where it is not installed."""
     return {"async_strategy": "mcore"} if "async_strategy" in save_options() else {}
@@ -147,10 +202,7 @@ def special_option(strategy: Any) -> str | None:
 @functools.cache
 def before_each_load(callback: Callable[[Any, Any], None]) -> None:
     """`callback(strategy, directory)` as `dist_checkpointing.load` begins, before it reads anything."""
-    module = dist_checkpointing.serialization
-    name = next(
-        name for name in ("verify_checkpoint", "verify_checkpoint_and_load_strategy") if hasattr(module, name)
-    )
+    module, name = dist_checkpointing.serialization, _first_step_of_a_load()
     verify = getattr(module, name)
 
     @functools.wraps(verify)
@@ -300,11 +352,11 @@ def stock_load_with(reader: object) -> Callable[..., Any]:
 def load_with(read_common: Callable[[], Any], inspect_state: Callable[[Any], None]) -> Callable[..., Any]:
     """`dist_checkpointing.load`, with our common state, and showing us the state where it would validate."""
 
-    def check(state: Any, *args: Any, **kwargs: Any) -> Any:
+    def inspect_and_validate(state: Any, *args: Any, **kwargs: Any) -> Any:
         inspect_state(state)
         return validation.validate_integrity_and_strict_load(state, *args, **kwargs)
 
-    replacements: dict[str, Any] = {"validate_integrity_and_strict_load": check}
+    replacements: dict[str, Any] = {"validate_integrity_and_strict_load": inspect_and_validate}
     if hasattr(dist_checkpointing.serialization, "verify_integrity_manifest"):
         replacements["verify_integrity_manifest"] = _verify_manifest
     if common_state_is_in_dcp():

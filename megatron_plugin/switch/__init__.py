@@ -1,5 +1,6 @@
 """`FAST_CKPT=1`: every patch that the switch makes. It runs as Python starts, so it imports little."""
 
+import contextlib
 import functools
 import importlib
 import os
@@ -19,6 +20,33 @@ _INNER_CALLERS = (
     "megatron_plugin",
     "nemo_plugin",
 )
+_DCP_SAVE = frozenset(
+    {
+        "state_dict",
+        "checkpoint_id",
+        "storage_writer",
+        "planner",
+        "process_group",
+        "no_dist",
+        "use_collectives",
+    }
+)
+_DCP_ASYNC_SAVE = _DCP_SAVE | {"async_checkpointer_type", "async_stager"}
+# Trainers that write files of their own, at least by default.
+_UNREACHED = (
+    ("transformers.trainer", "Trainer._save_checkpoint"),
+    ("lightning.pytorch.trainer.trainer", "Trainer.save_checkpoint"),
+    ("pytorch_lightning.trainer.trainer", "Trainer.save_checkpoint"),
+    ("deepspeed.runtime.engine", "DeepSpeedEngine.save_checkpoint"),
+    ("verl.utils.checkpoint.fsdp_checkpoint_manager", "FSDPCheckpointManager.save_checkpoint"),
+)
+# What is lost without the stand-ins of a module, other than an adapter's.
+_CONSEQUENCES = {
+    "megatron_calls": "Megatron Core's own code takes over, and is not faster, verified or timed",
+    "dcp_calls": "DCP's own code takes over, and is not faster, verified or timed",
+    "unreached": "The switch can't tell whether it reaches this trainer's saves",
+    "follow": "FAST_CKPT_FOLLOW does nothing",
+}
 
 
 def from_variable() -> None:
@@ -36,7 +64,7 @@ def install() -> None:
     from_variable()
     if not os.environ.get("FAST_CKPT", "").strip():
         _turn_on()
-    if any(word.startswith(("--fast-ckpt", "--fast_ckpt")) for word in sys.argv[1:]):
+    if _has_flags():
         from .. import training
 
         training.install()
@@ -52,33 +80,69 @@ def _watch_imports() -> None:
     dcp, megatron = "torch.distributed.checkpoint", "megatron.core.dist_checkpointing.serialization"
     _route(megatron, "save", "megatron_calls.save")
     _route(megatron, "load", "megatron_calls.load")
-    _route(f"{dcp}.state_dict_saver", "save", "dcp_calls.save")
-    _route(f"{dcp}.state_dict_saver", "async_save", "dcp_calls.async_save")
+    _route(f"{dcp}.state_dict_saver", "save", "dcp_calls.save", known=_DCP_SAVE)
+    _route(f"{dcp}.state_dict_saver", "async_save", "dcp_calls.async_save", known=_DCP_ASYNC_SAVE)
     _route(f"{dcp}.state_dict_loader", "load", "dcp_calls.load")
     _route("lightning.pytorch.trainer.call", "_call_setup_hook", "adapters.with_callback")
     _route("megatron.bridge.training.checkpointing", "create_checkpoint_manager", "adapters.bridge_manager")
-    after_import("megatron.training", lambda _: _ours("adapters.attach_flag")())
-    after_import("nemo.utils.exp_manager", lambda _: _ours("adapters.watch_exp_manager")())
-    after_import("nemo.lightning.resume", lambda _: _ours("adapters.watch_auto_resume")())
+    after_import("megatron.training", _attach_flag)
+    after_import("nemo.utils.exp_manager", lambda _: _watch_nemo("watch_exp_manager"))
+    after_import("nemo.lightning.resume", lambda _: _watch_nemo("watch_auto_resume"))
+    for module, method in _UNREACHED:
+        _route(module, method, "unreached.say_so")
     if os.environ.get("FAST_CKPT_FOLLOW", "").strip():
         _route("wandb.sdk.wandb_init", "init", "follow.init_and_follow")
 
 
-def _route(module_name: str, name: str, target: str) -> None:
-    """Send calls of a function to `target(original, ...)`, which is imported at the first."""
+def _has_flags() -> bool:
+    return any(word.startswith(("--fast-ckpt", "--fast_ckpt")) for word in sys.argv[1:])
+
+
+def _attach_flag(module: ModuleType) -> None:
+    """Raises only for a command line that asks for the plugin."""
+    if "megatron_plugin.training.hooks" in sys.modules:  # which is what has imported Megatron
+        return
+    try:
+        from ..training.hooks import hooks
+
+        hooks.install(None)
+    except Exception as error:
+        if _has_flags():
+            raise
+        _leave(error, "adapters")
+
+
+def _watch_nemo(watcher: str) -> None:
+    # The callback does the same again, and reports what does not fit.
+    with contextlib.suppress(Exception):
+        getattr(importlib.import_module("nemo_plugin.nemo_hooks"), watcher)()
+
+
+def _route(module_name: str, name: str, target: str, *, known: frozenset[str] | None = None) -> None:
+    """Send calls of a function or a method to `target(original, ...)`, which is imported at the first.
+
+    `known` lists the keywords that `target` honours, unless it passes all others on.
+    """
     is_late = module_name in sys.modules
 
     def patch(module: ModuleType) -> None:
-        original = getattr(module, name)
+        *classes, function_name = name.split(".")
+        owner = functools.reduce(getattr, classes, module)
+        original = getattr(owner, function_name)
 
         @functools.wraps(original)
         def routed(*args: Any, **kwargs: Any) -> Any:
             caller = sys._getframe(1).f_globals.get("__name__", "")
             if not switch_state.on or caller.startswith(_INNER_CALLERS):
                 return original(*args, **kwargs)
-            return _ours(target)(original, *args, **kwargs)
+            if known and (unknown := kwargs.keys() - known):
+                _leave(f"fast-ckpt does not know the argument {min(unknown)} of {name}", target)
+                return original(*args, **kwargs)
+            stand_in = _stand_in(target, original)
+            return stand_in(original, *args, **kwargs) if stand_in else original(*args, **kwargs)
 
         routed.stock_function = original  # type: ignore[attr-defined]
+        setattr(owner, function_name, routed)
         for holder in list(sys.modules.values()) if is_late else [module]:
             names = getattr(holder, "__dict__", {})
             if not str(names.get("__name__")).startswith("megatron_plugin"):
@@ -86,17 +150,32 @@ def _route(module_name: str, name: str, target: str) -> None:
                 for key in names_of_it:
                     setattr(holder, key, routed)
 
-    after_import(module_name, patch)
+    def patch_if_it_fits(module: ModuleType) -> None:
+        try:
+            patch(module)
+        except Exception as error:
+            _leave(error, target)
+
+    after_import(module_name, patch_if_it_fits)
 
 
-def _ours(target: str) -> Callable[..., Any]:
-    from ..errors import FastCkptError
-
+@functools.cache
+def _stand_in(target: str, original: Any) -> Callable[..., Any] | None:
+    """None if this version of the framework does not fit, which must not cost a checkpoint."""
     module, _, name = target.partition(".")
     try:
-        return getattr(importlib.import_module(f"{__name__}.{module}"), name)
-    except FastCkptError as error:  # this framework's version does not fit, which must not cost a checkpoint
-        from ..notices import warn_once
+        if module == "dcp_calls":  # the others' modules check for themselves
+            from ..fit import Need, check
 
-        warn_once(f"{error}. Its own code saves and loads, untimed")
-        return lambda original, *args, **kwargs: original(*args, **kwargs)
+            storage = "storage_reader" if name == "load" else "storage_writer"
+            check("this torch", [Need(None, name, ("state_dict",), (storage,), found=original)])
+        return getattr(importlib.import_module(f"{__name__}.{module}"), name)
+    except Exception as error:
+        _leave(error, target)
+        return None
+
+
+def _leave(cause: Exception | str, target: str) -> None:
+    from ..fit import NO_ADAPTER, leave_to_framework
+
+    leave_to_framework(cause, _CONSEQUENCES.get(target.partition(".")[0], NO_ADAPTER))

@@ -1,54 +1,53 @@
-"""Attaches the flag, the callback or the manager where a process uses their framework."""
+"""Attaches the callback or the manager where a process uses their framework."""
 
 import sys
 from typing import Any
 
-from ..errors import FastCkptError
-from ..notices import warn_once
+from .. import switch_state
+from ..arguments import by_position
+from ..fit import NO_ADAPTER, Need, check, leave_to_framework
 from . import saves
-
-
-def attach_flag() -> None:
-    if "megatron_plugin.training.hooks" in sys.modules:  # which is what has imported Megatron
-        return
-    try:
-        from ..training.hooks import hooks
-
-        hooks.install(None)
-    except FastCkptError as error:
-        warn_once(f"{error}. Only Megatron Core's saves and loads go through the plugin")
-
-
-def watch_exp_manager() -> None:
-    from nemo_plugin import nemo_hooks
-
-    nemo_hooks.watch_exp_manager()
-
-
-def watch_auto_resume() -> None:
-    from nemo_plugin import nemo_hooks
-
-    nemo_hooks.watch_auto_resume()
 
 
 def with_callback(original: Any, trainer: Any, *args: Any, **kwargs: Any) -> Any:
     """Stands in for Lightning's call of `setup`."""
-    will_save = trainer.state.fn == "fit" and trainer.checkpoint_callbacks
-    if "nemo" in sys.modules and (will_save or saves.clock_for_a_load()):
-        from nemo_plugin import FastCheckpointCallback
+    if "nemo" in sys.modules:
+        will_save = trainer.state.fn == "fit" and trainer.checkpoint_callbacks
+        if saves.clock() if will_save else saves.clock_for_a_load():
+            try:
+                from nemo_plugin.callback import add_for_the_switch
 
-        if not any(isinstance(callback, FastCheckpointCallback) for callback in trainer.callbacks):
-            saves.clock()
-            trainer.callbacks.insert(0, FastCheckpointCallback())
+                add_for_the_switch(trainer)
+            except Exception as error:
+                leave_to_framework(error, NO_ADAPTER)
     return original(trainer, *args, **kwargs)
 
 
-def bridge_manager(original: Any, checkpoint_config: Any) -> Any:
-    if checkpoint_config.custom_manager_class or not (checkpoint_config.save or saves.clock_for_a_load()):
-        if checkpoint_config.custom_manager_class:
-            import nemo_plugin.bridge  # noqa: F401  (lets Bridge build ours, if that is the one named)
-        return original(checkpoint_config)
+def bridge_manager(original: Any, *args: Any, **kwargs: Any) -> Any:
+    """Stands in for Bridge's choice of a checkpoint manager."""
+    args = by_position(original, 1, args, kwargs)
+    options = args[0]
+    if named := options.custom_manager_class:
+        if named.startswith("nemo_plugin."):
+            switch_state.asked = True
+            _our_manager()  # whose import lets Bridge build it
+        return original(*args, **kwargs)
+    if not (saves.clock() if options.save else saves.clock_for_a_load()):
+        return original(*args, **kwargs)
+    try:
+        chooser = Need(None, original.__name__, ("checkpoint_config",), closed=True, found=original)
+        check("this Megatron Bridge", [chooser])
+        manager = _our_manager()
+    except Exception as error:
+        leave_to_framework(error, NO_ADAPTER)
+        return original(*args, **kwargs)
+    return manager(options)
+
+
+def _our_manager() -> type:
+    from nemo_plugin.bridge_needs import check_bridge
+
+    check_bridge()
     from nemo_plugin.bridge import FastCheckpointManager
 
-    saves.clock()
-    return FastCheckpointManager(checkpoint_config)
+    return FastCheckpointManager

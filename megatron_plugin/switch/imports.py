@@ -9,6 +9,23 @@ from types import ModuleType
 from typing import Any
 
 
+class _Loader:
+    """Stands in for a module's loader, which other modules may share, until the module runs."""
+
+    def __init__(self, loader: Any, callbacks: dict[str, list[Callable[[ModuleType], None]]]) -> None:
+        self._loader, self._callbacks = loader, callbacks
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "_loader"), name)
+
+    def exec_module(self, module: Any) -> None:
+        name = module.__name__
+        module.__loader__ = module.__spec__.loader = self._loader
+        self._loader.exec_module(module)
+        for callback in self._callbacks.pop(name, ()):
+            callback(sys.modules.get(name, module))  # a module may put another object in its place
+
+
 class _Finder:
     def __init__(self) -> None:
         self.callbacks: dict[str, list[Callable[[ModuleType], None]]] = {}
@@ -23,15 +40,8 @@ class _Finder:
             spec: Any = next(filter(None, (finder.find_spec(name, path, target) for finder in finders)), None)
         finally:
             self._asking.discard(name)
-        if spec and spec.loader:
-            execute = spec.loader.exec_module
-
-            def execute_and_call_back(module: ModuleType) -> None:
-                execute(module)
-                for callback in self.callbacks.pop(module.__name__, ()):
-                    callback(module)
-
-            spec.loader.exec_module = execute_and_call_back
+        if spec and hasattr(spec.loader, "exec_module"):
+            spec.loader = _Loader(spec.loader, self.callbacks)
         return spec
 
 

@@ -1,8 +1,8 @@
 """Stand-ins for `dist_checkpointing.save` and `load`. Each gets Megatron's own as `original`."""
 
-import inspect
 from typing import Any
 
+from ..arguments import by_name
 from ..format.metadata import METADATA
 from ..ranks import Ranks
 from ..stores import store_at
@@ -30,7 +30,10 @@ def save(original: Any, *args: Any, **kwargs: Any) -> Any:
         type(base) is compat.StockSaveStrategy and not compat.special_option(base)
     )
     with saves.timing(directory, Ranks()) as timed:
-        if type(base) is FastSaveStrategy:
+        if unknown := compat.unknown_option(options):
+            saves.leave_alone(f"a save with the argument {unknown}")
+            request = original(*args, **kwargs)
+        elif type(base) is FastSaveStrategy:
             request = base._checkpointer.save(state, directory, strategy, **options)
         elif is_stock and options.get("common_strategy") is None:
             request = _checkpointer().save(state, directory, strategy, **options)
@@ -74,7 +77,7 @@ def load(original: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def _arguments(original: Any, args: Any, kwargs: Any) -> tuple[Any, Any, Any, dict[str, Any]]:
-    given = inspect.signature(original).bind(*args, **kwargs).arguments
+    given = by_name(original, args, kwargs)
     return (
         given.pop("sharded_state_dict"),
         given.pop("checkpoint_dir"),

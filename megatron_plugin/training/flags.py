@@ -5,6 +5,7 @@ import difflib
 import re
 from collections.abc import Sequence
 
+from .. import switch_state
 from ..config import ENABLE_VARIABLE, SETTINGS, FastCkptConfig, is_enabled_by_variable
 from ..errors import ConfigError
 from ..notices import warn_once
@@ -54,6 +55,7 @@ def requested_config(argv: Sequence[str]) -> FastCkptConfig | None:
     except argparse.ArgumentError as error:
         raise ConfigError(str(error)) from None
     if given.pop(_DESTINATION, False) | is_enabled_by_variable():
+        switch_state.asked |= any(word.startswith(ENABLE_FLAG) for word in argv)
         return FastCkptConfig(
             **{name.removeprefix(f"{_DESTINATION}_"): value for name, value in given.items()}
         )

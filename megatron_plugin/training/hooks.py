@@ -7,10 +7,11 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from .. import switch_state
+from ..arguments import by_position
 from ..config import FastCkptConfig
-from ..errors import FastCkptError
+from ..errors import ConfigError, FastCkptError
+from ..fit import NO_ADAPTER, check, leave_to_framework
 from ..notices import logger, warn_once
-from ..rebind import check_can_rebind
 from ..strategies import compat
 from . import flags
 
@@ -19,6 +20,7 @@ try:
 
     from .job import Job
     from .loading import Loading
+    from .needs import needs
     from .saving import Saving
 except ImportError as error:
     raise FastCkptError(
@@ -44,9 +46,12 @@ class Hooks:
         self._installed = False
         self._attached = False
         self._active: _Active | None = None
+        self._is_unfit = False
+        self._originals: dict[tuple[str, str], Any] = {}
 
     def install(self, config: FastCkptConfig | None) -> None:
         if not self._installed:
+            self._check(local_tier=False)
             self._patch()
             self._installed = True
             atexit.register(self._complain_at_exit)
@@ -62,17 +67,34 @@ class Hooks:
         return bool(self._active) and not (self._attached or switch_state.by_variable or switch_state.used)
 
     def _activate(self, config: FastCkptConfig | None) -> None:
-        if config and self._installed and not self._active:
-            check_can_rebind(checkpointing.save_checkpoint, checkpointing)
+        if config and self._installed and not self._active and self._fits(config):
             job = Job(config)
             self._active = _Active(job, Saving(job), Loading(job))
+
+    def _fits(self, config: FastCkptConfig) -> bool:
+        """Asks again, as other code may have changed Megatron since. If not, every patch passes through."""
+        try:
+            self._check(local_tier=bool(config.local_dir))
+        except FastCkptError as error:
+            if not switch_state.is_unasked():
+                raise
+            self._is_unfit = True
+            leave_to_framework(error, NO_ADAPTER)
+        return not self._is_unfit
+
+    def _check(self, *, local_tier: bool) -> None:
+        listed = [
+            need._replace(found=self._originals.get((getattr(need.owner, "__name__", need.owner), need.name)))
+            for need in needs(local_tier=local_tier)
+        ]
+        check("this megatron.training", listed)
 
     def _activate_by_switch(self, *, saves: bool) -> None:
         """A bad setting stops only a process that saves."""
         try:
             self._activate(flags.requested_config(sys.argv[1:]) or FastCkptConfig())
         except FastCkptError as error:
-            if saves:
+            if saves or (switch_state.asked and not isinstance(error, ConfigError)):
                 raise
             warn_once(f"{error}. Loads are Megatron's own, and a save will fail")
 
@@ -81,10 +103,10 @@ class Hooks:
             logger.error("fast-ckpt: %s", _NOT_ATTACHED)
 
     def _patch(self) -> None:
-        _wrap(arguments, "add_megatron_arguments", _add_flags)
-        _wrap(arguments, "parse_args", self._parse_args)
+        self._wrap(arguments, "add_megatron_arguments", _add_flags)
+        self._wrap(arguments, "parse_args", self._parse_args)
         if not switch_state.on:
-            _wrap(compat.dist_checkpointing, "save", self._stock_save)
+            self._wrap(compat.dist_checkpointing, "save", self._stock_save)
 
         self._route(training, "train", Saving.train)
         self._route(training, "save_checkpoint_and_time", Saving.save_checkpoint_and_time)
@@ -111,15 +133,28 @@ class Hooks:
         """Once the plugin is asked for, `method`, of `Saving` or `Loading`, takes a function's place."""
 
         def hook(original: Any, *args: Any, **kwargs: Any) -> Any:
-            if switch_state.on and not self._active:  # as in a worker that never parses arguments
+            if switch_state.on and not (self._active or self._is_unfit):  # as in a worker that never parses
                 self._activate_by_switch(saves=name.startswith("save_"))
             if not self._active:
                 return original(*args, **kwargs)
             self._attached = True
             owner = self._active.saving if method in vars(Saving).values() else self._active.loading
+            args = by_position(original, 1, args, kwargs)  # `method` may call the first by another name
             return method(owner, original, *args, **kwargs)
 
-        _wrap(module, name, hook, everywhere=everywhere)
+        self._wrap(module, name, hook, everywhere=everywhere)
+
+    def _wrap(self, module: Any, name: str, hook: Callable[..., Any], *, everywhere: bool = True) -> None:
+        """Send calls to `hook(original, ...)`, also from modules that have imported the function already."""
+        original = self._originals[module.__name__, name] = getattr(module, name)
+
+        @functools.wraps(original)
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            return hook(original, *args, **kwargs)
+
+        for holder in list(sys.modules.values()) if everywhere else [module]:
+            if getattr(holder, "__dict__", {}).get(name) is original:
+                setattr(holder, name, wrapper)
 
     def _parse_args(self, original: Any, *args: Any, **kwargs: Any) -> Any:
         if not self._active and not switch_state.by_variable:  # a script may fill sys.argv after install()
@@ -159,25 +194,11 @@ def _is_ours(strategy: object) -> bool:
     return type(getattr(strategy, "base_strategy", strategy)).__module__.startswith("megatron_plugin.")
 
 
-def _add_flags(original: Any, parser: Any) -> Any:
-    parser = original(parser)
+def _add_flags(original: Any, *args: Any, **kwargs: Any) -> Any:
+    parser = original(*args, **kwargs)
     flags.add_to(parser)
     flags.repair_help(parser)
     return parser
-
-
-def _wrap(module: Any, name: str, hook: Callable[..., Any], *, everywhere: bool = True) -> None:
-    """Send calls to `hook(original, ...)`, also from modules that have imported the function already."""
-    if not callable(original := getattr(module, name, None)):
-        raise compat.unfit(f"{module.__name__} has no {name}")
-
-    @functools.wraps(original)
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
-        return hook(original, *args, **kwargs)
-
-    for holder in list(sys.modules.values()) if everywhere else [module]:
-        if getattr(holder, "__dict__", {}).get(name) is original:
-            setattr(holder, name, wrapper)
 
 
 hooks = Hooks()

@@ -7,6 +7,7 @@ from megatron.training import async_utils, checkpointing, global_vars
 
 from ..format.trackers import STATE_TRACKER, TEXT_TRACKER
 from ..runs.namings import MegatronNaming
+from ..strategies import compat
 
 # Releases with a second tracker also keep their checkpoint options in the run's config.
 HAS_STATE_TRACKER = hasattr(checkpointing, "_resolve_load_iteration")
@@ -40,6 +41,8 @@ def set_queue(queue: Any) -> None:
 
 def new_stock_queue() -> Any:
     """None where it needs NVRx, and that is missing."""
+    if not hasattr(async_utils, "_get_async_calls_queue"):  # before 0.17
+        return compat.stock_queue()
     before = current_queue()
     set_queue(None)
     try:

@@ -10,6 +10,7 @@ from typing import Any
 import torch.distributed as dist
 from megatron.training import checkpointing
 
+from ..arguments import by_name
 from ..errors import LoadError
 from ..format.trackers import TEXT_TRACKER
 from ..ranks import Ranks, attempt
@@ -21,6 +22,8 @@ from ..runs.tracked_run import Attempt, position_in, wish_for
 from ..stores import store_at
 from ..strategies.load import load_common_state
 from .job import Job, run_options
+
+_LOAD_STRATEGY = "TorchDistLoadShardedStrategy"
 
 
 class Loading:
@@ -35,7 +38,7 @@ class Loading:
     def load_checkpoint(self, original: Any, *args: Any, **kwargs: Any) -> Any:
         job, started, outer = self._job, time.monotonic(), (self._attempt, self._ranks)
         job.attach_sinks()
-        given = inspect.signature(original).bind(*args, **kwargs).arguments
+        given = by_name(original, args, kwargs)
         self._ranks = ranks = Ranks(given.get("checkpoint_group"))
 
         def option(name: str) -> Any:
@@ -71,35 +74,25 @@ class Loading:
     def find_base(self, original: Any, load_dir: Any, *args: Any, **kwargs: Any) -> Any:
         return original((self._attempt and self._attempt.local_directory) or load_dir, *args, **kwargs)
 
-    def load_base(
-        self,
-        original: Any,
-        load_dir: str,
-        args: Any,
-        rank0: bool,
-        state: Any,
-        step: int,
-        *more: Any,
-        **kwargs: Any,
-    ) -> Any:
+    def load_base(self, original: Any, *args: Any, **kwargs: Any) -> Any:
         """Megatron builds its load strategy here by name, and has no hook for another."""
-        self._step = step
-        load = rebound(
-            original,
-            TorchDistLoadShardedStrategy=self._checkpointer.load_strategy,
-            dist_checkpointing=self._checkpointer.as_dist_checkpointing(),
-        )
-        return load(load_dir, args, rank0, state, step, *more, **kwargs)
+        self._step = by_name(original, args, kwargs)["iteration"]
+        replacements = {"dist_checkpointing": self._checkpointer.as_dist_checkpointing()}
+        # Before 0.17 it takes a default strategy instead, which our `load` exchanges for ours.
+        if _LOAD_STRATEGY in inspect.unwrap(original).__globals__:
+            replacements[_LOAD_STRATEGY] = self._checkpointer.load_strategy
+        return rebound(original, **replacements)(*args, **kwargs)
 
-    def read_text_tracker(self, original: Any, tracker_filename: str) -> tuple[int, bool]:
-        directory = os.path.dirname(tracker_filename)
-        return self._position(directory, self._job.option("ckpt_step")) or original(tracker_filename)
+    def read_text_tracker(self, original: Any, tracker: str, *args: Any, **kwargs: Any) -> tuple[int, bool]:
+        position = self._position(os.path.dirname(tracker), self._job.option("ckpt_step"))
+        return position or original(tracker, *args, **kwargs)
 
     def resolve_iteration(
-        self, original: Any, load_dir: str | None, *, ckpt_step: int | None = None
+        self, original: Any, load_dir: str | None, *args: Any, **kwargs: Any
     ) -> tuple[int, bool, str]:
-        if load_dir is None or not (position := self._position(load_dir, ckpt_step)):
-            return original(load_dir, ckpt_step=ckpt_step)
+        step = by_name(original, (load_dir, *args), kwargs).get("ckpt_step")
+        if load_dir is None or not (position := self._position(load_dir, step)):
+            return original(load_dir, *args, **kwargs)
         return *position, os.path.join(load_dir, TEXT_TRACKER)
 
     def non_persistent_step(self, original: Any, directory: str, *args: Any, **kwargs: Any) -> int:
@@ -108,10 +101,10 @@ class Loading:
         position = self._attempt.position(directory) if self._attempt and is_ours else None
         return position[0] if position else original(directory, *args, **kwargs)
 
-    def read_frozen_progress(self, original: Any, save_dir: str | None) -> int:
+    def read_frozen_progress(self, original: Any, save_dir: str | None, *args: Any, **kwargs: Any) -> int:
         """With --freeze-all-layers, the tracker counts steps and names no checkpoint."""
         if save_dir is None or not (store := store_at(save_dir, self._job.config.timeout)):
-            return original(save_dir)
+            return original(save_dir, *args, **kwargs)
         position = read_tracker(store, TEXT_TRACKER)
         return position.iteration if position else 0
 
