@@ -14,10 +14,11 @@ from torch.distributed.checkpoint.metadata import StorageMeta
 
 from .. import switch_state
 from ..config import FastCkptConfig
+from ..engine.node_ranks import count_ranks_on_node
 from ..engine.resources import IoResources
 from ..engine.snapshot import FullSnapshot, streaming_snapshot
 from ..engine.write_job import WriteJob
-from ..errors import SaveError
+from ..errors import FastCkptError, SaveError
 from ..format.metadata import data_file_name, new_storage_meta, new_tag
 from ..format.unpickle import gc_paused
 from ..paths import is_url
@@ -137,6 +138,8 @@ class Checkpointer:
             return hand_out(save)
         except BaseException as error:
             save.abort(error)
+            if not isinstance(error, FastCkptError):  # An interrupt may have left a lock taken.
+                self.resources.abandon()
             raise
 
     def _begin(
@@ -167,6 +170,7 @@ class Checkpointer:
         plan, sources = prepared.plan, prepared.sources
         if not plan or highest != -negated_lowest:
             del self.plans[_KEPT_PLANS - 1 :]
+            count_ranks_on_node(ranks, doing=doing)
             with gc_paused():
                 plan, sources = prepared.contents.make_plan(
                     Planning(prepared.context, self.resources, ranks, doing)
