@@ -56,6 +56,11 @@ def is_inside_a_save() -> bool:
     return is_called_from(*waits) and not is_called_from(Checkpointer._prepare)
 
 
+def is_part_of_a_save() -> bool:
+    """Whether an adapter's save makes the current call. A signal handler's save is one of its own."""
+    return timing_now() is not None and not is_inside_a_save()
+
+
 def turn_at(store: Store, ranks: Ranks) -> contextlib.AbstractContextManager[Any]:
     """Threads that save one directory take turns. With several ranks, each might get another order."""
     if ranks.size > 1:

@@ -13,14 +13,13 @@ from ..format.metadata import new_storage_meta
 from ..paths import is_url
 from ..ranks import Ranks
 from ..stores import Store
-from ..strategies.checkpointer import Checkpointer, is_inside_a_save, turn_at
+from ..strategies.checkpointer import Checkpointer, is_part_of_a_save, turn_at
 from ..strategies.dcp_contents import DcpContents
 from ..strategies.dcp_reader import FastReader
 from ..strategies.dcp_writer import FastWriter, refuse_to_overwrite, special_option
 from ..strategies.running import RunningSave
 from ..strategies.serving import served_store
 from ..strategies.stock_errors import like_stock
-from ..timing.clock import is_timing
 from ..timing.timed_save import TimedSave
 from ..torch_private import stages_in_background
 from . import background, saves
@@ -34,7 +33,7 @@ def checkpointer() -> Checkpointer:
 
 
 def save(original: Any, *args: Any, **options: Any) -> Any:
-    if _is_part_of_a_save() or not (call := _Call.of(args, options, "storage_writer")):
+    if is_part_of_a_save() or not (call := _Call.of(args, options, "storage_writer")):
         return original(*args, **options)
     with saves.timing(call.path, call.ranks) as timed:
         if store := call.store_for_a_kept_plan():
@@ -50,7 +49,7 @@ def save(original: Any, *args: Any, **options: Any) -> Any:
 
 
 def async_save(original: Any, *args: Any, **options: Any) -> Any:
-    if _is_part_of_a_save() or not (call := _Call.of(args, options, "storage_writer")):
+    if is_part_of_a_save() or not (call := _Call.of(args, options, "storage_writer")):
         return original(*args, **options)
     stager = options.get("async_stager")
     with saves.timing(call.path, call.ranks) as timed:
@@ -73,11 +72,6 @@ def async_save(original: Any, *args: Any, **options: Any) -> Any:
             return background.time_only(response, timed)
         response.upload_completion = background.time_only(response.upload_completion, timed)
         return response
-
-
-def _is_part_of_a_save() -> bool:
-    """Whether an adapter's save makes this call. A signal handler's save is one of its own."""
-    return is_timing() and not is_inside_a_save()
 
 
 def load(original: Any, *args: Any, **options: Any) -> Any:

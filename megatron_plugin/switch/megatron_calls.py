@@ -7,10 +7,10 @@ from ..format.metadata import METADATA
 from ..ranks import Ranks
 from ..stores import store_at
 from ..strategies import compat
+from ..strategies.checkpointer import is_part_of_a_save
 from ..strategies.load import FastLoadStrategy, load_checked
 from ..strategies.megatron_checkpointer import MegatronCheckpointer
 from ..strategies.save import FastSaveStrategy
-from ..timing.clock import is_timing
 from . import saves
 
 _TORCH_DIST = (None, ("torch_dist", 1))
@@ -22,7 +22,7 @@ def _checkpointer() -> MegatronCheckpointer:
 
 
 def save(original: Any, *args: Any, **kwargs: Any) -> Any:
-    if is_timing():  # a part of an adapter's save
+    if is_part_of_a_save():
         return original(*args, **kwargs)
     state, directory, strategy, options = _arguments(original, args, kwargs)
     base = _base(strategy, compat.FullyParallelSaveStrategyWrapper)
@@ -42,7 +42,7 @@ def save(original: Any, *args: Any, **kwargs: Any) -> Any:
             request = original(*args, **kwargs)
         if request:
             timed.conclude_with(request)
-    return request
+        return request
 
 
 def load(original: Any, *args: Any, **kwargs: Any) -> Any:

@@ -29,10 +29,6 @@ def timing_now() -> TimedSave | None:
     return _innermost.get()
 
 
-def is_timing() -> bool:
-    return timing_now() is not None
-
-
 class Clock(threading.local):
     """Each thread has its own state."""
 
