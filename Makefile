@@ -5,10 +5,11 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 NOX := .nox/runner/bin/nox
 MINIO := .nox/servers/bin/minio
 SLOW := tests/cli/test_bench.py tests/nemo_plugin/test_nemo3.py
+CEPH := ceph-mon ceph-osd ceph-mds ceph-fuse ceph-common fuse3
 PINS := pyproject.toml constraints.txt
 
 .PHONY: demo demo-local test lint test-matrix test-versions test-install clean
-.PHONY: test-slow test-cloud test-gpu
+.PHONY: test-slow test-cloud test-cephfs test-gpu
 .NOTPARALLEL:
 
 demo: .venv/.megatron
@@ -17,14 +18,20 @@ demo: .venv/.megatron
 demo-local: $(NOX)
 	$(NOX) --sessions demo-local -- $(ARGS)
 
-test: .venv/.test $(MINIO)
-	$(BIN)/python -m pytest --require torchao,cloud $(addprefix --ignore ,tests/cloud $(SLOW)) $(ARGS)
+# These three share out the tests of .venv. Only test-cloud needs a program besides Python.
+test: .venv/.test
+	$(BIN)/python -m pytest --require torchao -m "not cloud" $(addprefix --ignore ,$(SLOW)) $(ARGS)
 
-test-slow: .venv/.test $(MINIO)
-	$(BIN)/python -m pytest --require nemo3,cloud $(SLOW) $(ARGS)
+test-slow: .venv/.test
+	$(BIN)/python -m pytest --require nemo3 -m "not cloud" $(SLOW) $(ARGS)
 
 test-cloud: .venv/.test $(MINIO)
-	$(BIN)/python -m pytest --require cloud tests/cloud $(ARGS)
+	$(BIN)/python -m pytest --require cloud -m cloud $(ARGS)
+
+test-cephfs: $(NOX)
+	@test "$$(id -u)" = 0 -a -c /dev/fuse || { echo "Mounting CephFS needs root and /dev/fuse" >&2; exit 1; }
+	dpkg --status $(CEPH) > /dev/null 2>&1 || { apt-get update && apt-get install --yes --no-install-recommends $(CEPH); }
+	$(NOX) --sessions cephfs -- $(ARGS)
 
 lint: .venv/.lint
 	$(BIN)/ruff check .
@@ -76,6 +83,6 @@ $(NOX): constraints.txt
 # The S3 server of the tests: conda-forge's build, or else the one on the PATH.
 $(MINIO):
 	@command -v micromamba > /dev/null || command -v minio > /dev/null || \
-		{ echo "The tests need an S3 server: put micromamba or minio on the PATH" >&2; exit 1; }
+		{ echo "These tests need an S3 server: put micromamba or minio on the PATH" >&2; exit 1; }
 	if command -v micromamba > /dev/null; then micromamba create -q -y -p $(CURDIR)/.nox/servers -c conda-forge minio-server; \
 	else mkdir -p $(@D) && ln -s "$$(command -v minio)" $@; fi
