@@ -240,3 +240,9 @@ def install(session: nox.Session, source: str) -> None:
 def demo_local(session: nox.Session) -> None:
     """Train on three nodes, lose one and resume. Arguments after `--` go to the script."""
     with_megatron(session, MEGATRON).run("python", "examples/megatron/lose_a_node.py", *session.posargs)
+
+
+@nox.session(default=False)
+def cephfs(session: nox.Session) -> None:
+    """Two nodes on a real CephFS. `make test-cephfs` installs Ceph first."""
+    with_megatron(session, MEGATRON).test("tests/cephfs", require="training")

@@ -12,7 +12,7 @@ from megatron_plugin.notices import warn_once
 from megatron_plugin.ranks import Ranks
 from megatron_plugin.timing.clock import Clock
 
-from . import lightning_hooks, nemo_hooks
+from . import lightning_hooks, loader_workers, nemo_hooks
 from .fsdp import Fsdp
 from .loggers import Loggers
 from .resume import Resume
@@ -53,6 +53,7 @@ class FastCheckpointCallback(Callback):
             warn_once("the trainer's ranks are not those of torch.distributed, so the callback does nothing")
             return
         kind = _choose(trainer, pl_module)
+        loader_workers.survive_preemption_signal(trainer)
         budget.assumed_local_ranks = trainer.num_devices
         if not self._saver or self._saver.trainer is not trainer:
             self._loggers = Loggers(trainer)

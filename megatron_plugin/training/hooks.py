@@ -13,6 +13,8 @@ from ..errors import ConfigError, FastCkptError
 from ..fit import NO_ADAPTER, check, leave_to_framework
 from ..notices import logger, warn_once
 from ..strategies import compat
+from ..timing.wandb_service import survive_service_exit
+from ..timing.wandb_sink import active_run
 from . import flags
 
 try:
@@ -138,6 +140,7 @@ class Hooks:
             if not self._active:
                 return original(*args, **kwargs)
             self._attached = True
+            survive_service_exit(active_run())
             owner = self._active.saving if method in vars(Saving).values() else self._active.loading
             args = by_position(original, 1, args, kwargs)  # `method` may call the first by another name
             return method(owner, original, *args, **kwargs)

@@ -325,3 +325,17 @@ def test_fsdp2_saves_a_change_on_one_rank_and_leaves_the_twin(
     assert [save["bytes"] > 0 for save in run.log("save")] == written
     top, last = twins(run)
     assert differences(top, last) == [gap] and not inodes(top) & inodes(last)
+
+
+def test_sigterm_to_every_process_spares_the_loaders_workers_and_the_job_saves(
+    nemo: Runner, stock: Run, tmp_path: Path
+) -> None:
+    overrides = [*DDP["overrides"], "trainer.val_check_interval=50", "trainer.max_steps=7"]
+    run = nemo(tmp_path, "preempted", ranks=2, overrides=overrides).succeeded()
+    assert "wandb-core" in run.seen[0]["signalled"]
+    assert all("pt_data_worker" in seen["signalled"] and seen["exit_code"] == 0 for seen in run.seen)
+    assert [save["step"] for save in run.log("save")] == [4]
+
+    resumed = nemo(tmp_path, plugin=False, steps=7)
+    assert_same_weights(resumed, stock)
+    assert resumed.seen[0]["first_step"] == 4

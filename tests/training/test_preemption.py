@@ -1,6 +1,7 @@
 """The signal path of docs/preemption.md, with Megatron's real `pretrain()`."""
 
 import os
+import re
 import shlex
 import shutil
 import signal
@@ -82,3 +83,32 @@ def test_sigterm_to_one_node_during_a_local_save_ends_all_with_a_shared_one(
 
     shutil.rmtree(directory / "wandb")
     assert_resumed_from_shared(pretrain(directory, arguments, nodes=nodes("cd")), 3, stock_run)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "variables", "saved"),
+    [("--fast-ckpt", {}, [2]), (ASYNC, {"FAST_CKPT": "1"}, [3, 4])],
+    ids=["before the first save", "under the switch, with a save in flight"],
+)
+def test_sigterm_to_every_process_ends_wandbs_service_and_the_job_still_saves(
+    pretrain: Pretrain,
+    stock_run: Run,
+    tmp_path: Path,
+    arguments: str,
+    variables: dict[str, str],
+    saved: list[int],
+) -> None:
+    run = pretrain(
+        tmp_path,
+        f"{DATA_PARALLEL} {arguments} --exit-signal-handler --num-workers 1",
+        plugin=not variables,
+        script=Path(__file__).with_name("preempted_whole.py"),
+        variables=variables | {"PREEMPTED_STEP": str(saved[-1])},
+        write_delay_s=ASYNC_WRITE_DELAY_S if ASYNC in arguments else 0,
+    ).succeeded()
+    assert re.search("Signalled: .*wandb-core", run.output)
+    assert run.output.count("W&B's service has ended") == 1
+    assert [save["step"] for save in run.log("save")] == saved and run.tracked_step == saved[-1]
+
+    resumed = pretrain.resume_with_stock(run.checkpoints, tmp_path / "resumed", saved[-1], DATA_PARALLEL)
+    assert resumed.losses == {step: loss for step, loss in stock_run.losses.items() if step > saved[-1]}
