@@ -14,17 +14,15 @@ pytestmark = pytest.mark.clients
 ONLY_LOOPBACK = ["unshare", "-Urn", "sh", "-c", 'ip link set lo up && exec "$@"', "sh", sys.executable]
 
 
-def on_ray(run: Path, action: str, *, driver: dict[str, str], actors: dict[str, str]) -> Job:
+def on_ray(script: str, run: Path, action: str, *, driver: dict[str, str], actors: dict[str, str]) -> Job:
     variables = driver | {"RAY_USAGE_STATS_ENABLED": "0"}
-    return launch(
-        TestRay.script, run, action, json.dumps(actors), variables=variables, launcher=ONLY_LOOPBACK
-    )
+    return launch(script, run, action, json.dumps(actors), variables=variables, launcher=ONLY_LOOPBACK)
 
 
 @pytest.fixture(scope="module")
 def saved(tmp_path_factory: pytest.TempPathFactory) -> Job:
     run = tmp_path_factory.mktemp("ray") / "run"
-    return on_ray(run, "save", driver=ON | {"FAST_CKPT_FOLLOW": str(run)}, actors=ON)
+    return on_ray(TestRay.script, run, "save", driver=ON | {"FAST_CKPT_FOLLOW": str(run)}, actors=ON)
 
 
 class TestRay(ClientContract):
@@ -32,7 +30,7 @@ class TestRay(ClientContract):
     checkpoints = ("global_step_{step}/actor",)
 
     def resume(self, run: Path, variables: dict[str, str]) -> Job:
-        return on_ray(run, "resume", driver=OFF, actors=variables)
+        return on_ray(self.script, run, "resume", driver=OFF, actors=variables)
 
     def test_the_drivers_wandb_run_gets_a_row_for_each_of_the_actors_saves(self, saved: Job) -> None:
         rows = read_run(saved.directory).rows("ckpt/step")

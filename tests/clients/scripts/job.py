@@ -32,10 +32,12 @@ def network(action: str) -> torch.nn.Sequential:
     return torch.nn.Sequential(torch.nn.Linear(16, 33), torch.nn.ReLU(), torch.nn.Linear(33, 5))
 
 
-def train_step(model: torch.nn.Module, optimizer: torch.optim.Optimizer) -> None:
-    model(torch.randn(4, 16)).square().mean().backward()
+def train_step(model: torch.nn.Module, optimizer: torch.optim.Optimizer) -> float:
+    loss = model(torch.randn(4, 16)).square().mean()
+    loss.backward()
     optimizer.step()
     optimizer.zero_grad()
+    return loss.item()
 
 
 def leave_values(state: dict[str, Any], directory: Path) -> None:

@@ -1,14 +1,9 @@
 """Two Ray actors that save with DCP, and a driver that has the W&B run.
 
 MODE is the actors' variables, as JSON.
-Run it in a network namespace with only `lo`: Ray probes an outside address when it starts.
 """
 
 import argparse
-import json
-import os
-import socket
-import tempfile
 from pathlib import Path
 
 import job
@@ -17,11 +12,10 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 import wandb
+from ray_cluster import RANKS, cluster
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
-
-RANKS = 2
 
 
 @ray.remote
@@ -75,29 +69,8 @@ def drive(options: argparse.Namespace, scratch: str) -> None:
 
 def main() -> None:
     options = job.arguments()
-    assert [name for _, name in socket.if_nameindex()] == ["lo"], __doc__
-    # A running cluster has none of the driver's variables, but one started here would inherit them.
-    hidden = {name: os.environ.pop(name) for name in list(os.environ) if name.startswith("FAST_CKPT")}
-    with tempfile.TemporaryDirectory(dir="/tmp") as scratch:  # Short, because Ray puts sockets in it.
-        ray.init(
-            address="local",
-            runtime_env={"env_vars": json.loads(options.mode)},
-            num_cpus=RANKS,
-            num_gpus=0,
-            include_dashboard=False,
-            log_to_driver=False,
-            object_store_memory=100 << 20,
-            _node_ip_address="127.0.0.1",
-            _temp_dir=scratch,
-        )
-        os.environ.update(hidden)
-        try:
-            drive(options, scratch)
-        finally:
-            ray.shutdown()
-            # Ray's own forwarding loses the last lines at shutdown.
-            for log in Path(scratch).glob("session_latest/logs/worker-*"):
-                print(log.read_text())
+    with cluster(options.mode) as scratch:
+        drive(options, scratch)
 
 
 if __name__ == "__main__":
