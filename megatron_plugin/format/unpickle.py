@@ -16,13 +16,14 @@ __all__ = ["Inert", "check_bounds", "empty_dict", "gc_paused", "load"]
 @contextmanager
 def gc_paused() -> Iterator[None]:
     """While many lasting objects are made, the collector scans the whole heap again and again for nothing."""
-    was_enabled = gc.isenabled()
-    gc.disable()
+    restore = gc.enable if gc.isenabled() else gc.disable
     try:
+        gc.disable()
         yield
-    finally:
-        if was_enabled:
-            gc.enable()
+        restore()
+    except BaseException:  # Unlike a `finally`, this also runs if an interrupt comes just before the call.
+        restore()
+        raise
 
 
 def load(content: bytes, stand_in: Callable[[str, str], object]) -> Any:

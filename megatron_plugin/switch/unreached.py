@@ -5,12 +5,12 @@ from typing import Any
 from .. import switch_state
 from ..fit import NO_ADAPTER
 from ..notices import warn_once
-from ..timing.clock import is_timing
+from ..timing.clock import timing_now
 
 
 def say_so(original: Any, trainer: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Stands in for a trainer's method that saves. In some of its modes it does come through DCP."""
-    if is_timing():
+    if timing_now():
         return original(trainer, *args, **kwargs)
     was_used, switch_state.used = switch_state.used, False
     try:
