@@ -14,8 +14,10 @@ from typing import Any
 from megatron.bridge.training import checkpointing
 from megatron.bridge.utils.instantiate_utils import register_allowed_target_prefix
 
+from megatron_plugin import switch_state
 from megatron_plugin.config import FastCkptConfig
 from megatron_plugin.errors import LoadError
+from megatron_plugin.local.checkpointer import TieredCheckpointer
 from megatron_plugin.local.publishing import LocalPublishing
 from megatron_plugin.local.save import LocalSave
 from megatron_plugin.local.tier import LocalTier, start_tier
@@ -29,7 +31,6 @@ from megatron_plugin.runs.resume import resume
 from megatron_plugin.runs.tracked_run import Attempt, RunOptions, TrackedRun, wish_for
 from megatron_plugin.strategies.bucket_access import check_saving_to, open_trainer
 from megatron_plugin.strategies.estimate import expected_bytes
-from megatron_plugin.strategies.megatron_checkpointer import MegatronCheckpointer
 from megatron_plugin.strategies.publishing import Publishing
 from megatron_plugin.strategies.reserving import reserve_for
 from megatron_plugin.threads import within
@@ -59,8 +60,11 @@ class FastCheckpointManager(checkpointing.DefaultCheckpointManager):
 
     def __init__(self, checkpoint_config: Any) -> None:
         super().__init__(checkpoint_config)
+        if checkpoint_config.custom_manager_class:
+            switch_state.asked = True
         self._config = FastCkptConfig()
-        self._checkpointer = MegatronCheckpointer(self._config)
+        self._job_config: Any = None  # Bridge's whole configuration, which a manager is not given
+        self._checkpointer = TieredCheckpointer(self._config)
         self._runs = functools.cache(functools.partial(TrackedRun, config=self._config))
         self._attempt: Attempt | None = None
         check_can_rebind(checkpointing.save_checkpoint, checkpointing)
@@ -107,6 +111,7 @@ class FastCheckpointManager(checkpointing.DefaultCheckpointManager):
 
     def load(self, ctx: Any) -> tuple[int, int]:
         _attach_sinks(ctx.state)
+        self._job_config = ctx.state.cfg
         checkpointer, ranks, started = self._checkpointer, Ranks(), time.monotonic()
         log_directory, stock_load = self.checkpoint_config.save, super().load
 
@@ -122,8 +127,6 @@ class FastCheckpointManager(checkpointing.DefaultCheckpointManager):
             return result
 
         catalog, wish = self._source(ranks)
-        if self._tier:
-            self._tier.expect(expected_bytes(ctx.model, self.checkpoint_config.save_optim))
         alert = functools.partial(checkpointer.clock.report, run_directory=log_directory)
         own = self._run.catalog
         result = (
@@ -139,18 +142,36 @@ class FastCheckpointManager(checkpointing.DefaultCheckpointManager):
     @functools.cached_property
     def _tier(self) -> LocalTier | None:
         """Collective at its first use."""
-        return start_tier(self._checkpointer, self._run.catalog, writes_shards=self._run.writes_shards)
+        if not self._config.local_dir:
+            return None
+        return start_tier(
+            self._checkpointer,
+            self._run.catalog,
+            writes_shards=self._run.writes_shards,
+            trains=not self._job_config.validation.skip_train,
+            last_step=lambda: self._job_config.train.train_iters,
+        )
 
     def _train(self, original: Any, *args: Any, **kwargs: Any) -> Any:
         options, given = self.checkpoint_config, inspect.signature(original).bind(*args, **kwargs).arguments
-        if given["checkpoint_manager"] is self and options.save and self._run.writes_shards:
-            nbytes = expected_bytes(given["model"], options.save_optim)
+        if given["checkpoint_manager"] is not self or not options.save:
+            return original(*args, **kwargs)
+        self._job_config = given["global_state"].cfg
+        nbytes = expected_bytes(given["model"], options.save_optim)
+        if self._tier:
+            self._tier.expect(nbytes)
+        if self._run.writes_shards:
             reserve_for(self._checkpointer, given["model"], nbytes, asynchronous=options.async_save)
         return original(*args, **kwargs)
 
     def _after_step(self, original: Any, *args: Any, **kwargs: Any) -> bool:
-        exits, given = original(*args, **kwargs), inspect.signature(original).bind(*args, **kwargs).arguments
-        step = given["state"].train_state.step
+        given = inspect.signature(original).bind(*args, **kwargs).arguments
+        if given["checkpoint_manager"] is not self:
+            return original(*args, **kwargs)
+        self._job_config = given["state"].cfg
+        if self._tier:
+            self._tier.take_over()
+        exits, step = original(*args, **kwargs), given["state"].train_state.step
         if self._tier and not exits and step != self._last_saved:
             given.pop("callback_manager", None)  # its callbacks expect a checkpoint in `save`
             self._local = self._tier.save_at(step)
@@ -163,9 +184,9 @@ class FastCheckpointManager(checkpointing.DefaultCheckpointManager):
 
     def _should_load(self, original: Any, config: Any, *more: Any) -> bool:
         """Before the first shared save, only the nodes may have a checkpoint."""
-        options = self.checkpoint_config
+        options, self._job_config = self.checkpoint_config, config
         is_plain = config.peft is None and options.load and not options.exit_on_missing_checkpoint
-        return original(config, *more) or bool(is_plain)
+        return original(config, *more) or bool(is_plain and self._tier)
 
     def _find_base(self, original: Any, load_dir: Any, *args: Any, **kwargs: Any) -> Any:
         if not (local := self._attempt and self._attempt.local_directory):

@@ -43,9 +43,13 @@ class MegatronIO(Saver):
     def _tier(self) -> LocalTier | None:
         self._attach_io()
         is_plain = self._known and self.config.backend != "stock" and not nemo_hooks.uses_peft(self.trainer)
-        if tier := start_tier(self._checkpointer, self.catalog(self.run_directory), writes_shards=is_plain):
+        run = self.catalog(self.run_directory)
+        if tier := start_tier(self._checkpointer, run, writes_shards=is_plain, last_step=self._last_step):
             tier.expect(expected_bytes([self.trainer.lightning_module], with_adam=True))
         return tier
+
+    def _last_step(self) -> int | None:
+        return self.trainer.max_steps if self.trainer.max_steps >= 0 else None
 
     def reserve(self) -> None:
         self._attach_io()
@@ -67,10 +71,7 @@ class MegatronIO(Saver):
                 local.watch(timed)
                 with timed.surviving():
                     # NeMo makes this directory on every rank, and would fail alone.
-                    scratch = os.path.join(local.store.path, NEMO_WEIGHTS)
-                    timed.ranks.on_each(
-                        lambda: os.makedirs(scratch, exist_ok=True), doing=f"saving {timed.path}"
-                    )
+                    timed.ranks.on_each(lambda: _make_weights_directory(local), doing=f"saving {timed.path}")
                     self.trainer.save_checkpoint(f"{local.store.path}.ckpt")
         finally:
             self._local = None
@@ -147,6 +148,11 @@ class MegatronIO(Saver):
         loaded = self._checkpointer.load(sharded_state_dict, checkpoint_dir, sharded_strategy, **options)
         self.bytes_read += self._checkpointer.bytes_read
         return loaded
+
+
+def _make_weights_directory(local: LocalSave) -> None:
+    local.store.make()
+    local.store.child(NEMO_WEIGHTS).make()
 
 
 def _load_keeping_our_errors(original: Any, *args: Any, **kwargs: Any) -> Any:

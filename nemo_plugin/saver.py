@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 from megatron_plugin.errors import ConfigError, FastCkptError, describe
+from megatron_plugin.local.refusal import refuse_tier
 from megatron_plugin.notices import warn_once
 from megatron_plugin.paths import absolute, is_url
 from megatron_plugin.ranks import Ranks
@@ -51,7 +52,9 @@ class Saver:
     def local_tier(self) -> NearerTier | None:
         """Collective at its first use."""
         if self.config.local_dir:
-            raise ConfigError("local_dir needs NeMo 2's MegatronStrategy, Megatron-LM or Megatron Bridge")
+            refuse_tier(
+                ConfigError("local_dir needs NeMo 2's MegatronStrategy, Megatron-LM or Megatron Bridge")
+            )
         return None
 
     def reserve(self) -> None:

@@ -1,6 +1,7 @@
 """What marks a local checkpoint as whole, and ties it to one line of one run."""
 
 import json
+from collections.abc import Collection
 from typing import NamedTuple
 
 from zlib_ng.zlib_ng import crc32
@@ -10,7 +11,9 @@ from ..format.trackers import Position
 from ..stores import Store
 
 MANIFEST = "fast_ckpt_manifest.json"
-TOKEN_FILE = "fast_ckpt_local_token"  # in the run's shared directory
+# These start the names of empty files in a step's directory, and end in a job's random number.
+MARK_PREFIX = "fast_ckpt_saved_by_"
+FAILED_LOAD_PREFIX = "fast_ckpt_failed_to_load_"
 _MAX_MANIFEST_BYTES = 256 << 20
 
 
@@ -25,6 +28,15 @@ class Manifest(NamedTuple):
     @property
     def name(self) -> str:
         return Position(self.step).name
+
+    @property
+    def mark(self) -> str | None:
+        """Every node that took part in this save has that file. Earlier releases made none."""
+        return next((name for name in self.small_files if name.startswith(MARK_PREFIX)), None)
+
+    def is_among(self, files: Collection[str]) -> bool:
+        """Whether a node's files are of this save. Another save of the step may have the same names."""
+        return not self.mark or self.mark in files
 
     def content(self) -> bytes:
         body = json.dumps(self._asdict())
@@ -41,10 +53,6 @@ def read_manifest(store: Store) -> Manifest | None:
         return Manifest(**document["checkpoint"]) if is_whole else None
     except (DamagedCheckpointError, LoadError, ValueError, LookupError, TypeError, RecursionError):
         return None
-
-
-def read_token(run: Store) -> str | None:
-    return run.read(TOKEN_FILE, 100).decode(errors="replace").strip() if run.exists(TOKEN_FILE) else None
 
 
 def crc_of(store: Store, name: str) -> int | None:

@@ -1,16 +1,16 @@
 """The job's nodes: who is where, who keeps whose copies, and how to reach them."""
 
 import contextlib
-import fcntl
-import functools
+import errno
 import hashlib
 import os
 import secrets
 import socket
 import stat
+from collections.abc import Iterator
 
 from ..config import FastCkptConfig
-from ..errors import ConfigError, SaveError
+from ..errors import ConfigError, FastCkptError, SaveError
 from ..notices import warn_once
 from ..ranks import Ranks
 from ..stores.link import Address
@@ -18,11 +18,11 @@ from ..stores.peer import PeerDirectory
 from ..stores.peer_server import PeerServer
 from ..stores.posix import PosixStore
 from ..threads import within
+from . import addresses
 
 ROOT_PREFIX = f"fast-ckpt-{os.getuid()}-"
 # A stalled disk or peer holds up training, and staging memory that the next save needs.
 _LONGEST_WAIT_S = 30.0
-_SIOCGIFADDR = 0x8915
 
 
 class Nodes:
@@ -35,7 +35,9 @@ class Nodes:
         self.root = PosixStore(os.path.join(config.local_dir or "", ROOT_PREFIX + digest), self._timeout)
         self._patience = config.timeout
         self._secret = ranks.from_first(secrets.token_bytes(32))
-        own = ranks.on_each(lambda: within(self._timeout, self.root.path, self._listen), doing=self._doing)
+        self.job = hashlib.sha256(self._secret).hexdigest()[:8]  # a name that no other job has
+        ip = self._own_ip()
+        own = ranks.on_each(lambda: self._listen(ip), doing=self._doing)
         self._addresses: list[Address] = ranks.from_first(ranks.gather_to_first(own))
         members: dict[str, list[int]] = {}
         for rank, address in enumerate(self._addresses):
@@ -47,7 +49,11 @@ class Nodes:
         if self.copies < config.replicas:
             count = f"{len(self.hosts)} node(s)"
             warn_once(f"this job has {count}, so local checkpoints get {self.copies} copies on other nodes")
-        self._check_apart()
+        try:
+            self._check_apart()
+        except FastCkptError:
+            self.close()
+            raise
 
     @property
     def is_leader(self) -> bool:
@@ -66,20 +72,44 @@ class Nodes:
     def close(self) -> None:
         self._server.close()
 
-    def _listen(self) -> Address:
-        os.makedirs(self.root.path, 0o700, exist_ok=True)
-        status = os.lstat(self.root.path)
-        if not stat.S_ISDIR(status.st_mode) or status.st_uid != os.getuid():
-            raise SaveError(f"{self.root.path} is a link, or belongs to another user")
-        os.chmod(self.root.path, 0o700)
-        ip = _own_ip()
+    def make_root(self) -> None:
+        """Make this node's directory if need be, for this user alone."""
+
+        def make() -> None:
+            os.makedirs(self.root.path, 0o700, exist_ok=True)
+            status = os.lstat(self.root.path)
+            if not stat.S_ISDIR(status.st_mode) or status.st_uid != os.getuid():
+                raise SaveError(f"{self.root.path} is a link, or belongs to another user")
+            os.chmod(self.root.path, 0o700)
+
+        within(self._timeout, self.root.path, make)
+
+    def _own_ip(self) -> str:
+        def look() -> tuple[str | None, str]:
+            named = addresses.named_ip()
+            return named, named or addresses.routed_ip()
+
+        ranks, host = self.ranks, socket.gethostname()
+        named, ip = ranks.on_each(lambda: within(self._timeout, host, look), doing=self._doing)
+        ips = ranks.from_first(dict(ranks.gather_to_first((host, ip))))
+        others = [other for name, other in ips.items() if name != host]
+        return ranks.on_each(lambda: named or addresses.reachable_ip(ip, others), doing=self._doing)
+
+    def _listen(self, ip: str) -> Address:
+        with _unless_full():
+            self.make_root()
         # Longer than the sender's limit, as a sync save's blocks come at the pace of its own disk.
         self._server = PeerServer(self.root.path, ip, self._secret, self._patience)
         return Address(socket.gethostname(), ip, self._server.port)
 
     def _check_apart(self) -> None:
-        prefix = f".node-{hashlib.sha256(self._secret).hexdigest()[:8]}-"
+        prefix = f".node-{self.job}-"
         own = f"{prefix}{self.own}"
+
+        def mark() -> None:
+            if self.is_leader and self.root.exists(""):
+                with _unless_full():
+                    self.root.write(own, b"")
 
         def look() -> list[str]:
             for node in self.keepers(self.own):
@@ -92,7 +122,6 @@ class Nodes:
                 raise ConfigError(f"it is shared with {others[0]}. Give a directory on each node's own disk")
 
         try:
-            mark = functools.partial(self.root.write, own, b"") if self.is_leader else tuple
             self.ranks.on_each(mark, doing=self._doing)
             others = self.ranks.on_each(look, doing=self._doing)
             self.ranks.on_each(lambda: refuse(others), doing=self._doing, raises=ConfigError)
@@ -101,16 +130,15 @@ class Nodes:
                 self.root.remove(own)
 
 
-def _own_ip() -> str:
-    """On the job's interface: the one that gloo or NCCL is told to use, or that leads to the rendezvous."""
-    for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
-        name = os.environ.get(variable, "").split(",")[0].removeprefix("=")
-        with socket.socket() as any_socket, contextlib.suppress(OSError):  # no interface has that exact name
-            return socket.inet_ntoa(
-                fcntl.ioctl(any_socket, _SIOCGIFADDR, name.encode().ljust(40, b"\0"))[20:24]
-            )
-    host = os.environ.get("MASTER_ADDR") or socket.gethostname()
-    family, kind, _, _, address = socket.getaddrinfo(host, 1, type=socket.SOCK_DGRAM)[0]
-    with socket.socket(family, kind) as route:
-        route.connect(address)  # sends nothing
-        return route.getsockname()[0]
+@contextlib.contextmanager
+def _unless_full() -> Iterator[None]:
+    """A node whose disk is full can still resume from the others."""
+    try:
+        yield
+    except OSError as error:
+        if not is_full(error):
+            raise
+
+
+def is_full(error: OSError) -> bool:
+    return error.errno in (errno.ENOSPC, errno.EDQUOT)

@@ -2,7 +2,10 @@
 
 import contextlib
 import functools
-from collections.abc import Callable
+import os
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TypeVar
 
 from ..errors import DamagedCheckpointError, LoadError, describe
@@ -12,8 +15,10 @@ from ..runs.checkup import examine
 from ..runs.namings import MegatronNaming
 from ..stores.node import NodeStore
 from ..stores.peer_server import receive_file
+from ..stores.posix import PosixStore
 from .manifest import MANIFEST, Manifest, crc_of, read_manifest
-from .nodes import Nodes
+from .nodes import Nodes, is_full
+from .space import add_tracker
 
 T = TypeVar("T")
 Holders = dict[str, list[int]]  # the nodes that have each file
@@ -22,7 +27,7 @@ Holders = dict[str, list[int]]  # the nodes that have each file
 class Held(NamedTuple):
     """One checkpoint's directory on one node."""
 
-    name: str
+    step: int
     files: list[str]
     manifest: Manifest | None
 
@@ -35,36 +40,41 @@ class Recovery:
         """Each node's, on the first rank."""
 
         def inventory() -> list[Held]:
-            stores = {name: self._root.child(name) for name in MegatronNaming().names(self._root)}
+            naming = MegatronNaming()
+            stores = {naming.step(self._root, n) or 0: self._root.child(n) for n in naming.names(self._root)}
             return [
-                Held(name, list(store.entries() or ()), read_manifest(store))
-                for name, store in stores.items()
+                Held(step, list(store.entries() or ()), read_manifest(store))
+                for step, store in stores.items()
             ]
 
         return self._from_leaders(inventory)
 
-    def restore(self, manifest: Manifest, holders: Holders) -> NodeStore:
+    @contextlib.contextmanager
+    def restored(self, manifest: Manifest, holders: Holders) -> Iterator[NodeStore]:
         """A store that reads all of the checkpoint. Raises `DamagedCheckpointError` if there is none."""
-        nodes, store = self._nodes, self._root.child(manifest.name)
-        self._ranks.on_each(
-            functools.partial(self._fetch_small_files, manifest, holders) if nodes.is_leader else tuple,
-            doing=f"step {manifest.step}",
-            raises=DamagedCheckpointError,
-        )
-        whole = self._ranks.from_first(
-            holders_of(self._from_leaders(functools.partial(self._whole_files, manifest)))
-        )
-        if lost := [name for name in manifest.data_files if name not in whole]:
-            raise DamagedCheckpointError(f"step {manifest.step} has no whole copy of {lost[0]}")
-        if nodes.is_leader:
-            self._copy_again(manifest, whole)
-        self._ranks.agree(None, doing=f"copying step {manifest.step}", raises=LoadError)
-        elsewhere = {
-            name: nodes.directory(held[self._ranks.rank % len(held)], manifest.name)
-            for name, held in whole.items()
-            if nodes.own not in held
-        }
-        return NodeStore(store.path, store.timeout, elsewhere)
+        nodes, ranks = self._nodes, self._ranks
+        with contextlib.ExitStack() as cleanup:
+            own_root = ranks.on_each(
+                lambda: self._root_with_small_files(manifest, holders, cleanup) if nodes.is_leader else "",
+                doing=f"step {manifest.step}",
+                raises=DamagedCheckpointError,
+            )
+            roots = ranks.from_first(self._from_leaders(lambda: [own_root]))
+            root = PosixStore(roots[nodes.own][0], self._root.timeout)
+            whole = ranks.from_first(
+                holders_of(self._from_leaders(lambda: self._whole_files(root, manifest)))
+            )
+            if lost := [name for name in manifest.data_files if name not in whole]:
+                raise DamagedCheckpointError(f"step {manifest.step} has no whole copy of {lost[0]}")
+            if nodes.is_leader:
+                self._copy_again(manifest, whole, [n for n, r in enumerate(roots) if r == [self._root.path]])
+            ranks.agree(None, doing=f"copying step {manifest.step}", raises=LoadError)
+            elsewhere = {
+                name: nodes.directory(held[ranks.rank % len(held)], manifest.name)
+                for name, held in whole.items()
+                if nodes.own not in held
+            }
+            yield NodeStore(root.path_of(manifest.name), root.timeout, elsewhere)
 
     def _from_leaders(self, action: Callable[[], list[T]]) -> list[list[T]]:
         """By node, on the first rank. A node whose disk fails holds nothing."""
@@ -74,48 +84,83 @@ class Recovery:
         gathered: list[Any] = self._ranks.gather_to_first(result or [])
         return [gathered[members[0]] for members in self._nodes.members] if gathered else []
 
-    def _fetch_small_files(self, manifest: Manifest, holders: Holders) -> None:
+    def _root_with_small_files(
+        self, manifest: Manifest, holders: Holders, cleanup: contextlib.ExitStack
+    ) -> str:
+        """The tier's own directory, or if that is full a temporary one, with links to the data files."""
+        own = self._root.child(manifest.name)
+        if own.exists("") and not manifest.is_among(own.entries() or ()):
+            self._root.retire(manifest.name)
+            self._root.reclaim()
+        try:
+            self._fetch_small_files(self._root, manifest, holders)
+            return self._root.path
+        except OSError as error:
+            if not is_full(error):
+                raise
+        spare = PosixStore(tempfile.mkdtemp(prefix="fast-ckpt-", dir=_roomiest()), self._root.timeout)
+        cleanup.callback(shutil.rmtree, spare.path, ignore_errors=True)
+        os.mkdir(spare.path_of(manifest.name), 0o700)
+        for name in own.entries() or ():
+            os.symlink(own.path_of(name), spare.path_of(f"{manifest.name}/{name}"))
+        self._fetch_small_files(spare, manifest, holders)
+        return spare.path
+
+    def _fetch_small_files(self, root: PosixStore, manifest: Manifest, holders: Holders) -> None:
         """The framework reads them by their path, on every node."""
-        store, own = self._root.child(manifest.name), self._nodes.own
+        store, own = root.child(manifest.name), self._nodes.own
         for name, crc in manifest.small_files.items():
             sources = [node for node in holders.get(name, ()) if node != own]
             while crc_of(store, name) != crc:
                 if not sources:
                     raise DamagedCheckpointError(f"there is no whole copy of {name}")
                 with contextlib.suppress(LoadError):
-                    self._fetch(sources.pop(own % len(sources)), manifest, name)
+                    self._fetch(sources.pop(own % len(sources)), store, name)
         if read_manifest(store) != manifest:  # a spare, so a full disk does without
             content = manifest.content()
             receive_file(store.path_of(MANIFEST), len(content), lambda to, at: _copy(to, content, at))
+        add_tracker(root)
 
-    def _whole_files(self, manifest: Manifest) -> list[str]:
-        checkup = examine(self._root, manifest.name, contents=True)
+    def _whole_files(self, root: PosixStore, manifest: Manifest) -> list[str]:
+        checkup = examine(root, manifest.name, contents=True)
         flawed = {problem.file for problem in checkup.problems}
         for name in flawed & set(checkup.found.names):
             warn(f"{name} of local step {manifest.step} is damaged on {self._nodes.hosts[self._nodes.own]}")
-        return sorted(set(manifest.data_files) & set(checkup.found.names) - flawed) if checkup.index else []
+        if not checkup.index:
+            return []
+        # A rank with nothing to write leaves an empty file, which no load opens and nobody needs to hold.
+        chunks = (chunk for entry in checkup.index.tensors.values() for chunk in entry.chunks.values())
+        read = {chunk.extent.file for chunk in chunks} | {e.file for e in checkup.index.objects.values()}
+        whole = set(checkup.found.names) - flawed
+        return [name for name in manifest.data_files if name in whole or name not in read]
 
-    def _copy_again(self, manifest: Manifest, whole: Holders) -> None:
+    def _copy_again(self, manifest: Manifest, whole: Holders, with_room: list[int]) -> None:
         """Until each file is on as many nodes as a save would put it, the emptiest first."""
         nodes, store = self._nodes, self._root.child(manifest.name)
         load = [sum(node in held for held in whole.values()) for node in range(len(nodes.hosts))]
         for name, held in sorted(whole.items()):
-            others = sorted((node for node in range(len(load)) if node not in held), key=load.__getitem__)
+            others = sorted((node for node in with_room if node not in held), key=load.__getitem__)
             takers = others[: max(0, nodes.copies + 1 - len(held))]
             for node in takers:
                 load[node] += 1
             if nodes.own not in held:
                 store.remove(name)  # a damaged one
             if nodes.own in takers:
-                _, error = attempt(functools.partial(self._fetch, held[0], manifest, name))
+                _, error = attempt(functools.partial(self._fetch, held[0], store, name))
                 if error:
                     warn(f"could not copy {name} of local step {manifest.step} again: {describe(error)}")
 
-    def _fetch(self, node: int, manifest: Manifest, name: str) -> None:
-        with contextlib.closing(self._nodes.directory(node, manifest.name).open(name)) as file:
-            path = self._root.child(manifest.name).path_of(name)
-            if failure := receive_file(path, file.size, file.read_into):
+    def _fetch(self, node: int, store: PosixStore, name: str) -> None:
+        with contextlib.closing(self._nodes.directory(node, os.path.basename(store.path)).open(name)) as file:
+            if failure := receive_file(store.path_of(name), file.size, file.read_into):
                 raise failure
+
+
+def _roomiest() -> str:
+    places = [
+        place for place in (os.environ.get("TMPDIR", ""), "/tmp", "/dev/shm") if os.access(place, os.W_OK)
+    ]
+    return max(places, key=lambda place: shutil.disk_usage(place).free)
 
 
 def holders_of(files_by_node: list[list[str]]) -> Holders:

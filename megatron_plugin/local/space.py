@@ -2,25 +2,26 @@
 
 import concurrent.futures
 import contextlib
-import json
+import functools
 import os
 import shutil
 from collections.abc import Iterator
-from pathlib import Path
 
-from ..errors import FastCkptError, describe
+from ..engine import budget
+from ..errors import FastCkptError, SaveError, describe
 from ..format.trackers import TEXT_TRACKER
 from ..notices import warn_once
-from ..runs.catalog import Catalog
 from ..runs.namings import MegatronNaming
+from ..stores.base import Storage
 from ..stores.posix import PosixStore
-from ..threads import in_thread
+from ..threads import in_thread, within
 from ..timing.record import format_bytes
-from .manifest import read_token
-from .nodes import ROOT_PREFIX, Nodes
+from .nodes import Nodes
+from .other_runs import OWNER, owner_file, reclaim_beside
 
-_OWNER = "owner"  # the token, the run's directory, and where that is mounted
 STEPS_HELD = 2  # the newest whole one, and the one that is being written
+# Of the memory that training leaves free, a RAM disk may take this much.
+_MEMORY_SHARE = 0.8
 
 
 class Space:
@@ -29,30 +30,46 @@ class Space:
     def __init__(self, nodes: Nodes) -> None:
         self._nodes, self._root = nodes, nodes.root
         self._reclaiming: list[concurrent.futures.Future[object]] = []
+        self._owner: bytes | None = None
+
+    @functools.cached_property
+    def is_memory(self) -> bool:
+        return self._root.storage() is Storage.MEMORY
 
     def claim(self, run: str, token: str) -> None:
-        """Also removes what other runs have left, once they are deleted or have got further."""
+        if self._nodes.is_leader:
+            with self._tolerating():
+                self._owner = within(self._root.timeout, run, lambda: owner_file(token, run))
+                self._nodes.make_root()
+                self._root.write(OWNER, self._owner)
+                add_tracker(self._root)
+
+    def reclaim_from_other_runs(self) -> None:
+        if self._nodes.is_leader:
+            with self._tolerating():
+                reclaim_beside(self._root)
+
+    def make_step(self, name: str, mark: str, nbytes: int) -> None:
+        """Make a new step's directory, once the space of earlier ones is free. Raises if it can't."""
         if not self._nodes.is_leader:
             return
-        parent = PosixStore(os.path.dirname(self._root.path), self._root.timeout)
-        with self._tolerating():
-            mount = next(
-                path for path in (Path(run).resolve(), *Path(run).resolve().parents) if path.is_mount()
-            )
-            self._root.write(_OWNER, json.dumps([token, run, str(mount)]).encode())
-            self.add_tracker()
-            for name in parent.entries() or ():
-                if name.startswith(ROOT_PREFIX) and parent.path_of(name) != self._root.path:
-                    with contextlib.suppress(
-                        FastCkptError, ValueError, TypeError
-                    ):  # whose it is can't be told
-                        _reclaim_if_outdated(parent, name)
-            parent.reclaim()
+        self.wait()
+        self._nodes.make_root()  # a cleaner, such as systemd's RemoveIPC, may have been here
+        if self._owner and not self._root.exists(OWNER):
+            self._root.write(OWNER, self._owner)
+            add_tracker(self._root)
+        if self.is_memory:
+            used = self._used()
+            if shortage := self._lack_of_memory(used + max(used, nbytes), used):
+                raise SaveError(shortage)
+        path = self._root.path_of(name)
+        within(self._root.timeout, path, lambda: os.mkdir(path, 0o700))
+        self.leave_mark(name, mark)
 
-    def add_tracker(self) -> None:
-        """Older releases of Megatron look for it before they ask what it says."""
-        if self._nodes.is_leader and not self._root.exists(TEXT_TRACKER):
-            self._root.write(TEXT_TRACKER, b"0")
+    def leave_mark(self, name: str, mark: str) -> None:
+        """An empty file in a step's directory, which any rank may make."""
+        path = self._root.path_of(f"{name}/{mark}")
+        within(self._root.timeout, path, lambda: os.close(os.open(path, os.O_WRONLY | os.O_CREAT, 0o600)))
 
     def keep_only(self, name: str | None) -> None:
         if self._nodes.is_leader:
@@ -69,15 +86,27 @@ class Space:
     def shortage(self, needed: int) -> str | None:
         if not self._nodes.is_leader:
             return None
-        self.wait()
+        return self._lack(shutil.disk_usage(self._root.path).free + self._used(), needed, "")
+
+    def memory_shortage(self, needed: int) -> str | None:
+        """A RAM disk's files count against the job's memory limit, which its free space does not show."""
+        is_asked = self._nodes.is_leader and self.is_memory
+        return self._lack_of_memory(needed, self._used()) if is_asked else None
+
+    def _lack_of_memory(self, needed: int, used: int) -> str | None:
+        room = int(_MEMORY_SHARE * max(0, budget.free_memory() + used))
+        return self._lack(room, needed, " of memory to spare")
+
+    def _lack(self, room: int, needed: int, kind: str) -> str | None:
+        host = self._nodes.hosts[self._nodes.own]
+        text = f"{host} has {format_bytes(room)}{kind}, and needs about {format_bytes(needed)}"
+        return text if room < needed else None
+
+    def _used(self) -> int:
         folders = os.walk(self._root.path)
-        used = sum(
+        return sum(
             os.path.getsize(os.path.join(folder, name)) for folder, _, names in folders for name in names
         )
-        if (room := shutil.disk_usage(self._root.path).free + used) >= needed:
-            return None
-        host = self._nodes.hosts[self._nodes.own]
-        return f"{host} has {format_bytes(room)}, and needs about {format_bytes(needed)}"
 
     @contextlib.contextmanager
     def _tolerating(self) -> Iterator[None]:
@@ -87,16 +116,7 @@ class Space:
             warn_once(f"could not tidy {self._root.path}: {describe(error)}", key="tidy")
 
 
-def _reclaim_if_outdated(parent: PosixStore, name: str) -> None:
-    root, naming = parent.child(name), MegatronNaming()
-    token, directory, mount = json.loads(root.read(_OWNER, 1 << 16))
-    if not os.path.ismount(mount):  # so a deleted run can't be told from one that this job does not see
-        return
-    if read_token(run := PosixStore(directory, parent.timeout)) != token:
-        return parent.retire(name)
-    lineage = Catalog(run, naming).recorded()
-    shared_step = lineage.nodes[lineage.head].step if lineage.head else None
-    for local in naming.names(root):
-        if (naming.step(root, local) or 0) <= (shared_step or 0):
-            root.retire(local)
-    root.reclaim()
+def add_tracker(root: PosixStore) -> None:
+    """Older releases of Megatron look for it before they ask what it says."""
+    if not root.exists(TEXT_TRACKER):
+        root.write(TEXT_TRACKER, b"0")

@@ -1,22 +1,29 @@
-"""One job's local tier: when to save there, and whether to resume from there. Every method is collective."""
+"""One job's local tier: when to save there, and whether to resume from there.
+
+The tier is an optimisation. A job never ends, resumes or restarts worse than it would without it.
+"""
 
 import contextlib
 import secrets
 from collections.abc import Callable, Mapping
 from typing import TypeVar
 
-from ..errors import ConfigError, DamagedCheckpointError, LoadError, SaveError
+from ..errors import ConfigError, DamagedCheckpointError, FastCkptError, LoadError, SaveError, describe
+from ..format.trackers import Position
+from ..notices import warn_once
 from ..ranks import Ranks, attempt, some
 from ..runs.catalog import Catalog
 from ..runs.choice import Choice
 from ..stores import reading_through
-from ..stores.base import Storage
 from ..strategies.checkpointer import Checkpointer
 from ..strategies.megatron_checkpointer import MegatronCheckpointer
 from ..timing.record import Alert
-from .manifest import TOKEN_FILE, Manifest, read_token
+from .candidates import Candidates, Findings
+from .line import TOKEN_FILE, Base, Line, read_line
+from .manifest import FAILED_LOAD_PREFIX, MARK_PREFIX, Manifest
 from .nodes import Nodes
-from .recovery import Held, Holders, Recovery, holders_of
+from .recovery import Recovery
+from .refusal import refuse_tier
 from .save import LocalSave
 from .space import STEPS_HELD, Space
 
@@ -25,93 +32,193 @@ _MOST_SKIPPED = 31
 
 
 class LocalTier:
-    def __init__(self, shared: MegatronCheckpointer, run: Catalog) -> None:
+    """Its methods are collective, unless they say otherwise.
+
+    A job calls `find` and `begin` as it resumes, `expect` before it trains, and `take_over` and `save_at`
+    after each step. `last_step` tells the step at which training will end, if that is known.
+    """
+
+    def __init__(
+        self, shared: MegatronCheckpointer, run: Catalog, last_step: Callable[[], int | None]
+    ) -> None:
         config, ranks = shared.config, Ranks()
-        self._shared, self._run, self._ranks = shared, run, ranks
+        self._shared, self._run, self._ranks, self._last_step = shared, run, ranks, last_step
         # Its failures must not reach a shared save, but its blocks are the same, so the state is held once.
         self._writer = Checkpointer(config, shared.clock, shared.resources)
         self.nodes = Nodes(config, self._on_first(run.run.identity), ranks)
         self._space, self._recovery = Space(self.nodes), Recovery(self.nodes)
-        self._token: str | None = None  # until the job has begun its line
-        self._newest: str | None = None
+        self._run_store = run.run.child("")  # which training waits for no longer than for a node
+        self._run_store.timeout = self.nodes.root.timeout
+        self._step_bytes, self._has_memory = 0, True
         self._is_uncommitted, self._failures, self._to_skip = False, 0, 0
+        # The resume that is under way.
+        self._findings: Findings | None = None
         self._found: Manifest | None = None
         self._rejected: dict[int, str] = {}  # why, by step
         self._reading = contextlib.ExitStack()
+        # The line that it has begun or continued.
+        self._line: Line | None = None
+        self._mark = ""
+        self._has_tried_taking_over = self._has_taken_over = False
+        self._newest: str | None = None
+        self._newest_base: Base | None = None  # only the first rank's is right
 
     def expect(self, nbytes: int) -> None:
         """From a guess at this rank's share, name the nodes that lack the room."""
-        nodes = self.nodes
+        nodes, space, place = self.nodes, self._space, f"In {self._shared.config.local_dir}"
         shares = self._ranks.from_first(self._ranks.gather_to_first(nbytes))
         senders = [
             node for node in range(len(nodes.hosts)) if node == nodes.own or nodes.own in nodes.keepers(node)
         ]
-        needed = STEPS_HELD * sum(shares[rank] for node in senders for rank in nodes.members[node])
-        if nodes.root.storage() is Storage.MEMORY:
+        self._step_bytes = sum(shares[rank] for node in senders for rank in nodes.members[node])
+        needed = STEPS_HELD * self._step_bytes
+        space.reclaim_from_other_runs()
+        short = self._from_all(lambda: space.memory_shortage(needed))
+        self._has_memory = not short
+        if short:
+            text = f"{place}, {some(short)}. This job makes no local checkpoints."
+            self._report(Alert("local_dir is too small", text))
+            return
+        if attempt(lambda: space.is_memory)[0]:
             self._shared.resources.set_aside(needed)
-        shortage, _ = attempt(lambda: self._space.shortage(needed))
-        if short := self._ranks.from_first(list(filter(None, self._ranks.gather_to_first(shortage)))):
-            self._report(
-                Alert("local_dir is too small", f"In {self._shared.config.local_dir}, {some(short)}.")
-            )
+        if short := self._from_all(lambda: space.shortage(needed)):
+            self._report(Alert("local_dir is too small", f"{place}, {some(short)}."))
+
+    def take_over(self) -> None:
+        """The job has trained a step, so the local steps of any other line are void from now on."""
+        if not self._has_tried_taking_over:
+            self._surviving("Starting", self._take_over)
+            self._has_tried_taking_over = True
 
     def save_at(self, step: int) -> LocalSave | None:
         """The save to make now, if one is due. While a shared save holds the blocks, none is."""
-        if step % self._shared.config.local_interval:
+        self.take_over()
+        if step % self._shared.config.local_interval or step == self._last_step():  # no resume takes that
             return None
         queue = self._shared.queue
         queue.maybe_finalize_async_calls()
         if queue.has_shared_save:
             return None
         queue.maybe_finalize_async_calls(blocking=True)
-        if self._is_pausing():
+        if Position(step).name == self._newest or self._is_pausing():
             return None
-        if not self._token:
-            self.begin(None)
-        self._space.keep_only(self._newest)  # a save that failed may have left files
-        self._space.wait()
-        # No rank may start on a directory that its leader is still to tidy.
-        self._ranks.agree(None, doing=f"saving step {step} locally")
-        self._is_uncommitted = True
+        self._is_uncommitted = self._has_memory
+        if not self._surviving(f"Step {step}", lambda: self._prepare(step)) or not self._has_memory:
+            return None
         return LocalSave(step, self.nodes, self._writer, self._describe, self._committed)
 
     def find(self, shared: Choice | None, damaged: Mapping[str, str]) -> Choice | None:
         """The newest local step that continues the run beyond `shared`, ready to be loaded by its path."""
         self._reading.close()
-        inventories = self._recovery.inventories()
-        shared_step, candidates = self._on_first(lambda: self._candidates(inventories, shared, damaged))
-        self._rejected = self._ranks.from_first(self._rejected)
+        self._findings = self._survey(lambda held: held.after(shared, damaged, self._last_step()))
         self._found, self._shared.clock.steps_spared = None, None
-        for manifest, holders in candidates:
+        for manifest, holders, spared, notes in self._findings.candidates:
             if manifest.step in self._rejected:
                 continue
             try:
-                store = self._recovery.restore(manifest, holders)
-                self._ranks.on_each(self._space.add_tracker, doing="resuming", raises=DamagedCheckpointError)
+                store = self._reading.enter_context(self._recovery.restored(manifest, holders))
             except DamagedCheckpointError as error:
                 self._rejected[manifest.step] = str(error)
                 continue
             self._reading.enter_context(reading_through(store))
-            self._found, self._shared.clock.steps_spared = manifest, manifest.step - shared_step
-            notes = shared.notes if shared else []
+            self._found, self._shared.clock.steps_spared = manifest, spared
+            notes = [*(shared.notes if shared else []), *notes]
             return Choice(manifest.base, store.path, manifest.base_mark, notes, local_step=manifest.step)
         return None
 
     def reject(self, choice: Choice, reason: str) -> None:
         self._rejected[choice.local_step or 0] = reason
 
+    def blame(self, step: int) -> None:
+        """Note on this node that the step failed to load, in case the job dies of it. Not collective."""
+        with contextlib.suppress(OSError):
+            self._space.leave_mark(Position(step).name, FAILED_LOAD_PREFIX + self.nodes.job)
+
+    def excuse(self, step: int) -> None:
+        """Undo `blame`. Not collective."""
+        self.nodes.root.remove(f"{Position(step).name}/{FAILED_LOAD_PREFIX}{self.nodes.job}")
+
     def begin(self, loaded: Choice | None) -> None:
-        """The resume has ended. Unless it took a local step, the nodes hold only a line that was left."""
+        """The resume has ended. Says which local steps it did not take, and changes nothing yet."""
         self._reading.close()
+        self._line, self._has_tried_taking_over, self._has_taken_over = None, False, False
+        self._surviving("Resuming", lambda: self._begin(loaded))
+
+    def _begin(self, loaded: Choice | None) -> None:
         found = self._found if loaded and loaded.local_step else None
-        self._token, self._newest = (
-            (found.token, found.name) if found else (self._on_first(self._new_token), None)
+        findings = self._findings or self._survey(Candidates.ignored)
+        self._line, self._mark = self._on_first(
+            lambda: (self._line_from(found), MARK_PREFIX + secrets.token_hex(8))
         )
+        self._newest, self._newest_base = found.name if found else None, self._run.last_own
+
+        def newer(reasons: dict[int, str]) -> list[str]:
+            return [why for step, why in reasons.items() if not found or step > found.step]
+
+        source = loaded.path if loaded and loaded.path else "this job's start"
+        for title, reasons in (
+            ("Local checkpoints are missing", [findings.loss] if findings.loss else newer(self._rejected)),
+            ("Local checkpoints were passed over", newer(findings.refused)),
+        ):
+            if reasons:
+                self._report(Alert(title, f"Going on from {source}: {some(reasons)}."))
+        self._findings, self._rejected = None, {}
+
+    def _survey(self, judge: Callable[[Candidates], Findings]) -> Findings:
+        inventories = self._recovery.inventories()
+        try:
+            return self._on_first(
+                lambda: judge(Candidates(self._run, dict(zip(self.nodes.hosts, inventories, strict=True))))
+            )
+        except LoadError as error:  # such as a token that can't be read
+            return Findings([], {}, str(error))
+
+    def _line_from(self, found: Manifest | None) -> Line:
+        if found:
+            base = (found.base, found.base_mark)
+            return read_line(self._run.run, found.token) or Line(found.token, base, {})
+        start, newest = self._run.last_own, self._run.newest()
+        return Line(secrets.token_hex(16), start, {} if start[0] in newest else newest)
+
+    def _take_over(self) -> None:
+        if not self._line:
+            self._begin(None)
+        line, run = self._line, self._run_store
+        assert line
+
+        def announce() -> None:
+            run.make()
+            line.write(run)
+            run.write(TOKEN_FILE, line.token.encode())
+
+        if not self._newest:  # or the line goes on, under its token
+            self._on_first(announce)
         self._space.keep_only(self._newest)
-        self._space.claim(self._run.run.path, self._token)
-        if reasons := [why for step, why in self._rejected.items() if not found or step > found.step]:
-            source = loaded.path if loaded and loaded.path else "the start"
-            self._report(Alert("Local checkpoints are missing", f"Going on from {source}: {some(reasons)}."))
+        self._space.claim(self._run.run.path, line.token)
+        self._has_taken_over = True
+
+    def _prepare(self, step: int) -> None:
+        ranks, doing = self._ranks, f"saving step {step} locally"
+        if not self._has_taken_over:
+            self._take_over()
+        # A step that a shared save has passed gives up its room, as do the files of a save that failed.
+        if ranks.agree(None, ranks.is_first and self._newest_base != self._run.last_own, doing=doing)[0]:
+            self._newest = None
+        self._space.keep_only(self._newest)
+        if self._has_memory:
+            name = Position(step).name
+            ranks.on_each(lambda: self._space.make_step(name, self._mark, self._step_bytes), doing=doing)
+
+    def _surviving(self, what: str, action: Callable[[], None]) -> bool:
+        """False, with an alert, if the action has failed on every rank."""
+        try:
+            action()
+        except FastCkptError as error:
+            if not error.is_on_every_rank:
+                raise
+            self._report(Alert("Local checkpoint failed", f"{what}: {error}"))
+            return False
+        return True
 
     def _is_pausing(self) -> bool:
         """Each failure may cost a wait, so after several in a row ever more saves are left out."""
@@ -121,50 +228,25 @@ class LocalTier:
         self._to_skip -= 1
         return self._to_skip >= 0
 
-    def _candidates(
-        self, inventories: list[list[Held]], shared: Choice | None, damaged: Mapping[str, str]
-    ) -> tuple[int, list[tuple[Manifest, Holders]]]:
-        run, token = self._run, read_token(self._run.run)
-        shared_step = (run.naming.step(*run.place(shared.name)) or 0) if shared and shared.name else 0
-        manifests = {
-            held.manifest.step: held.manifest
-            for inventory in inventories
-            for held in inventory
-            if held.manifest and held.manifest.token == token and held.manifest.step > shared_step
-        }
-        candidates, recorded = [], run.view().lineage.nodes if damaged else {}
-        for _, manifest in sorted(manifests.items(), reverse=True):
-            is_base = shared and (manifest.base, manifest.base_mark) == (shared.name, shared.mark)
-            node = recorded.get(manifest.base or "")
-            is_lost_base = manifest.base in damaged and (not node or node.fingerprint == manifest.base_mark)
-            if is_base or is_lost_base:
-                files = [
-                    [f for held in each if held.name == manifest.name for f in held.files]
-                    for each in inventories
-                ]
-                candidates.append((manifest, holders_of(files)))
-        if token and not manifests:
-            self._note_silence(inventories, shared_step)
-        return shared_step, candidates
-
-    def _note_silence(self, inventories: list[list[Held]], shared_step: int) -> None:
-        """No manifest has survived, so only the nodes' emptiness tells that something was lost."""
-        if empty := [host for host, held in zip(self.nodes.hosts, inventories, strict=True) if not held]:
-            self._rejected[1 << 62] = (
-                f"no local step after {shared_step} is whole, and none at all is on {some(empty)}"
-            )
-
     def _describe(self, step: int, data_files: list[str], small_files: dict[str, int]) -> Manifest:
-        return Manifest(step, self._token or "", *self._run.last_own, data_files, small_files)
+        assert self._line
+        return Manifest(step, self._line.token, *self._run.last_own, data_files, small_files)
 
     def _committed(self, name: str) -> None:
-        self._newest, self._is_uncommitted, self._failures = name, False, 0
+        self._newest, self._newest_base = name, self._run.last_own
+        self._is_uncommitted, self._failures = False, 0
         self._space.keep_only(name)
+        if self._ranks.is_first and self._line and self._line.last_base != self._newest_base:
+            # Once for each shared checkpoint, so that a resume can tell lost steps from none.
+            self._line = self._line._replace(last_base=self._newest_base)
+            try:
+                self._line.write(self._run_store)
+            except (OSError, FastCkptError) as error:
+                warn_once(f"could not note a local step in its run: {describe(error)}", key="local line")
 
-    def _new_token(self) -> str:
-        self._run.run.make()
-        self._run.run.write(TOKEN_FILE, (token := secrets.token_hex(16)).encode())
-        return token
+    def _from_all(self, complaint: Callable[[], str | None]) -> list[str]:
+        complaints = self._ranks.gather_to_first(attempt(complaint)[0])
+        return self._ranks.from_first(list(filter(None, complaints)))
 
     def _on_first(self, action: Callable[[], T]) -> T:
         return self._ranks.on_first(action, doing=f"the local tier of {self._run.run.path}", raises=LoadError)
@@ -173,14 +255,29 @@ class LocalTier:
         self._shared.clock.report(alert, self._run.run.path)
 
 
-def start_tier(shared: MegatronCheckpointer, run: Catalog | None, *, writes_shards: bool) -> LocalTier | None:
-    """None if it is not asked for, or with an alert if a node's disk or network does not allow it."""
+def start_tier(
+    shared: MegatronCheckpointer,
+    run: Catalog | None,
+    *,
+    writes_shards: bool,
+    trains: bool = True,
+    last_step: Callable[[], int | None] = lambda: None,
+) -> LocalTier | None:
+    """None if it is not asked for, or with a word of why if this job or one of its nodes can't have it."""
     if not shared.config.local_dir:
         return None
-    if not run or not writes_shards:
-        raise ConfigError("local_dir needs a save directory that is a path, and our writer for torch_dist")
-    try:
-        return LocalTier(shared, run)
-    except SaveError as error:
-        shared.clock.report(Alert("Local checkpoint failed", f"This job makes none: {error}"), run.run.path)
+    if not trains:  # the steps on these nodes may be a running job's
+        warn_once("this job does not train, so it neither reads nor changes local checkpoints")
         return None
+    try:
+        if not run or not writes_shards:
+            raise ConfigError(
+                "local_dir needs a save directory that is a path, and our writer for torch_dist"
+            )
+        return LocalTier(shared, run, last_step)
+    except ConfigError as error:
+        refuse_tier(error)
+    except SaveError as error:
+        assert run
+        shared.clock.report(Alert("Local checkpoint failed", f"This job makes none: {error}"), run.run.path)
+    return None

@@ -51,12 +51,16 @@ class View:
     def order(self, name: str) -> tuple[float, bool, str]:
         """By step. Of one step, the framework would take the non-persistent one, or the `-last`."""
         node = self.lineage.nodes.get(name)
-        preferred = series_of(name) == NON_PERSISTENT or name.removesuffix(".ckpt").endswith("last")
+        preferred = series_of(name) == NON_PERSISTENT or _is_last(name)
         return -1 if not node or node.step is None else node.step, preferred, name
 
 
 def series_of(name: str) -> str:
     return os.path.dirname(name)
+
+
+def _is_last(name: str) -> bool:
+    return name.removesuffix(".ckpt").endswith("last")
 
 
 class Catalog:
@@ -110,6 +114,13 @@ class Catalog:
             except DamagedCheckpointError as error:
                 tracked.unreadable[tracker] = str(error)
         return tracked
+
+    def newest(self) -> dict[str, str | None]:
+        """What the trackers name, or where there are none the `-last`, with the recorded fingerprints."""
+        names = [name for series in self.series if (name := self.tracked(series).newest)]
+        view = self.view(newest=names)
+        names = names if self.naming.trackers else list(filter(_is_last, view.present))
+        return {name: view.lineage.nodes[name].fingerprint for name in names}
 
     def recorded(self) -> Lineage:
         """As its file has it."""

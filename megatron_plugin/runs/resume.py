@@ -4,9 +4,9 @@ import gc
 from collections.abc import Callable, Mapping
 from typing import Any, Protocol, TypeVar
 
-from ..errors import DamagedCheckpointError, LoadError, describe
+from ..errors import DamagedCheckpointError, FastCkptError, LoadError, describe
 from ..notices import warn
-from ..ranks import Ranks
+from ..ranks import Ranks, attempt
 from ..timing.record import Alert
 from ..timing.reporter import reporter
 from .catalog import Catalog
@@ -17,11 +17,15 @@ T = TypeVar("T")
 
 
 class NearerTier(Protocol):
-    """Holds steps that are newer than the run's own checkpoints. Its methods are collective."""
+    """Holds steps that are newer than the run's own. All methods but `blame` and `excuse` are collective."""
 
     def find(self, shared: Choice | None, damaged: Mapping[str, str]) -> Choice | None: ...
 
     def reject(self, choice: Choice, reason: str) -> None: ...
+
+    def blame(self, step: int) -> None: ...
+
+    def excuse(self, step: int) -> None: ...
 
     def begin(self, loaded: Choice | None) -> None: ...
 
@@ -43,6 +47,7 @@ def resume(
     After a fallback, the first rank gives `preserve` the damaged paths, and its words join the alert.
     """
     damaged: dict[str, str] = {}  # only the first rank's is complete
+    blamed: dict[int, type[Exception]] = {}  # the local steps that failed to load on this rank, and how
 
     def on_first(action: Callable[[], Any]) -> Any:
         return ranks.on_first(action, doing=f"resuming from {source.run.path}", raises=LoadError)
@@ -55,6 +60,21 @@ def resume(
                 return local
             raise
         return (nearer and nearer.find(shared, damaged)) or shared
+
+    def load_local(tier: NearerTier, step: int) -> Any:
+        """Whatever goes wrong, on any rank, is raised on all as an error of ours."""
+        result, error = attempt(lambda: load(choice))
+        if isinstance(error, DamagedCheckpointError) and error.is_final:  # of a load inside this one
+            raise error
+        if error:
+            blamed[step] = type(error)
+            tier.blame(step)
+        if isinstance(error, DamagedCheckpointError) or (
+            isinstance(error, FastCkptError) and error.is_on_every_rank
+        ):
+            raise error
+        ranks.agree(error, doing=f"loading local step {step}", raises=LoadError)
+        return result
 
     def conclude() -> str:
         loaded = None if choice.local_step else choice.name
@@ -74,15 +94,21 @@ def resume(
             if failure and not choice.path:  # the model holds a part of what failed to load
                 raise DamagedCheckpointError(f"there is nothing else to resume from: {failure}")
             try:
-                result = load(choice)
+                result = (
+                    load_local(nearer, choice.local_step) if nearer and choice.local_step else load(choice)
+                )
                 break
-            except (DamagedCheckpointError, LoadError) as error:
+            except Exception as error:
                 is_damage = isinstance(error, DamagedCheckpointError) and not error.is_final
-                if nearer and choice.local_step and (is_damage or error.is_on_every_rank):
+                if nearer and choice.local_step and not getattr(error, "is_final", False):
                     nearer.reject(choice, failure := str(error))
                 elif is_damage and choice.name:
                     damaged[choice.name] = failure = str(error)
                 else:
+                    # If shared storage fails in the same way, the fault is the job's, such as a wrong option.
+                    for step, kind in blamed.items():
+                        if nearer and kind is type(error):
+                            nearer.excuse(step)
                     raise
             gc.collect()  # the traceback's cycles hold the attempt's tensors, and two sets may not fit
     except DamagedCheckpointError as error:

@@ -1,12 +1,12 @@
 """One checkpoint's directory on this node, which holds only some of its files."""
 
-import os
 from collections.abc import Collection, Hashable, Mapping
 
 from . import files
 from .base import Target
 from .input_file import InputFile
 from .peer import PeerDirectory
+from .peer_server import make_private
 from .posix import PosixStore
 
 
@@ -21,7 +21,7 @@ class NodeStore(PosixStore):
         self._elsewhere = elsewhere or {}
 
     def make(self) -> Hashable:
-        self._bounded("", lambda path: os.makedirs(path, 0o700, exist_ok=True))
+        self._bounded("", make_private)
         return super().make()
 
     def create(self, name: str, size: int, target: Target) -> files.NewFile:

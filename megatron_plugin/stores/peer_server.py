@@ -54,6 +54,12 @@ class PeerServer:
                 _take(link, frame, path) if frame.verb is Verb.PUT else _give(link, frame, path)
 
 
+def make_private(checkpoint: str) -> None:
+    """Make a checkpoint's directory, and its parent if a cleaner has removed that, for this user alone."""
+    for path in (os.path.dirname(checkpoint), checkpoint):
+        os.makedirs(path, 0o700, exist_ok=True)
+
+
 def receive_file(path: str, size: int, fill: Callable[[memoryview, int], object]) -> OSError | None:
     """Private, durable, and named only once whole. Storage's error is returned, and `fill`'s raised."""
     temporary, buffer = files.temporary_name(path), memoryview(bytearray(min(size, _BUFFER_BYTES)))
@@ -69,7 +75,7 @@ def receive_file(path: str, size: int, fill: Callable[[memoryview, int], object]
 
     def create() -> None:
         nonlocal file
-        os.makedirs(os.path.dirname(path), 0o700, exist_ok=True)
+        make_private(os.path.dirname(path))
         file = files.NewFile(temporary, mode=0o600)
 
     try:

@@ -1,5 +1,6 @@
 """What saving and loading share in one Megatron job."""
 
+import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -7,10 +8,10 @@ from typing import Any
 from megatron.training import global_vars
 
 from ..config import FastCkptConfig
+from ..local.checkpointer import TieredCheckpointer
 from ..local.tier import LocalTier, start_tier
 from ..runs.tracked_run import RunOptions, TrackedRun
 from ..strategies.bucket_access import check_saving_to, open_trainer
-from ..strategies.megatron_checkpointer import MegatronCheckpointer
 from ..timing.reporter import reporter
 from ..timing.sinks import to_tensorboard
 from . import internals
@@ -19,7 +20,7 @@ from . import internals
 class Job:
     def __init__(self, config: FastCkptConfig) -> None:
         self.config = config
-        self.checkpointer = MegatronCheckpointer(config)
+        self.checkpointer = TieredCheckpointer(config)
         self.arguments: Any = None  # as parsed, before Megatron has made them global
         self._runs: dict[RunOptions, TrackedRun] = {}
 
@@ -39,7 +40,19 @@ class Job:
     def tier(self) -> LocalTier | None:
         """Collective at its first use."""
         writes_shards = self.run.writes_shards and not self.option("freeze_all_layers")
-        return start_tier(self.checkpointer, self.run.catalog, writes_shards=writes_shards)
+        return start_tier(
+            self.checkpointer,
+            self.run.catalog,
+            writes_shards=writes_shards,
+            trains=not self.option("skip_train"),
+            last_step=self._last_step,
+        )
+
+    def _last_step(self) -> int | None:
+        """Megatron works it out from --train-samples during set-up, newer releases only in their config."""
+        with contextlib.suppress(AttributeError, AssertionError):  # there is no such config, or not yet
+            return global_vars.get_run_config().train.train_iters
+        return self.option("train_iters")
 
     @property
     def log_directory(self) -> str:

@@ -52,7 +52,9 @@ class Saving:
 
     def after_step(self, original: Any, *args: Any, **kwargs: Any) -> Any:
         """Not Megatron's own non-persistent schedule, after which an exit makes no shared save."""
-        exits, tier = original(*args, **kwargs), self._job.tier
+        if tier := self._job.tier:
+            tier.take_over()
+        exits = original(*args, **kwargs)
         if tier and not exits:
             given = inspect.signature(original).bind(*args, **kwargs).arguments
             given.pop("callback_manager", None)  # its callbacks expect a checkpoint in --save

@@ -158,7 +158,9 @@ def test_a_ram_disk_counts_against_the_memory_budget(root, one_rank):
 def test_another_runs_steps_are_never_loaded_and_go_once_that_run_is_deleted_or_further(root, one_rank):
     def start(run):
         trainer = Trainer(root / run, local_dir=root / "a", local_interval=1)
-        return trainer, trainer.resume()
+        version = trainer.resume()
+        trainer.tier.expect(0)
+        return trainer, version
 
     (first := start("old/first")[0]).save_locally(1, 7)
     assert start("second")[1] is None and local_steps(root / "a") == [1]

@@ -22,6 +22,8 @@ def train(
     register: bool = True,
     until: int | None = None,
     killed_after: int | None = None,
+    steps: int | None = None,
+    skip_train: bool = False,
     **checkpoint: Any,
 ) -> None:
     from megatron.bridge.training import checkpointing
@@ -42,6 +44,10 @@ def train(
         import nemo_plugin.bridge  # noqa: F401
     configuration = example.configuration(directory, **checkpoint)
     configuration.train.exit_interval = until
+    if steps:
+        configuration.train.train_iters = steps
+        configuration.scheduler.override_opt_param_scheduler = True
+    configuration.validation.skip_train = skip_train
     with contextlib.suppress(SystemExit) if until else contextlib.nullcontext():
         example.pretrain(configuration, forward_step)
 

@@ -1,6 +1,7 @@
 """Megatron Bridge's real `pretrain` on two ranks, with our checkpoint manager."""
 
 import contextlib
+import functools
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
@@ -203,6 +204,38 @@ def test_it_recovers_from_a_lost_node(
     (load,) = run.log("load")
     assert load["tier"] == "local" and load["step"] in ((4, 5) if "async_save" in options else (5,))
     assert host_rows(run, "lm loss") == host_rows(runs["sync"], "lm loss")[load["step"] :]
+
+
+def test_a_local_step_survives_an_evaluation_and_resumes_with_the_integrity_check(
+    bridge: Runner, tmp_path: Path
+) -> None:
+    variables = {"FAST_CKPT_LOCAL_DIR": str(tmp_path / "local"), "FAST_CKPT_LOCAL_INTERVAL": "1"}
+    job = functools.partial(bridge, tmp_path / "job", variables=variables, verify_integrity=True)
+    assert job(killed_after=5).statuses == [-9]
+    elsewhere = variables | {"FAST_CKPT_LOCAL_DIR": str(tmp_path / "elsewhere")}
+    job(skip_train=True, variables=elsewhere).succeeded()
+    run = job().succeeded()
+    assert [(load["step"], load["tier"]) for load in run.log("load")] == [(3, "shared"), (5, "local")]
+
+
+def test_a_local_step_that_is_the_last_still_leads_to_a_final_save(bridge: Runner, tmp_path: Path) -> None:
+    variables = {"FAST_CKPT_LOCAL_DIR": str(tmp_path / "local"), "FAST_CKPT_LOCAL_INTERVAL": "1"}
+    job = functools.partial(bridge, tmp_path / "job", variables=variables, steps=4)
+    assert job(steps=5, killed_after=4).statuses == [-9]
+    assert (job(save_interval=4).succeeded().checkpoints / "iter_0000004").exists()
+
+
+def test_a_named_manager_refuses_a_local_dir_that_the_switch_does_without(
+    bridge: Runner, tmp_path: Path
+) -> None:
+    variables = {
+        "FAST_CKPT": "1",
+        "FAST_CKPT_LOCAL_DIR": str(tmp_path / "local"),
+        "FAST_CKPT_BACKEND": "stock",
+    }
+    assert "local_dir needs" in bridge(tmp_path / "named", variables=variables).errors[0]
+    run = bridge(tmp_path / "switched", plugin=False, variables=variables, steps=1).succeeded()
+    assert run.outputs[0].count("makes no local checkpoints") == 1
 
 
 def test_the_switch_attaches_the_manager(bridge: Runner, tmp_path: Path) -> None:

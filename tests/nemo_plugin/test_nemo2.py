@@ -161,6 +161,15 @@ def test_it_recovers_from_a_lost_node(
     )
 
 
+def test_a_local_step_that_is_the_last_still_leads_to_a_final_save(nemo: Runner, tmp_path: Path) -> None:
+    settings = {"local_dir": str(tmp_path / "local"), "local_interval": 1}
+    options = {"settings": settings, "wandb": False, **SYNC}
+    assert nemo(tmp_path / "job", steps=5, killed_after=3, **options).statuses == [-9]
+    run = nemo(tmp_path / "job", steps=3, **options).succeeded()
+    assert run.log("save")[-1]["step"] == 3 and run.last.exists()
+    assert "local step 3 leaves nothing to train" in run.log("alert")[0]["text"]
+
+
 def test_a_fresh_start_takes_no_local_checkpoint(nemo: Runner, tmp_path: Path) -> None:
     settings = {"local_dir": str(tmp_path / "local"), "local_interval": 1}
     options = {"settings": settings, "steps": 2, "wandb": False, "saves": False, **SYNC}
@@ -173,6 +182,16 @@ def test_the_switch_attaches_the_callback(nemo: Runner, tmp_path: Path) -> None:
     assert_logged(run, [2, 2])
     assert ranks_with_our_files(run.last / "weights") == {0}
     assert "nemo_plugin" not in (run.last / "context/io.json").read_text()
+
+
+def test_under_the_switch_a_job_that_cannot_have_the_tier_runs_without_it(
+    nemo: Runner, tmp_path: Path
+) -> None:
+    variables = {"FAST_CKPT": "1", "FAST_CKPT_LOCAL_DIR": str(tmp_path / "local")}
+    run = nemo(
+        tmp_path, plugin=False, steps=1, own_io=True, saves=False, variables=variables, **SYNC
+    ).succeeded()
+    assert run.outputs[0].count("makes no local checkpoints") == 1
 
 
 def test_the_example(nemo: Runner, tmp_path: Path) -> None:

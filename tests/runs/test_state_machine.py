@@ -58,6 +58,8 @@ class Job:
     trainer: Trainer
     last: Save | None  # on shared storage
     step: int
+    abandoned: Save | None = None  # what the trackers named when it loaded another
+    has_taken_over: bool = False
 
 
 @contextlib.contextmanager
@@ -93,6 +95,7 @@ class Run(RuleBasedStateMachine):
         self.on_disk: dict[int, Save] = {}
         self.tracked: Save | None = None
         self.on_nodes: list[Save] = []  # those that a resume may take; `parent` is the shared one
+        self.rollback: tuple[Save, Save] | None = None  # from what, to what, if that began the nodes' line
         self.tiers = []
         self.jobs: list[Job | None] = [None, None]
         self.versions = itertools.count(1)
@@ -141,14 +144,20 @@ class Run(RuleBasedStateMachine):
         expected = next((save for save in line if not save.damaged), None)
         tried = line[: line.index(expected) + 1] if expected else line
         local = [save for save in self.on_nodes if not (job or save.damaged)]
-        due = [save for save in local if save.parent is self.tracked or save.parent in tried]
+        bases = [self.tracked, *tried]
+        if self.rollback and self.rollback[0] is self.tracked:
+            bases.append(self.rollback[1])
+        due = [save for save in local if save.parent in bases]
         try:
             version = trainer.resume()
             if taken := next((save for save in local if save.version == version), None):
                 # One whose parent has been removed may count as continuing what is left of that line.
                 continues_line = any(save in tried for save in self.line(taken.parent)[0][:1])
                 assert taken is due[-1] if due else continues_line or taken.parent.step < by_number
-                self.on_nodes, self.jobs[job] = [taken], Job(trainer, taken.parent, taken.step)
+                self.on_nodes, self.jobs[job] = (
+                    [taken],
+                    Job(trainer, taken.parent, taken.step, has_taken_over=True),
+                )
                 self.note_damage(
                     itertools.takewhile(lambda save: save is not taken.parent, tried), taken.parent
                 )
@@ -173,17 +182,27 @@ class Run(RuleBasedStateMachine):
             save.damage_shows |= save.damaged
 
     def go_on_from(self, job, trainer, save):
-        self.jobs[job] = Job(trainer, save, save.step if save else 0)
-        self.on_nodes = self.on_nodes if job else []
+        self.jobs[job] = Job(
+            trainer, save, save.step if save else 0, None if save is self.tracked else self.tracked
+        )
+
+    def train_a_step(self, job):
+        """Only now does a job that has not resumed from a local step make those void."""
+        if job.trainer.tier and not job.has_taken_over:
+            job.trainer.tier.take_over()
+            job.has_taken_over, self.on_nodes = True, []
+            self.rollback = job.abandoned and (job.abandoned, job.last)
 
     @precondition(lambda self: self.jobs[0])
     @rule(asynchronous=st.booleans(), dies=st.none() | st.integers(0, 30), restarts=st.booleans())
     def save_locally(self, asynchronous, dies, restarts):
         job = self.jobs[0]
+        self.train_a_step(job)
         save = Save(job.step + 1, next(self.versions), job.last)
         with dying_after(10**6 if dies is None else dies, self.root) as renamed:
             job.trainer.save_locally(save.step, save.version, asynchronous=asynchronous)
-        previous, job.step = self.on_nodes[-1:], save.step
+        # One that a shared save has passed gives up its room first.
+        previous, job.step = [last for last in self.on_nodes[-1:] if last.parent is job.last], save.step
         self.on_nodes += [save] * (MANIFEST in renamed)
         self.on_nodes = [save for save in self.on_nodes if (self.local_path(save) / MANIFEST).exists()]
         assert self.on_nodes == [save] or (
@@ -244,6 +263,7 @@ class Run(RuleBasedStateMachine):
     def save(self, index, stride, asynchronous, dies):
         index = index if self.jobs[index] else 1 - index
         job = self.jobs[index]
+        self.train_a_step(job)
         save = Save(job.step + stride, next(self.versions), job.last)
         with dying_after(10**6 if dies is None else dies, self.root) as renamed:
             try:
@@ -296,6 +316,24 @@ def test_a_local_step_is_resumed_when_all_of_its_shared_line_is_gone_or_damaged(
         run.save_locally(asynchronous=False, dies=None, restarts=False)
         run.train(index=0, strides=[2], asynchronous=False)
         damage(7, "truncate")
+        run.restart(0)
+        assert run.jobs[0].step == 5
+    finally:
+        run.teardown()
+        seen.clear()
+
+
+@pytest.mark.parametrize("steps", [1, 3], ids=["behind what was left", "ahead of it"])
+def test_a_crash_after_a_rollback_resumes_the_new_line_until_another_job_saves(one_rank, steps):
+    run = Run()
+    try:
+        run.start(keep=None, saves=3)
+        run.roll_back(0, mock.Mock(draw=lambda _: 1))
+        for _ in range(steps):
+            run.save_locally(asynchronous=False, dies=None, restarts=True)
+        assert run.jobs[0].step == 1 + steps and "rolled back" in run.jobs[0].trainer.alerts[0].text
+        run.restart(1)
+        run.train(index=1, strides=[2], asynchronous=False)
         run.restart(0)
         assert run.jobs[0].step == 5
     finally:

@@ -4,12 +4,12 @@ import torch
 
 from megatron_plugin import FastCkptConfig
 from megatron_plugin.format.trackers import STATE_TRACKER, TEXT_TRACKER, Position
+from megatron_plugin.local.checkpointer import TieredCheckpointer
 from megatron_plugin.local.tier import start_tier
 from megatron_plugin.ranks import Ranks
 from megatron_plugin.runs.namings import MegatronNaming
 from megatron_plugin.runs.resume import resume
 from megatron_plugin.runs.tracked_run import RunOptions, TrackedRun, wish_for
-from megatron_plugin.strategies.megatron_checkpointer import MegatronCheckpointer
 from megatron_plugin.strategies.publishing import Publishing
 
 from .sharded import model, split
@@ -21,14 +21,18 @@ ROWS = 480
 class Trainer:
     """Each save holds the weights of one `version`, so that a load shows which save it came from."""
 
-    def __init__(self, directory, **settings):
+    def __init__(self, directory, *, last_step=None, **settings):
         self.config = FastCkptConfig(**{"block_size": "64KiB", "log_file": "/dev/null"} | settings)
         self.directory, self.alerts = directory, []
-        self.checkpointer = MegatronCheckpointer(self.config)
+        self.checkpointer = TieredCheckpointer(self.config)
         self.run = TrackedRun(RunOptions(directory, MegatronNaming()), self.config)
-        self.tier = start_tier(self.checkpointer, self.run.catalog, writes_shards=True)
+        self.tier = start_tier(
+            self.checkpointer, self.run.catalog, writes_shards=True, last_step=lambda: last_step
+        )
 
     def save(self, step, version, *, asynchronous=False):
+        if self.tier:
+            self.tier.take_over()
         path = f"{self.directory}/{Position(step).name}"
         with self.checkpointer.clock.timing(step, path) as timed:
             publishing = Publishing(timed, self.run, {"get_checkpoint_name": str})
@@ -48,6 +52,8 @@ class Trainer:
 
     def save_locally(self, step, version, *, asynchronous=False):
         local, queue = self.tier.save_at(step), self.checkpointer.queue
+        if not local:
+            return
         with self.checkpointer.clock.timing(step, local.store.path) as timed:
             local.watch(timed)
             with timed.surviving():

@@ -37,6 +37,7 @@ def install(
     refuse_directory_renames: bool = False,
     own_directories: bool = False,
     kill_at_step: int | None = None,
+    kill_at_save: int | None = None,
     full_at: tuple[int, str] | None = None,
     trace_lookups: bool = False,
     trace_pinning: bool = False,
@@ -71,6 +72,16 @@ def install(
     if kill_at_step:  # counted from this job's first
         begun = itertools.count(1)
         _before(training, "train_step", lambda *_: next(begun) == kill_at_step and die_together())
+    if kill_at_save:  # as a shared save of this step begins
+        original = training.save_checkpoint_and_time
+
+        @wraps(original)
+        def save(iteration: int, *args: Any, **kwargs: Any) -> Any:
+            if iteration == kill_at_save and not kwargs.get("non_persistent_ckpt"):
+                die_together()
+            return original(iteration, *args, **kwargs)
+
+        training.save_checkpoint_and_time = save
     if full_at and full_at[0] == rank:
         is_full = re.compile(full_at[1]).search
         _before(os, "pwrite", lambda fd, *_: is_full(os.readlink(f"/proc/self/fd/{fd}")) and _no_space())

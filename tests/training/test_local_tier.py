@@ -154,10 +154,51 @@ def test_a_newer_shared_checkpoint_wins(cluster: Cluster, unbroken: dict[int, fl
 def test_ckpt_step_wins_and_what_lies_past_it_is_never_loaded(
     cluster: Cluster, unbroken: dict[int, float]
 ) -> None:
-    cluster.train("def", "--ckpt-step 10", kill_at_step=1)
+    cluster.train("def", "--ckpt-step 10", kill_at_step=2)
     assert local_steps(cluster.disk("a")) == [16]
-    assert_resumed(cluster.train(), 10, unbroken)
-    assert_resumed(cluster.reset().train(arguments="--ckpt-step 10"), 10, unbroken)
+    for run in (cluster.train, lambda: cluster.reset().train(arguments="--ckpt-step 10")):
+        assert_resumed(resumed := run(), 10, unbroken)
+        (alert,) = resumed.wandb.alerts
+        assert "passed over" in alert.title and "local step 16" in alert.text
+
+
+def test_a_kill_in_the_final_save_still_ends_with_the_last_step_on_shared_storage(
+    cluster: Cluster, unbroken: dict[int, float]
+) -> None:
+    job = "--train-iters 18 --override-opt_param-scheduler --lr-decay-iters 19"
+    assert cluster.train(arguments=job, kill_at_save=18).statuses == [-9] * 3
+    run = cluster.train(arguments=job).succeeded()
+    assert (run.tracked_step, run.log("load")[-1]["step"]) == (18, 16) and run.losses[18] == unbroken[18]
+
+
+def test_a_local_step_that_is_the_last_still_leads_to_a_final_save(cluster: Cluster) -> None:
+    run = cluster.train(arguments="--train-iters 16 --override-opt_param-scheduler").succeeded()
+    (alert,) = run.wandb.alerts
+    assert run.tracked_step == 16 and "local step 16 leaves nothing to train" in alert.text
+
+
+def test_a_job_that_only_evaluates_changes_nothing(cluster: Cluster, unbroken: dict[int, float]) -> None:
+    def files() -> dict[Path, bytes]:
+        paths = [*cluster.home.glob("disks/**/*"), *cluster.home.glob("job/checkpoints/fast_ckpt_local*")]
+        return {path: path.read_bytes() for path in paths if path.is_file()}
+
+    before = files()
+    assert cluster.train("abd", "--skip-train").succeeded().output.count("does not train") == 1
+    assert files() == before
+
+
+def test_it_resumes_with_megatrons_integrity_check(pretrain: Pretrain, tmp_path: Path) -> None:
+    cluster = Cluster(pretrain, tmp_path, "--verify-integrity").killed_at(6, "ab")
+    run = cluster.train("ab").succeeded()
+    assert (run.log("load")[-1]["step"], run.tracked_step) == (4, 7) and not run.wandb.alerts
+
+
+def test_under_the_switch_a_job_that_cannot_have_the_tier_runs_without_it(
+    pretrain: Pretrain, tmp_path: Path
+) -> None:
+    variables = {"FAST_CKPT": "1", "FAST_CKPT_LOCAL_DIR": str(tmp_path / "local")}
+    run = pretrain(tmp_path, "--ckpt-format torch", plugin=False, variables=variables).succeeded()
+    assert run.tracked_step == 7 and run.output.count("makes no local checkpoints") == 1
 
 
 def test_a_deleted_runs_checkpoints_are_not_its_successors(
