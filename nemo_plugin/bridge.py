@@ -21,6 +21,7 @@ from megatron_plugin.local.checkpointer import TieredCheckpointer
 from megatron_plugin.local.publishing import LocalPublishing
 from megatron_plugin.local.save import LocalSave
 from megatron_plugin.local.tier import LocalTier, start_tier
+from megatron_plugin.notices import logger
 from megatron_plugin.paths import absolute
 from megatron_plugin.ranks import Ranks
 from megatron_plugin.rebind import check_can_rebind, rebound
@@ -62,6 +63,7 @@ class FastCheckpointManager(checkpointing.DefaultCheckpointManager):
         super().__init__(checkpoint_config)
         if checkpoint_config.custom_manager_class:
             switch_state.asked = True
+        _let_our_warnings_through()
         self._config = FastCkptConfig()
         self._job_config: Any = None  # Bridge's whole configuration, which a manager is not given
         self._checkpointer = TieredCheckpointer(self._config)
@@ -281,6 +283,11 @@ class FastCheckpointManager(checkpointing.DefaultCheckpointManager):
         if not self._attempt or kind != "global":
             return original(directory, kind, *more)
         return (self._attempt.position(directory) or (-1, False))[0]
+
+
+def _let_our_warnings_through() -> None:
+    """By default Bridge drops the warnings of every logger, but ours say which promise is off."""
+    logger.filters = [each for each in logger.filters if getattr(each, "__name__", "") != "warning_filter"]
 
 
 def _attach_sinks(state: Any) -> None:
