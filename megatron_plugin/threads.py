@@ -3,6 +3,8 @@
 import concurrent.futures
 import errno
 import inspect
+import os
+import queue
 import sys
 import threading
 from collections.abc import Callable
@@ -10,12 +12,30 @@ from concurrent.futures import Future
 from typing import Any, TypeVar
 
 T = TypeVar("T")
+_Tasks = queue.SimpleQueue[tuple[Future[Any], Callable[[], Any]]]
+
+_MOST_IDLE = 4
+_idle: list[_Tasks] = []
+os.register_at_fork(after_in_child=_idle.clear)
 
 
 def in_thread(task: Callable[[], T]) -> Future[T]:
+    """A thread that is idle takes the task, because starting one costs more than most calls to storage."""
     future: Future[T] = Future()
-    threading.Thread(target=fulfil, args=(future, task, ()), name="fast-ckpt-task", daemon=True).start()
+    try:
+        _idle.pop().put((future, task))
+    except IndexError:
+        (tasks := _Tasks()).put((future, task))
+        threading.Thread(target=_serve, args=(tasks,), name="fast-ckpt-task", daemon=True).start()
     return future
+
+
+def _serve(tasks: _Tasks) -> None:
+    while True:
+        fulfil(*tasks.get(), ())
+        if len(_idle) >= _MOST_IDLE:
+            return
+        _idle.append(tasks)
 
 
 def beside(task: Callable[[], T]) -> Future[T]:
