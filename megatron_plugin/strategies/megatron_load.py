@@ -3,6 +3,7 @@
 import collections
 import contextvars
 import functools
+import inspect
 from typing import Any
 
 import torch
@@ -36,7 +37,7 @@ def in_stocks_order(
     state: dict[str, Any],
     index: Index,
 ) -> list[Request]:
-    """`reads` as stock's plan has them: key by key, in the order in which `state` first names each."""
+    """`reads` as stock's plan has them: key by key, sorted or in the order of `state`."""
     by_key: dict[str, list[Request]] = {
         getattr(shard, "unique_key", shard.key): []
         for shard in compat.dist_checkpointing.dict_utils.nested_values(state)
@@ -54,7 +55,16 @@ def in_stocks_order(
             shards.setdefault(shard.key, []).append((shard, own))
     for key, its_shards in shards.items():
         by_key[key] = _as_torch_plans(key, its_shards, index.tensors[key])
-    return [read for own in by_key.values() for read in own]
+    return [read for key in (sorted(by_key) if _stock_sorts_keys() else by_key) for read in by_key[key]]
+
+
+@functools.cache
+def _stock_sorts_keys() -> bool:
+    """Torch's `load` does, and its older `load_state_dict` doesn't. A checkout's version may not tell."""
+    try:
+        return "checkpoint.load_state_dict(" not in inspect.getsource(compat.stock)
+    except OSError:
+        return compat.VERSION >= (0, 21)
 
 
 def _as_torch_plans(key: str, shards: ShardReads, entry: TensorEntry) -> list[Request]:
