@@ -109,7 +109,7 @@ class Upload:
             if self._keeper:
                 self._keeper.close()
 
-    def _put_parts(self, blocks: Iterator[Any], **options: int) -> None:
+    def _put_parts(self, blocks: Iterator[Any], **options: Any) -> None:
         try:
             self._bucket.put(self._key, blocks, **self._parts | options)
         except OSError:
