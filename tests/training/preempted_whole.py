@@ -1,5 +1,6 @@
 """The example's `pretrain()`, with SIGTERM to all of its processes in step $PREEMPTED_STEP."""
 
+import gc
 import itertools
 import os
 import runpy
@@ -20,5 +21,6 @@ def preempted_step(*args: Any, **kwargs: Any) -> Any:
     return result
 
 
+gc.disable()  # The job must exit even if no collection happens to free its DataLoader.
 training.train_step = preempted_step
 runpy.run_path(str(run_on_cpu.pretrain_script()), run_name="__main__")
