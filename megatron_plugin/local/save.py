@@ -13,7 +13,7 @@ from ..stores.files import TEMPORARY_SUFFIX
 from ..stores.node import NodeStore
 from ..strategies.checkpointer import Checkpointer
 from ..strategies.megatron_contents import of_whole_state
-from ..strategies.queue import StartedRequest
+from ..strategies.queue import request_for
 from ..timing.timed_save import TimedSave
 from .manifest import MANIFEST, Manifest, crc_of
 from .nodes import Nodes
@@ -44,8 +44,9 @@ class LocalSave:
     def write(self, state: dict[str, Any], directory: Any, strategy: Any = None, **options: Any) -> Any:
         ranks, asynchronous = self._nodes.ranks, bool(options.get("async_sharded_save"))
         take = functools.partial(of_whole_state, state, strategy, options, ranks)
-        save = self._writer.start(take, self.store, ranks, asynchronous, copies=self._peers)
-        return StartedRequest.of(save) if asynchronous else save()
+        return self._writer.start(
+            take, self.store, ranks, asynchronous, copies=self._peers, hand_out=request_for
+        )
 
     def commit(self) -> None:
         """Collective. The small files are the first rank's, and go to the nodes that keep its copies."""

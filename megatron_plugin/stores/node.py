@@ -49,8 +49,9 @@ class _SmallFiles:
         for path, content in self._contents.items():
             files.replace_durably(path, content)
 
-    def publish(self) -> None:
-        """The tier does that."""
+    def publish(self, *, may_lack_files: bool = False) -> bool:
+        """The tier does that. Other ranks' files belong on their own nodes, so none is lacking."""
+        return False
 
     def discard(self) -> None:
         """The tier removes the directory."""
