@@ -291,6 +291,16 @@ def test_of_jobs_that_race_for_one_directory_the_last_to_succeed_is_whole(bucket
             assert directory % 2 == 0 or bucket.get(f"{directory}/common.pt") == bytes([winner])
 
 
+def test_a_commit_that_may_lack_other_ranks_objects_says_whether_it_does(bucket):
+    store = store_at(f"{bucket.url}/1", 60)
+    for theirs in (["theirs.distcp"], []):
+        store.write("own.distcp", b"1")
+        commit = store.commit({".metadata": bytes(len(theirs) + 1)}, ["own.distcp", *theirs], ["own.distcp"])
+        commit.stage()
+        assert commit.publish(may_lack_files=True) is bool(theirs)
+        assert bucket.get("1/.metadata") == bytes(len(theirs) + 1)
+
+
 def test_a_holder_that_has_lost_the_lock_learns_of_it(bucket, monkeypatch):
     monkeypatch.setattr(lease, "LEASE_S", 0.2)
     held = lease.Lease(store_at(bucket.url).bucket, "lock")

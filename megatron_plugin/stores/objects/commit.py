@@ -61,16 +61,16 @@ class ObjectCommit:
                 del self._companions[FORMAT_FILE]
                 self._scaffolding.append(FORMAT_FILE)
 
-    def publish(self) -> None:
+    def publish(self, *, may_lack_files: bool = False) -> bool:
         # This save's own uploads have ended, so any that is listed is left over.
         uploads = in_thread(lambda: self._bucket.unfinished(self._prefix))
         try:
-            listed = self._listed()
+            listed = self._listed(may_lack_files)
             if self._is_alone(listed):
                 self._put_metadata(ABSENT)
             else:
                 with contextlib.closing(Lease(self._bucket, self._prefix + LOCK_FILE)) as lease:
-                    self._replace(self._listed(), lease)
+                    self._replace(listed := self._listed(may_lack_files), lease)
         except BaseException:
             self._remove_own_files()
             raise
@@ -78,6 +78,7 @@ class ObjectCommit:
             for upload in uploads.result():
                 if "/" not in (name := upload.key[len(self._prefix) :]) and name.endswith(DATA_SUFFIX):
                     self._bucket.abort(upload)
+        return bool(self._data_files - listed.keys())
 
     def discard(self) -> None:
         with contextlib.suppress(OSError):
@@ -87,11 +88,11 @@ class ObjectCommit:
             )
             self._delete([name for name in self._scaffolding if not (name == FORMAT_FILE and is_needed)])
 
-    def _listed(self) -> dict[str, Stored]:
+    def _listed(self, may_lack_files: bool) -> dict[str, Stored]:
         listed = self._bucket.folder(self._key)[0]
         if not listed.keys() >= self._own_files | set(self._scaffolding):
             raise self._rival()
-        if missing := self._data_files - listed.keys():
+        if (missing := self._data_files - listed.keys()) and not may_lack_files:
             raise SaveError(
                 f"{min(missing)}, which another rank wrote, is not in {self._bucket.url(self._key)}. "
                 "Every rank must reach the same bucket at the same endpoint"
