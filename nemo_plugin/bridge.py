@@ -14,17 +14,16 @@ from typing import Any
 from megatron.bridge.training import checkpointing
 from megatron.bridge.utils.instantiate_utils import register_allowed_target_prefix
 
-from megatron_plugin import switch_state
 from megatron_plugin.config import FastCkptConfig
+from megatron_plugin.distributed.ranks import Ranks
 from megatron_plugin.errors import LoadError
 from megatron_plugin.local.checkpointer import TieredCheckpointer
 from megatron_plugin.local.publishing import LocalPublishing
 from megatron_plugin.local.save import LocalSave
 from megatron_plugin.local.tier import LocalTier, start_tier
-from megatron_plugin.notices import logger
-from megatron_plugin.paths import absolute
-from megatron_plugin.ranks import Ranks
-from megatron_plugin.rebind import check_can_rebind, rebound
+from megatron_plugin.patching import switch_state
+from megatron_plugin.patching.intercept import intercept, require
+from megatron_plugin.patching.rebind import check_can_rebind, rebound
 from megatron_plugin.runs.catalog import NON_PERSISTENT, Catalog
 from megatron_plugin.runs.choice import NAMED, Choice, Wish
 from megatron_plugin.runs.namings import MegatronNaming
@@ -34,12 +33,12 @@ from megatron_plugin.strategies.bucket_access import check_saving_to, open_train
 from megatron_plugin.strategies.estimate import expected_bytes
 from megatron_plugin.strategies.publishing import Publishing
 from megatron_plugin.strategies.reserving import reserve_for
-from megatron_plugin.threads import within
 from megatron_plugin.timing.reporter import reporter
 from megatron_plugin.timing.sinks import to_tensorboard
 from megatron_plugin.timing.timed_save import TimedSave
-
-from .intercept import intercept, require
+from megatron_plugin.util.notices import logger
+from megatron_plugin.util.paths import absolute
+from megatron_plugin.util.threads import within
 
 __all__ = ["FastCheckpointManager"]
 

@@ -2,7 +2,7 @@
 
 import functools
 
-from megatron_plugin.fit import Need, check, names_in
+from megatron_plugin.patching.fit import Need, check, names_in
 
 _TRAINING = "megatron.bridge.training"
 _CHECKPOINTING = f"{_TRAINING}.checkpointing"

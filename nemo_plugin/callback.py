@@ -4,13 +4,13 @@ from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from megatron_plugin import switch_state
 from megatron_plugin.config import FastCkptConfig
+from megatron_plugin.distributed.ranks import Ranks
 from megatron_plugin.engine import budget
-from megatron_plugin.fit import check
-from megatron_plugin.notices import warn_once
-from megatron_plugin.ranks import Ranks
+from megatron_plugin.patching import switch_state
+from megatron_plugin.patching.fit import check
 from megatron_plugin.timing.clock import Clock
+from megatron_plugin.util.notices import warn_once
 
 from . import lightning_hooks, loader_workers, nemo_hooks
 from .fsdp import Fsdp

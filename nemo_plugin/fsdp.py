@@ -9,11 +9,12 @@ from typing import Any
 import torch.distributed.checkpoint as dcp
 from lightning.pytorch.strategies import ModelParallelStrategy
 
+from megatron_plugin.distributed.ranks import Ranks
 from megatron_plugin.engine.resources import shared_resources
 from megatron_plugin.errors import FastCkptError, LoadError
 from megatron_plugin.format import tensors
 from megatron_plugin.format.names import LIGHTNING_STATE
-from megatron_plugin.ranks import Ranks
+from megatron_plugin.patching.intercept import inherits
 from megatron_plugin.strategies.checkpointer import Checkpointer
 from megatron_plugin.strategies.dcp_contents import DcpContents
 from megatron_plugin.strategies.dcp_reader import FastReader
@@ -22,7 +23,6 @@ from megatron_plugin.strategies.serving import served_store
 from megatron_plugin.timing.clock import Clock
 
 from . import lightning_hooks
-from .intercept import inherits
 from .single_file import SingleFile, has_stock_io
 
 

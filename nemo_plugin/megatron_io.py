@@ -9,7 +9,6 @@ from megatron_plugin.errors import FastCkptError
 from megatron_plugin.format.names import NEMO_WEIGHTS
 from megatron_plugin.local.save import LocalSave
 from megatron_plugin.local.tier import LocalTier, start_tier
-from megatron_plugin.notices import warn_once
 from megatron_plugin.runs.kinds import says_zarr
 from megatron_plugin.stores import store_at
 from megatron_plugin.strategies import compat
@@ -18,6 +17,7 @@ from megatron_plugin.strategies.megatron_checkpointer import MegatronCheckpointe
 from megatron_plugin.strategies.repeats import Repeats
 from megatron_plugin.strategies.reserving import reserve_for
 from megatron_plugin.timing.clock import Clock
+from megatron_plugin.util.notices import warn_once
 
 from . import nemo_hooks
 from .saver import Saver

@@ -7,11 +7,10 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from megatron_plugin.arguments import by_name
-from megatron_plugin.fit import Need, check, names_in
-from megatron_plugin.rebind import Overlay, rebound
-
-from .intercept import inherits, intercept
+from megatron_plugin.patching.arguments import by_name
+from megatron_plugin.patching.fit import Need, check, names_in
+from megatron_plugin.patching.intercept import inherits, intercept
+from megatron_plugin.patching.rebind import Overlay, rebound
 
 _MEGATRON_STRATEGY = "nemo.lightning.pytorch.strategies.megatron_strategy", "MegatronStrategy"
 _NEMO_2_CHECKPOINTER = "nemo.lightning.pytorch.callbacks.model_checkpoint", "ModelCheckpoint"

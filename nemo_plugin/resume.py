@@ -5,14 +5,14 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from megatron_plugin.distributed.ranks import Ranks
 from megatron_plugin.errors import LoadError
-from megatron_plugin.paths import is_url
-from megatron_plugin.ranks import Ranks
 from megatron_plugin.runs.choice import FALLBACK_OFF, NAMED, Choice, Wish
 from megatron_plugin.runs.resume import NearerTier, resume
-from megatron_plugin.threads import within
 from megatron_plugin.timing.record import Alert
 from megatron_plugin.timing.timed_save import size_on_storage
+from megatron_plugin.util.paths import is_url
+from megatron_plugin.util.threads import within
 
 from . import nemo_hooks
 from .preserve import preserve

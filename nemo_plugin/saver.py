@@ -5,11 +5,9 @@ import os
 from contextlib import AbstractContextManager
 from typing import Any
 
+from megatron_plugin.distributed.ranks import Ranks
 from megatron_plugin.errors import ConfigError, FastCkptError, describe
 from megatron_plugin.local.refusal import refuse_tier
-from megatron_plugin.notices import warn_once
-from megatron_plugin.paths import absolute, is_url
-from megatron_plugin.ranks import Ranks
 from megatron_plugin.runs.catalog import Catalog
 from megatron_plugin.runs.namings import NemoNaming
 from megatron_plugin.runs.resume import NearerTier
@@ -17,6 +15,8 @@ from megatron_plugin.stores import store_at
 from megatron_plugin.strategies.serving import served_store
 from megatron_plugin.timing.clock import Clock
 from megatron_plugin.timing.timed_save import TimedSave
+from megatron_plugin.util.notices import warn_once
+from megatron_plugin.util.paths import absolute, is_url
 
 from . import nemo_hooks
 

@@ -6,15 +6,15 @@ from typing import Any
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 from lightning.pytorch.strategies import Strategy
 
+from megatron_plugin.distributed.ranks import Ranks
 from megatron_plugin.engine.resources import shared_resources
 from megatron_plugin.errors import SaveError, describe
-from megatron_plugin.ranks import Ranks
+from megatron_plugin.patching.intercept import inherits
 from megatron_plugin.strategies.reserving import pin_for_sync_saves
 from megatron_plugin.strategies.single_files import SingleFiles
 from megatron_plugin.timing.clock import Clock
 
 from . import lightning_hooks
-from .intercept import inherits
 from .saver import Saver
 
 

@@ -95,11 +95,11 @@ class Requirement:
 @pytest.fixture(autouse=True)
 def fresh_process() -> None:
     """Forget who asked for us, what filesystems refused, which warnings were given, and saves' times."""
-    if state := sys.modules.get("megatron_plugin.switch_state"):
+    if state := sys.modules.get("megatron_plugin.patching.switch_state"):
         state.asked = False
     if timing := sys.modules.get("megatron_plugin.timing.reporter"):
         timing.reporter._watch = timing.Watch()
-    if notices := sys.modules.get("megatron_plugin.notices"):
+    if notices := sys.modules.get("megatron_plugin.util.notices"):
         notices._given.clear()
     if resources := sys.modules.get("megatron_plugin.engine.resources"):
         resources.shared_resources.cache_clear()

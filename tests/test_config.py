@@ -4,9 +4,10 @@ from pathlib import Path
 
 import pytest
 
-from megatron_plugin import FastCkptConfig, notices
+from megatron_plugin import FastCkptConfig
 from megatron_plugin.config import SETTINGS
 from megatron_plugin.errors import ConfigError
+from megatron_plugin.util import notices
 
 MIB = 1 << 20
 

@@ -2,8 +2,9 @@ import json
 
 import pytest
 
-from megatron_plugin import FastCkptConfig, notices
+from megatron_plugin import FastCkptConfig
 from megatron_plugin.errors import ConfigError
+from megatron_plugin.util import notices
 
 YAML = "# tuned\nbackend: direct\nwriters: 10\nblock_size: 8MiB\nfallback: off\n"
 JSON = json.dumps({"backend": "direct", "writers": 10, "block_size": 8 << 20, "fallback": False}, indent=2)

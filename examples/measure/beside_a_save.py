@@ -25,14 +25,15 @@ import torch
 import torch.distributed as dist
 from megatron.core.dist_checkpointing import ShardedTensor
 
-from megatron_plugin import FastCkptConfig, FastSaveStrategy, async_save_and_time, values
+from megatron_plugin import FastCkptConfig, FastSaveStrategy, async_save_and_time
 from megatron_plugin.cli.bench import busy_loop, workloads
+from megatron_plugin.config import values
 from megatron_plugin.engine.write_job import WriteJob
 from megatron_plugin.format.metadata import MetadataImage
 from megatron_plugin.format.trackers import TEXT_TRACKER, Position
 from megatron_plugin.runs.namings import MegatronNaming
 from megatron_plugin.runs.tracked_run import RunOptions, TrackedRun
-from megatron_plugin.threads import in_thread
+from megatron_plugin.util.threads import in_thread
 
 OWN_SHARDS, CHUNKS_PER_TENSOR = 500, 1000
 

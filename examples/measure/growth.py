@@ -21,8 +21,9 @@ from concurrent.futures import ProcessPoolExecutor
 
 import torch
 
-from megatron_plugin import FastCkptConfig, values
+from megatron_plugin import FastCkptConfig
 from megatron_plugin.cli.bench import apis, contender, runner, workloads
+from megatron_plugin.config import values
 
 LATER_SAVES = 3
 

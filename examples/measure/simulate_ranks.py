@@ -34,7 +34,7 @@ from megatron_plugin.stores.posix import PosixStore
 from megatron_plugin.strategies.megatron_metadata import Share, describe_checkpoint, write_item
 from megatron_plugin.strategies.megatron_plan import share_of
 from megatron_plugin.strategies.shards import Shards
-from megatron_plugin.torch_private import storage_info
+from megatron_plugin.util.torch_private import storage_info
 
 LENGTH = 1 << 20
 Figures = tuple[float, float]  # seconds, and the MiB by which the process has grown at its peak

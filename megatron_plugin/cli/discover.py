@@ -9,7 +9,6 @@ from dataclasses import dataclass, field
 from ..config import FastCkptConfig
 from ..errors import FastCkptError, LoadError
 from ..format.names import COMMON_FILE, LEGACY_RANK_PREFIX, NEMO_WEIGHTS
-from ..paths import parent_and_name
 from ..runs.formats.dcp import DCP
 from ..runs.formats.torch_file import TORCH_SUFFIXES
 from ..runs.kinds import MISSING, UNKNOWN, find, holds_shards
@@ -17,6 +16,7 @@ from ..runs.namings import MegatronNaming
 from ..stores import Store, store_at, why_unserved
 from ..stores.base import Entry
 from ..stores.files import TEMPORARY_SUFFIX
+from ..util.paths import parent_and_name
 from .parts import Listing, parts_beside
 from .place import Place, natural_order
 

@@ -7,9 +7,9 @@ import tempfile
 from collections.abc import Iterator
 
 from ..errors import FastCkptError
-from ..paths import Location, is_url
 from ..stores import bucket_at, why_unserved
 from ..stores.objects.store import ObjectStore
+from ..util.paths import Location, is_url
 
 
 def served_bucket(url: Location) -> ObjectStore:

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ..config import FastCkptConfig
-from ..notices import logger
 from ..stores.base import Storage, Target
+from ..util.notices import logger
 
 _CGROUP_ROOT = Path("/sys/fs/cgroup")
 _OWN_CGROUPS = Path("/proc/self/cgroup")

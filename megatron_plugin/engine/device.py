@@ -4,8 +4,8 @@ from collections.abc import Callable
 
 import torch
 
-from ..notices import warn_once
-from ..torch_private import copy_all
+from ..util.notices import warn_once
+from ..util.torch_private import copy_all
 
 _PORTABLE = 1  # cudaHostRegisterPortable: pinned for every device of the process
 

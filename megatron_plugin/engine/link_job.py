@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from ..errors import SaveError, describe
 from ..stores.base import Store
-from ..threads import in_thread
+from ..util.threads import in_thread
 from .snapshot import Snapshot
 from .write_job import WriteJob
 

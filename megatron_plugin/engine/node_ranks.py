@@ -5,7 +5,7 @@ import socket
 
 import torch.distributed as dist
 
-from ..ranks import Ranks
+from ..distributed.ranks import Ranks
 from . import budget
 from .resources import all_resources
 

@@ -31,10 +31,10 @@ from ..format.archive import (
 from ..format.container import ALIGNMENT, contiguous_strides
 from ..format.index import Extent
 from ..format.layout import PAGE, round_up
-from ..notices import warn_once
 from ..stores import filesystems
 from ..stores.base import Input, Storage, Store
-from ..torch_private import copy_all
+from ..util.notices import warn_once
+from ..util.torch_private import copy_all
 from .resources import IoResources
 from .staging import Slot
 from .workers import Workers

@@ -10,8 +10,8 @@ from typing import TypeVar
 from ..config import FastCkptConfig
 from ..format.container import Frame
 from ..format.layout import Layout, lay_out, total_length
-from ..notices import warn_once
 from ..stores.base import Storage, Store, Target
+from ..util.notices import warn_once
 from . import budget
 from .device import Device
 from .staging import Pool, Slot, usable_block_size

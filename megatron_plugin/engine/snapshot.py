@@ -11,7 +11,7 @@ import torch
 
 from ..format.layout import Block, Layout
 from ..stores.base import Target
-from ..torch_private import copy_all
+from ..util.torch_private import copy_all
 from .blocks import Copier, Sealer
 from .resources import IoResources
 from .staging import Slot

@@ -10,14 +10,14 @@ from typing import Any
 
 import torch
 
-from .. import torch_private
 from ..format import tensors
 from ..format.container import Member, member_frame, zip_ending
 from ..format.layout import lay_out
 from ..stores import files
 from ..stores.claims import claimed_temporary
 from ..stores.posix import PosixStore
-from ..threads import within
+from ..util import torch_private
+from ..util.threads import within
 from .resources import IoResources
 from .write_job import WriteJob, write_now
 

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from ..threads import fulfil
+from ..util.threads import fulfil
 from .budget import Threads
 
 T = TypeVar("T")

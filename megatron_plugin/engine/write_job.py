@@ -13,7 +13,7 @@ from ..errors import SaveError
 from ..format.layout import Layout
 from ..stores.base import BorrowingOutput, Destination, Output, Store, Target
 from ..stores.files import NewFile
-from ..threads import in_thread, is_called_from
+from ..util.threads import in_thread, is_called_from
 from .resources import IoResources
 from .snapshot import SharedBlock, Snapshot, streaming_snapshot
 

@@ -24,7 +24,7 @@ from torch.distributed.checkpoint.metadata import (
     TensorStorageMetadata,
 )
 
-from ..torch_private import storage_info
+from ..util.torch_private import storage_info
 from .entries import TensorEntry
 from .table import Form, form_of
 

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import torch
 from zlib_ng.zlib_ng import crc32
 
-from ..torch_private import rebuild_tensor_v2, rebuild_tensor_v3
+from ..util.torch_private import rebuild_tensor_v2, rebuild_tensor_v3
 
 ALIGNMENT = 64
 DESCRIPTOR_MAGIC = b"PK\x07\x08"

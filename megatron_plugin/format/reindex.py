@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from torch.distributed.checkpoint import metadata as dcp
 
-from ..torch_private import storage_info
+from ..util.torch_private import storage_info
 from . import unpickle
 from .index import Extent, Index, is_shape
 from .metadata import MetadataImage, new_storage_meta

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-from ..notices import warn_once
+from ..util.notices import warn_once
 
 Box = tuple[tuple[int, ...], tuple[int, ...]]  # offsets and sizes
 

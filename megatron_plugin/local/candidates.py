@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from ..ranks import some
+from ..distributed.ranks import some
 from ..runs.catalog import Catalog
 from ..runs.choice import Choice
 from .line import Base, read_line, read_token

@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from ..paths import Location
 from ..stores import store_at
 from ..stores.node import NodeStore
 from ..strategies.megatron_checkpointer import MegatronCheckpointer
+from ..util.paths import Location
 
 
 class TieredCheckpointer(MegatronCheckpointer):

@@ -10,14 +10,14 @@ import stat
 from collections.abc import Iterator
 
 from ..config import FastCkptConfig
+from ..distributed.ranks import Ranks
 from ..errors import ConfigError, FastCkptError, SaveError
-from ..notices import warn_once
-from ..ranks import Ranks
 from ..stores.link import Address
 from ..stores.peer import PeerDirectory
 from ..stores.peer_server import PeerServer
 from ..stores.posix import PosixStore
-from ..threads import within
+from ..util.notices import warn_once
+from ..util.threads import within
 from . import addresses
 
 ROOT_PREFIX = f"fast-ckpt-{os.getuid()}-"

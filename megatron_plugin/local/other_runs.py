@@ -6,11 +6,11 @@ import os
 from pathlib import Path
 
 from ..errors import FastCkptError
-from ..paths import is_url
 from ..runs.catalog import Catalog
 from ..runs.namings import MegatronNaming
 from ..stores import store_at
 from ..stores.posix import PosixStore
+from ..util.paths import is_url
 from .line import read_line, read_token
 from .nodes import ROOT_PREFIX
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ..rebind import Overlay
+from ..patching.rebind import Overlay
 from ..runs.tracked_run import TrackedRun
 from ..strategies.publishing import Publishing
 from ..timing.timed_save import TimedSave

@@ -8,14 +8,14 @@ import tempfile
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TypeVar
 
+from ..distributed.ranks import attempt
 from ..errors import DamagedCheckpointError, LoadError, describe
-from ..notices import warn
-from ..ranks import attempt
 from ..runs.checkup import examine
 from ..runs.namings import MegatronNaming
 from ..stores.node import NodeStore
 from ..stores.peer_server import receive_file
 from ..stores.posix import PosixStore
+from ..util.notices import warn
 from .manifest import MANIFEST, Manifest, crc_of, read_manifest
 from .nodes import Nodes, is_full
 from .space import add_tracker

@@ -1,8 +1,8 @@
 """What happens to a job for which `local_dir` can't work. NeMo 3 imports this, and has no Megatron."""
 
-from .. import switch_state
 from ..errors import ConfigError
-from ..notices import warn_once
+from ..patching import switch_state
+from ..util.notices import warn_once
 
 
 def refuse_tier(error: ConfigError) -> None:

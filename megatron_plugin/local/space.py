@@ -10,12 +10,12 @@ from collections.abc import Iterator
 from ..engine import budget
 from ..errors import FastCkptError, SaveError, describe
 from ..format.trackers import TEXT_TRACKER
-from ..notices import warn_once
 from ..runs.namings import MegatronNaming
 from ..stores.base import Storage
 from ..stores.posix import PosixStore
-from ..threads import in_thread, within
 from ..timing.record import format_bytes
+from ..util.notices import warn_once
+from ..util.threads import in_thread, within
 from .nodes import Nodes
 from .other_runs import OWNER, owner_file, reclaim_beside
 

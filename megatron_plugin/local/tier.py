@@ -8,16 +8,16 @@ import secrets
 from collections.abc import Callable, Mapping
 from typing import TypeVar
 
+from ..distributed.ranks import Ranks, attempt, some
 from ..errors import ConfigError, DamagedCheckpointError, FastCkptError, LoadError, SaveError, describe
 from ..format.trackers import Position
-from ..notices import warn_once
-from ..ranks import Ranks, attempt, some
 from ..runs.catalog import Catalog
 from ..runs.choice import Choice
 from ..stores import reading_through
 from ..strategies.checkpointer import Checkpointer
 from ..strategies.megatron_checkpointer import MegatronCheckpointer
 from ..timing.record import Alert
+from ..util.notices import warn_once
 from .candidates import Candidates, Findings
 from .line import TOKEN_FILE, Base, Line, read_line
 from .manifest import FAILED_LOAD_PREFIX, MARK_PREFIX, Manifest

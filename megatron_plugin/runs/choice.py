@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 from ..errors import DamagedCheckpointError
-from ..notices import warn_once
+from ..util.notices import warn_once
 from .catalog import Catalog, Tracked, View, series_of
 
 NAMED = "It was asked for by name, so no other is tried"

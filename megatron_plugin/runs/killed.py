@@ -7,13 +7,13 @@ from datetime import datetime
 from ..errors import LoadError, describe
 from ..format.metadata import DATA_SUFFIX, METADATA, tag_in
 from ..format.names import COMMON_FILE, FORMAT_FILE
-from ..notices import warn
 from ..stores.base import DELETING
 from ..stores.files import TEMPORARY_SUFFIX
 from ..stores.lock import LOCK_FILE
 from ..stores.objects.bucket import prefix_of
 from ..stores.objects.commit import STAND_IN_SUFFIX
 from ..stores.objects.store import ObjectStore
+from ..util.notices import warn
 from .catalog import Catalog
 
 

@@ -5,8 +5,8 @@ import os
 from ..errors import DamagedCheckpointError
 from ..format.metadata import METADATA
 from ..format.names import LEGACY_RANK_PREFIX, NEMO_MARKER, NEMO_WEIGHTS
-from ..paths import is_url
 from ..stores import Store, store_at
+from ..util.paths import is_url
 from .formats.base import Candidate, CheckpointFormat, Found, digest
 from .formats.dcp import DCP, holds_shards
 from .formats.json_state import JSON_STATE

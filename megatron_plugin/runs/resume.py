@@ -4,11 +4,11 @@ import gc
 from collections.abc import Callable, Mapping
 from typing import Any, Protocol, TypeVar
 
+from ..distributed.ranks import Ranks, attempt
 from ..errors import DamagedCheckpointError, FastCkptError, LoadError, describe
-from ..notices import warn
-from ..ranks import Ranks, attempt
 from ..timing.record import Alert
 from ..timing.reporter import reporter
+from ..util.notices import warn
 from .catalog import Catalog
 from .choice import NAMED, Choice, Wish, choose
 from .replacing import replaced

@@ -4,7 +4,7 @@ import os
 import re
 from typing import NamedTuple
 
-from ..paths import Location, absolute
+from ..util.paths import Location, absolute
 
 _WHOLE_NAME = re.compile(
     r"(?:tmp[_-])?(?:epoch[-_=]?[0-9]+[-_])?(?:global[_-]?step|step|checkpoint|iter)[-_=]?([0-9]{1,18})"

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from ..config import FastCkptConfig
 from ..errors import ConfigError, LoadError
 from ..format.trackers import Position
-from ..paths import Location, absolute, is_url
 from ..stores import store_at
+from ..util.paths import Location, absolute, is_url
 from .catalog import NON_PERSISTENT, Catalog, series_of
 from .choice import FALLBACK_OFF, NAMED, Choice, Wish
 from .killed import remove_killed_saves

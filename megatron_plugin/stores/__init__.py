@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Iterator
 
-from ..paths import Location, absolute, is_url
+from ..util.paths import Location, absolute, is_url
 from .base import Store
 from .objects.addresses import Unserved, address_of
 from .objects.store import ObjectStore

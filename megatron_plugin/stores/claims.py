@@ -13,7 +13,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from ..threads import within
+from ..util.threads import within
 from . import descriptors, files
 
 _CLAIM = re.compile(rf"(?P<stem>\..+)\.claim-(?P<boot>\w+){re.escape(files.TEMPORARY_SUFFIX)}", re.DOTALL)

@@ -13,7 +13,7 @@ from collections.abc import Collection, Mapping
 
 from ..errors import SaveError
 from ..format.metadata import DATA_SUFFIX, METADATA, tag_in
-from ..notices import warn_once
+from ..util.notices import warn_once
 from . import files
 from .base import CLAIM_SUFFIX, Storage
 from .filesystems import storage_of

@@ -8,7 +8,7 @@ import secrets
 from collections.abc import Iterator
 
 from ..format.layout import PAGE
-from ..notices import warn_once
+from ..util.notices import warn_once
 from . import descriptors, libc
 
 UNSUPPORTED = {errno.EINVAL, errno.ENOSYS, errno.EOPNOTSUPP, errno.EPERM, errno.EXDEV}

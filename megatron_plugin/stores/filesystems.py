@@ -5,7 +5,7 @@ import mmap
 import os
 
 from ..format.layout import PAGE
-from ..notices import logger, warn_once
+from ..util.notices import logger, warn_once
 from . import files
 from .base import Storage, Target
 

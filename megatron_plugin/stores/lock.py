@@ -7,7 +7,7 @@ import os
 import struct
 import time
 
-from ..notices import warn_once
+from ..util.notices import warn_once
 from . import files, filesystems
 
 LOCK_FILE = ".fast-ckpt-lock"

@@ -11,8 +11,8 @@ from typing import TypeVar
 from ..errors import DamagedCheckpointError
 from ..format.index import check_name
 from ..format.metadata import DATA_SUFFIX, METADATA
-from ..paths import Location, absolute
-from ..threads import within
+from ..util.paths import Location, absolute
+from ..util.threads import within
 from . import files, filesystems
 from .base import CLAIM_SUFFIX, DELETING, Commit, Entry, Storage, Store, Target
 from .commit import PosixCommit

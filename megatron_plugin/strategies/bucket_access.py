@@ -7,9 +7,9 @@ from typing import Any
 
 from ..config import FastCkptConfig
 from ..errors import ConfigError, LoadError, SaveError, describe
-from ..paths import Location, is_url
-from ..rebind import Overlay
+from ..patching.rebind import Overlay
 from ..stores import bucket_at, why_unserved
+from ..util.paths import Location, is_url
 from . import compat
 from .bucket_files import client_like
 from .dcp_reader import FastReader

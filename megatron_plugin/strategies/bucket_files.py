@@ -15,10 +15,10 @@ import torch
 
 from ..errors import ConfigError
 from ..format.metadata import METADATA
-from ..paths import absolute, is_url, parent_and_name
-from ..rebind import Overlay
+from ..patching.rebind import Overlay
 from ..stores import Store, bucket_at, why_unserved
 from ..stores.streams import open_in
+from ..util.paths import absolute, is_url, parent_and_name
 
 
 class BucketPath:

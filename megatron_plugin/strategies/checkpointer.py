@@ -12,8 +12,8 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 from torch.distributed.checkpoint.metadata import StorageMeta
 
-from .. import switch_state
 from ..config import FastCkptConfig
+from ..distributed.ranks import Ranks, attempt
 from ..engine.node_ranks import count_ranks_on_node
 from ..engine.resources import IoResources
 from ..engine.snapshot import FullSnapshot, streaming_snapshot
@@ -21,15 +21,15 @@ from ..engine.write_job import WriteJob
 from ..errors import FastCkptError, SaveError
 from ..format.metadata import data_file_name, new_storage_meta, new_tag
 from ..format.unpickle import gc_paused
-from ..paths import is_url
-from ..ranks import Ranks, attempt
+from ..patching import switch_state
 from ..stores import Store
 from ..stores.base import Destination
 from ..stores.peer import PEER_TARGET
-from ..threads import is_called_from
 from ..timing.clock import Clock, timing_now
 from ..timing.reporter import reporter
 from ..timing.stopwatch import Phases
+from ..util.paths import is_url
+from ..util.threads import is_called_from
 from .plan import Contents, Plan, PlanContext, Planning
 from .repeats import Outgoing, Repeats
 from .running import RunningSave, State

@@ -6,10 +6,10 @@ from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import Future
 
 from ..format.metadata import tag_in
-from ..notices import warn_once
 from ..stores import files
 from ..stores.base import CLAIM_SUFFIX, Commit, Store
-from ..threads import fulfil, in_thread
+from ..util.notices import warn_once
+from ..util.threads import fulfil, in_thread
 
 Contents = Callable[[], Mapping[str, bytes | None]]
 

@@ -16,9 +16,9 @@ from torch.distributed.checkpoint import Metadata, SavePlan, WriteItem
 from torch.distributed.checkpoint.metadata import MetadataIndex
 
 from ..errors import DamagedCheckpointError, FastCkptError
-from ..fit import Need, check, names_in
-from ..notices import warn_once
-from ..rebind import rebound
+from ..patching.fit import Need, check, names_in
+from ..patching.rebind import rebound
+from ..util.notices import warn_once
 
 OLDEST, NEWEST_TESTED = (0, 15, 3), (0, 21)
 

@@ -28,11 +28,11 @@ from ..format import tensors
 from ..format.index import Extent, check_extent
 from ..format.metadata import METADATA, check_trailer
 from ..format.unpickle import gc_paused
-from ..notices import warn_once
-from ..paths import Location
 from ..runs.replacing import Began
 from ..stores import Store, bucket_at, store_at, why_unserved
 from ..stores.streams import open_in
+from ..util.notices import warn_once
+from ..util.paths import Location
 from .serving import one_directory
 
 

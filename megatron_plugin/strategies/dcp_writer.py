@@ -23,9 +23,9 @@ from ..errors import ConfigError, SaveError, describe
 from ..format import metadata as names
 from ..format import tensors
 from ..format.container import Frame, bare_frame, tensor_frame
-from ..paths import Location, is_url
 from ..stores import Store, store_at
-from ..torch_private import storage_info, url_writer
+from ..util.paths import Location, is_url
+from ..util.torch_private import storage_info, url_writer
 from .committer import Committer
 from .leftovers import Leftovers
 from .serving import one_directory, served_store

@@ -4,7 +4,7 @@ import collections
 import contextlib
 
 from ..stores import Store
-from ..torch_private import rendezvous_store
+from ..util.torch_private import rendezvous_store
 
 _uses = collections.Counter[int]()
 

@@ -13,6 +13,7 @@ import torch
 from torch.distributed.checkpoint import CheckpointException
 
 from ..config import FastCkptConfig
+from ..distributed.ranks import Ranks, attempt, on_every_rank
 from ..engine import read_order
 from ..engine.read_job import ReadJob, Request
 from ..engine.resources import shared_resources
@@ -23,11 +24,10 @@ from ..format.index import Extent, Index, parse_abridged, parse_index
 from ..format.metadata import METADATA
 from ..format.names import COMMON_FILE, COMMON_KEY
 from ..format.unpickle import gc_paused
-from ..paths import Location
-from ..ranks import Ranks, attempt, on_every_rank
 from ..runs.replacing import Began, replaced
 from ..stores import Store, store_at
-from ..threads import in_thread
+from ..util.paths import Location
+from ..util.threads import in_thread
 from . import compat
 from .bucket_access import open_core
 from .compat import mapping

@@ -5,11 +5,11 @@ import os
 from typing import Any
 
 from ..config import FastCkptConfig
-from ..paths import Location
-from ..ranks import Ranks
-from ..rebind import Overlay
+from ..distributed.ranks import Ranks
+from ..patching.rebind import Overlay
 from ..stores import Store
 from ..timing.clock import Clock
+from ..util.paths import Location
 from . import compat
 from .bucket_access import open_core
 from .checkpointer import Checkpointer, is_inside_a_save

@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
+from ..distributed.ranks import Ranks
 from ..errors import DamagedCheckpointError
 from ..format import tensors
 from ..format.names import COMMON_FILE, FORMAT_FILE, INTEGRITY_FILE
-from ..ranks import Ranks
 from ..stores import Store
 from . import compat, megatron_plan, validation
 from .plan import Plan, Planning

@@ -13,7 +13,7 @@ from torch.distributed.checkpoint.planner_helpers import create_read_items_for_c
 
 from ..engine.read_job import Request
 from ..format.index import Index, TensorEntry
-from ..rebind import Overlay
+from ..patching.rebind import Overlay
 from . import compat
 from .megatron_plan import stored_shape
 

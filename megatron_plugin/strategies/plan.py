@@ -9,13 +9,13 @@ import torch
 from torch.distributed.checkpoint import WriteItem
 from torch.distributed.checkpoint.metadata import MetadataIndex
 
+from ..distributed.ranks import Ranks
 from ..engine.resources import IoResources
 from ..format import container, tensors
 from ..format.layout import Layout
 from ..format.metadata import MetadataImage, data_file_name
-from ..ranks import Ranks
 from ..stores.base import Target
-from ..torch_private import storage_info
+from ..util.torch_private import storage_info
 
 T = TypeVar("T")
 Place = tuple[int, int, int]  # file, offset and length

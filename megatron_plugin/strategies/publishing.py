@@ -18,14 +18,14 @@ from ..errors import DamagedCheckpointError, FastCkptError
 from ..format import tensors
 from ..format.names import TRAIN_STATE
 from ..format.trackers import MAX_TRACKER_BYTES, STATE_TRACKER, TEXT_TRACKER
-from ..notices import warn_once
-from ..paths import is_url
-from ..rebind import Overlay
+from ..patching.rebind import Overlay
 from ..runs.catalog import read_tracker
 from ..runs.tracked_run import TrackedRun
 from ..stores import Store, store_at
 from ..stores.files import temporary_name
 from ..timing.timed_save import TimedSave
+from ..util.notices import warn_once
+from ..util.paths import is_url
 
 
 class Publishing:

@@ -5,10 +5,10 @@ import contextlib
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from ..distributed.ranks import Ranks, attempt
 from ..errors import FastCkptError, SaveError
-from ..notices import warn_once
-from ..ranks import Ranks, attempt
 from ..timing.timed_save import TimedSave
+from ..util.notices import warn_once
 from ..write_signal import WriteSignal, wait_for_end
 from . import compat
 from .running import RunningSave, State

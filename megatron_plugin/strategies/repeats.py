@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import torch
 
+from ..distributed.ranks import Ranks, attempt
 from ..engine.checksum_job import checksum_job, checksum_now
 from ..engine.link_job import Files, LinkJob
 from ..engine.resources import IoResources
@@ -19,11 +20,10 @@ from ..engine.write_job import WriteJob
 from ..errors import describe
 from ..format.layout import Layout
 from ..format.metadata import data_file_name
-from ..notices import warn_once
-from ..ranks import Ranks, attempt
 from ..stores import files
 from ..stores.base import Store, Target
-from ..threads import within
+from ..util.notices import warn_once
+from ..util.threads import within
 
 # Top-k and `-last`, each with its EMA weights.
 KEPT_SAVES = 4

@@ -2,9 +2,9 @@
 
 from typing import Any
 
+from ..distributed.ranks import Ranks
 from ..engine.node_ranks import count_ranks_on_node
 from ..engine.resources import IoResources
-from ..ranks import Ranks
 from .checkpointer import Checkpointer
 
 _SYNC_BYTES = 128 << 20  # what a sync save cycles through at most, with the default settings

@@ -19,16 +19,16 @@ from collections.abc import Callable, Sequence
 
 from torch.distributed.checkpoint.metadata import StorageMeta
 
+from ..distributed.ranks import LATEST_ARRIVAL_S, Ranks, attempt, on_every_rank
 from ..engine.link_job import LinkJob
 from ..engine.staging import unpin_released
 from ..engine.write_job import WriteJob
 from ..errors import FastCkptError, SaveError, describe, printable
 from ..format.metadata import DATA_SUFFIX, METADATA
-from ..notices import logger
-from ..ranks import LATEST_ARRIVAL_S, Ranks, attempt, on_every_rank
 from ..stores.base import Store
 from ..timing.stopwatch import Phases
 from ..timing.timed_save import TimedSave
+from ..util.notices import logger
 from .committer import Committer
 from .plan import Plan
 from .repeats import Outgoing

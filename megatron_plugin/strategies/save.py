@@ -4,7 +4,7 @@ from typing import Any
 
 from ..config import FastCkptConfig
 from ..errors import ConfigError
-from ..paths import Location
+from ..util.paths import Location
 from . import compat
 from .compat import mapping
 from .megatron_checkpointer import MegatronCheckpointer

@@ -1,9 +1,9 @@
 """Whether our writer and reader serve a path, or the framework's own."""
 
 from ..config import FastCkptConfig
-from ..notices import warn_once
-from ..paths import Location
 from ..stores import Store, store_at, why_unserved
+from ..util.notices import warn_once
+from ..util.paths import Location
 
 
 def served_store(directory: Location, config: FastCkptConfig) -> Store | None:

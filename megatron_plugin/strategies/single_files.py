@@ -15,8 +15,8 @@ from ..engine.torch_file import TorchFile
 from ..errors import describe
 from ..format.container import Frame
 from ..stores import files
-from ..threads import within
 from ..timing.clock import Clock
+from ..util.threads import within
 from .repeats import KEPT_SAVES, say_written_again
 
 

@@ -8,8 +8,8 @@ from typing import Any
 
 from torch.distributed.checkpoint import CheckpointException
 
+from ..distributed.ranks import rank
 from ..errors import FastCkptError
-from ..ranks import rank
 
 
 @contextlib.contextmanager

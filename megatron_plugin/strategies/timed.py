@@ -5,12 +5,12 @@ import operator
 import os
 from typing import Any
 
+from ..distributed.ranks import Ranks
 from ..errors import SaveError, describe
-from ..paths import Location
-from ..ranks import Ranks
 from ..stores import store_at
 from ..timing.record import SaveRecord
 from ..timing.timed_save import TimedSave
+from ..util.paths import Location
 from . import compat
 from .megatron_checkpointer import MegatronCheckpointer
 from .queue import SaveQueue

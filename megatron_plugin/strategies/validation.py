@@ -10,7 +10,7 @@ import operator
 from collections.abc import Iterable
 from typing import Any
 
-from ..ranks import Ranks
+from ..distributed.ranks import Ranks
 from . import compat
 from .compat import mapping
 

@@ -9,8 +9,8 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from .. import switch_state
-from .imports import after_import
+from ..patching import switch_state
+from ..patching.imports import after_import
 
 _OFF = ("", "0", "off", "false", "no")
 # These call DCP as a part of a save or a load that is already somebody's.
@@ -165,7 +165,7 @@ def _stand_in(target: str, original: Any) -> Callable[..., Any] | None:
     module, _, name = target.partition(".")
     try:
         if module == "dcp_calls":  # the others' modules check for themselves
-            from ..fit import Need, check
+            from ..patching.fit import Need, check
 
             storage = "storage_reader" if name == "load" else "storage_writer"
             check("this torch", [Need(None, name, ("state_dict",), (storage,), found=original)])
@@ -176,6 +176,6 @@ def _stand_in(target: str, original: Any) -> Callable[..., Any] | None:
 
 
 def _leave(cause: Exception | str, target: str) -> None:
-    from ..fit import NO_ADAPTER, leave_to_framework
+    from ..patching.fit import NO_ADAPTER, leave_to_framework
 
     leave_to_framework(cause, _CONSEQUENCES.get(target.partition(".")[0], NO_ADAPTER))

@@ -3,9 +3,9 @@
 import sys
 from typing import Any
 
-from .. import switch_state
-from ..arguments import by_position
-from ..fit import NO_ADAPTER, Need, check, leave_to_framework
+from ..patching import switch_state
+from ..patching.arguments import by_position
+from ..patching.fit import NO_ADAPTER, Need, check, leave_to_framework
 from . import saves
 
 

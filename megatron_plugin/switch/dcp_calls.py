@@ -9,9 +9,8 @@ from typing import Any
 
 import torch.distributed.checkpoint as dcp
 
+from ..distributed.ranks import Ranks
 from ..format.metadata import new_storage_meta
-from ..paths import is_url
-from ..ranks import Ranks
 from ..stores import Store
 from ..strategies.checkpointer import Checkpointer, is_part_of_a_save, turn_at
 from ..strategies.dcp_contents import DcpContents
@@ -21,7 +20,8 @@ from ..strategies.running import RunningSave
 from ..strategies.serving import served_store
 from ..strategies.stock_errors import like_stock
 from ..timing.timed_save import TimedSave
-from ..torch_private import stages_in_background
+from ..util.paths import is_url
+from ..util.torch_private import stages_in_background
 from . import background, saves
 
 

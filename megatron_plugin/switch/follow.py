@@ -9,11 +9,11 @@ from typing import Any
 
 from ..config import FOLLOW_VARIABLE
 from ..errors import describe
-from ..notices import warn_once
 from ..timing.record import Alert, FailureRecord, LoadRecord, LocalSaveRecord, SaveRecord
 from ..timing.reporter import reporter
 from ..timing.sinks import LOG_NAME
 from ..timing.wandb_sink import WandbSink, active_run
+from ..util.notices import warn_once
 from . import saves
 
 _LOOK_AGAIN_S = 1.0

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from ..arguments import by_name
+from ..distributed.ranks import Ranks
 from ..format.metadata import METADATA
-from ..ranks import Ranks
+from ..patching.arguments import by_name
 from ..stores import store_at
 from ..strategies import compat
 from ..strategies.checkpointer import is_part_of_a_save

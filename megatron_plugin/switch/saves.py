@@ -8,15 +8,15 @@ import time
 from collections.abc import Callable, Iterator
 from typing import TypeVar
 
-from .. import switch_state
 from ..config import FastCkptConfig, is_enabled_by_variable
+from ..distributed.ranks import Ranks
 from ..errors import ConfigError
-from ..notices import warn_once
-from ..paths import Location, absolute
-from ..ranks import Ranks
+from ..patching import switch_state
 from ..runs.steps import step_and_run
 from ..timing.clock import Clock
 from ..timing.timed_save import TimedSave
+from ..util.notices import warn_once
+from ..util.paths import Location, absolute
 
 T = TypeVar("T")
 

@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from .. import switch_state
-from ..fit import NO_ADAPTER
-from ..notices import warn_once
+from ..patching import switch_state
+from ..patching.fit import NO_ADAPTER
 from ..timing.clock import timing_now
+from ..util.notices import warn_once
 
 
 def say_so(original: Any, trainer: Any, /, *args: Any, **kwargs: Any) -> Any:

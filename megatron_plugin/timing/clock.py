@@ -9,10 +9,10 @@ import time
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
-from .. import switch_state
 from ..config import FastCkptConfig
-from ..notices import is_first_in_job
-from ..ranks import Ranks
+from ..distributed.ranks import Ranks
+from ..patching import switch_state
+from ..util.notices import is_first_in_job
 from .record import Event
 from .reporter import reporter
 from .stopwatch import Phases, load_record

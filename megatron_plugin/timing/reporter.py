@@ -8,12 +8,12 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from .. import ranks
 from ..config import FastCkptConfig
+from ..distributed import ranks
 from ..errors import without_secrets
-from ..notices import warn
-from ..paths import absolute, is_url, parent_and_name
 from ..stores import store_at
+from ..util.notices import warn
+from ..util.paths import absolute, is_url, parent_and_name
 from .record import Alert, Event, SaveRecord
 from .sink_thread import SinkThread
 from .sinks import LOG_NAME, to_console, to_log_file

@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable
 
 from ..errors import describe
-from ..notices import warn_once
+from ..util.notices import warn_once
 
 _Entry = tuple[Callable[[], object], threading.Event]
 

@@ -9,10 +9,10 @@ import time
 from typing import Any
 
 from ..errors import ConfigError, printable
-from ..paths import is_url, parent_and_name
 from ..stores import store_at, why_unserved
 from ..stores.filesystems import is_sealed
 from ..stores.posix import PosixStore
+from ..util.paths import is_url, parent_and_name
 from .record import Event, LoadRecord, LocalSaveRecord, Record, SaveRecord
 
 LOG_NAME = "fast_ckpt_log.jsonl"

@@ -13,7 +13,7 @@ import torch
 
 import megatron_plugin
 
-from ..ranks import Ranks
+from ..distributed.ranks import Ranks
 from .record import LoadRecord, SaveRecord
 
 if TYPE_CHECKING:

@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from ..config import FastCkptConfig
+from ..distributed.ranks import Ranks
 from ..errors import FastCkptError, describe
-from ..ranks import Ranks
-from ..threads import within
+from ..util.threads import within
 from .record import Alert, Event, FailureRecord, LocalSaveRecord, SaveRecord
 from .reporter import reporter
 from .stopwatch import Stopwatch

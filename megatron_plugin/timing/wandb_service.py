@@ -7,7 +7,7 @@ trainer's next call to W&B would raise before the trainer has made its last save
 import functools
 from typing import Any
 
-from ..notices import warn_once
+from ..util.notices import warn_once
 
 
 def survive_service_exit(run: Any) -> None:

@@ -13,7 +13,7 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from ..notices import warn, warn_once
+from ..util.notices import warn, warn_once
 from .record import (
     PREFIX,
     STEP_KEY,

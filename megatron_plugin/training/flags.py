@@ -5,10 +5,10 @@ import difflib
 import re
 from collections.abc import Sequence
 
-from .. import switch_state
 from ..config import ENABLE_VARIABLE, SETTINGS, FastCkptConfig, is_enabled_by_variable
 from ..errors import ConfigError
-from ..notices import warn_once
+from ..patching import switch_state
+from ..util.notices import warn_once
 
 ENABLE_FLAG = "--fast-ckpt"
 _FLAGS = {f"{ENABLE_FLAG}-{name.replace('_', '-')}": name for name in SETTINGS}

@@ -6,15 +6,15 @@ import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from .. import switch_state
-from ..arguments import by_position
 from ..config import FastCkptConfig
 from ..errors import ConfigError, FastCkptError
-from ..fit import NO_ADAPTER, check, leave_to_framework
-from ..notices import logger, warn_once
+from ..patching import switch_state
+from ..patching.arguments import by_position
+from ..patching.fit import NO_ADAPTER, check, leave_to_framework
 from ..strategies import compat
 from ..timing.wandb_service import survive_service_exit
 from ..timing.wandb_sink import active_run
+from ..util.notices import logger, warn_once
 from . import flags
 
 try:

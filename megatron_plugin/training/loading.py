@@ -10,11 +10,11 @@ from typing import Any
 import torch.distributed as dist
 from megatron.training import checkpointing
 
-from ..arguments import by_name
+from ..distributed.ranks import Ranks, attempt
 from ..errors import LoadError
 from ..format.trackers import TEXT_TRACKER
-from ..ranks import Ranks, attempt
-from ..rebind import rebound
+from ..patching.arguments import by_name
+from ..patching.rebind import rebound
 from ..runs.catalog import NON_PERSISTENT, Catalog, read_tracker, series_of
 from ..runs.choice import Choice, Wish, choose
 from ..runs.resume import resume

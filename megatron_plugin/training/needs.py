@@ -4,7 +4,7 @@ import inspect
 
 from megatron.training import checkpointing, training
 
-from ..fit import Need, names_in
+from ..patching.fit import Need, names_in
 from .internals import HAS_STATE_TRACKER
 
 _PACKAGE = "megatron.training"

@@ -13,7 +13,7 @@ from megatron.training import async_utils, training
 from ..format.trackers import Position
 from ..local.publishing import LocalPublishing
 from ..local.save import LocalSave
-from ..rebind import Overlay, rebound
+from ..patching.rebind import Overlay, rebound
 from ..strategies import compat
 from ..strategies.estimate import expected_bytes
 from ..strategies.publishing import Publishing

@@ -18,7 +18,7 @@ from megatron_plugin.format import index, table, unpickle
 from megatron_plugin.format.entries import Chunk, Extent, TensorEntry, abridged
 from megatron_plugin.format.metadata import MetadataImage, data_file_name, tables_in
 from megatron_plugin.format.names import COMMON_KEY
-from megatron_plugin.torch_private import storage_info
+from megatron_plugin.util.torch_private import storage_info
 from tests.support.checkpoints import examine
 
 TAG = 0x7EDCBA9876543210

@@ -8,9 +8,9 @@ import torch
 import torch.distributed as dist
 
 from megatron_plugin import FastCkptConfig
+from megatron_plugin.distributed.ranks import Ranks
 from megatron_plugin.engine import budget
 from megatron_plugin.engine.resources import IoResources
-from megatron_plugin.ranks import Ranks
 from megatron_plugin.stores.base import Storage
 from megatron_plugin.strategies.checkpointer import Checkpointer
 from megatron_plugin.strategies.reserving import reserve_for

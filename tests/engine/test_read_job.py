@@ -15,7 +15,7 @@ from megatron_plugin.engine.read_job import ReadJob, Request
 from megatron_plugin.engine.resources import IoResources
 from megatron_plugin.errors import DamagedCheckpointError
 from megatron_plugin.stores.posix import PosixStore
-from megatron_plugin.threads import in_thread
+from megatron_plugin.util.threads import in_thread
 from tests.support.checkpoints import read_index
 
 READERS, FILES = 4, 60

@@ -13,8 +13,9 @@ from unittest import mock
 import pytest
 import torch.distributed as dist
 
-from megatron_plugin import DamagedCheckpointError, switch_state
+from megatron_plugin import DamagedCheckpointError
 from megatron_plugin.engine import budget
+from megatron_plugin.patching import switch_state
 from megatron_plugin.timing.reporter import reporter
 from tests.local.test_nodes import alerts, node
 from tests.support import faults

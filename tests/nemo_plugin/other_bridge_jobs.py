@@ -26,7 +26,8 @@ def without_each_name(directory: str, plugin: bool, seen: dict[str, Any]) -> Non
     from megatron.bridge.training import checkpointing
     from megatron.bridge.training.config import CheckpointConfig
 
-    from megatron_plugin import FastCkptError, notices
+    from megatron_plugin import FastCkptError
+    from megatron_plugin.util import notices
 
     def manager(**options: Any) -> str:
         return type(

@@ -17,7 +17,8 @@ import torch
 import torch.distributed.checkpoint as dcp
 import yaml
 
-from megatron_plugin import FastCkptConfig, FastReader, values
+from megatron_plugin import FastCkptConfig, FastReader
+from megatron_plugin.config import values
 from tests.nemo_plugin.faults import flip_weight
 from tests.nemo_plugin.runs import Runner
 from tests.released.jobs import D3BF2A7, R22FCC50, RELEASES, SMALL, unpack, with_local_tier

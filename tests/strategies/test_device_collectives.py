@@ -7,7 +7,8 @@ from unittest import mock
 import pytest
 import torch.distributed as dist
 
-from megatron_plugin import ranks, save_and_time
+from megatron_plugin import save_and_time
+from megatron_plugin.distributed import ranks
 from megatron_plugin.errors import SaveError
 from tests.support.ranks import on_ranks
 from tests.support.sharded import model, small_blocks, split
@@ -45,7 +46,7 @@ def test_a_missing_rank_is_named_and_a_late_one_is_not_and_nothing_is_aborted(tm
 def one_is_slow(rank):
     as_on_nccl()
     ranks._PATIENCE_S = 0.6
-    with mock.patch("megatron_plugin.notices.logger") as logger:
+    with mock.patch("megatron_plugin.util.notices.logger") as logger:
         ranks.Ranks().on_each(lambda: time.sleep(2 * rank), doing="hashing")
     return str(logger.warning.call_args_list)
 

@@ -3,10 +3,10 @@
 import torch
 
 from megatron_plugin import FastCkptConfig
+from megatron_plugin.distributed.ranks import Ranks
 from megatron_plugin.format.trackers import STATE_TRACKER, TEXT_TRACKER, Position
 from megatron_plugin.local.checkpointer import TieredCheckpointer
 from megatron_plugin.local.tier import start_tier
-from megatron_plugin.ranks import Ranks
 from megatron_plugin.runs.namings import MegatronNaming
 from megatron_plugin.runs.resume import resume
 from megatron_plugin.runs.tracked_run import RunOptions, TrackedRun, wish_for

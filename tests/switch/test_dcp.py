@@ -218,7 +218,7 @@ class Doubling(dcp.DefaultSavePlanner):
 def with_own_parts(rank, run):
     install()
     state = {f"rank{rank}": torch.ones(3)}
-    with mock.patch("megatron_plugin.notices.logger") as logger:
+    with mock.patch("megatron_plugin.util.notices.logger") as logger:
         dcp.save(state, storage_writer=OwnWriter(run / "step-1"))
         dcp.async_save(state, storage_writer=OwnWriter(run / "step-2")).result()
         dcp.save(state, checkpoint_id=run / "step-3", planner=Doubling())

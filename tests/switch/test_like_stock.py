@@ -89,7 +89,7 @@ def test_storage_meta_and_the_refusal_to_overwrite_are_stocks(tmp_path, ours, ow
 
 def save_apart(rank, root, ours, own_planner):
     begin(ours)
-    with mock.patch("megatron_plugin.notices.logger") as logger:
+    with mock.patch("megatron_plugin.util.notices.logger") as logger:
         for version in (1.0, 2.0):
             state, planner = {f"rank{rank}": torch.full((2,), version)}, Watching() if own_planner else None
             dcp.save(state, checkpoint_id=root / f"rank{rank}/step-1", planner=planner)

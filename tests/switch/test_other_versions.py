@@ -76,7 +76,7 @@ def start_afresh_and_collect_warnings():
 
 def collect_warnings():
     warnings = []
-    logger = importlib.import_module("megatron_plugin.notices").logger
+    logger = importlib.import_module("megatron_plugin.util.notices").logger
     logger.addFilter(lambda line: line.levelname == "WARNING" and warnings.append(line.getMessage()))
     return warnings
 

@@ -1,7 +1,7 @@
 import pytest
 
-from megatron_plugin import notices
 from megatron_plugin.timing.reporter import reporter
+from megatron_plugin.util import notices
 
 
 @pytest.fixture(autouse=True)

@@ -10,12 +10,11 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ... import values
-from ...config import FastCkptConfig
+from ...config import FastCkptConfig, values
 from ...errors import FastCkptError
-from ...paths import is_url
 from ...stores.free_space import free_bytes
 from ...timing.record import format_bytes
+from ...util.paths import is_url
 from ..options import typed
 from ..scratch import scratch_in, served_bucket
 

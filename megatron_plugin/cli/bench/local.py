@@ -5,10 +5,10 @@ import os
 import socket
 from collections.abc import Iterator
 
+from ...distributed.ranks import Ranks
 from ...errors import FastCkptError
 from ...format.metadata import DATA_SUFFIX
 from ...format.trackers import Position
-from ...ranks import Ranks
 from ...stores.node import NodeStore
 from ...stores.peer import PeerDirectory
 from . import limits

@@ -16,8 +16,8 @@ from rich.progress import Progress
 
 from ...config import FastCkptConfig
 from ...engine import budget
-from ...paths import is_url
 from ...stores.filesystems import filesystem_of
+from ...util.paths import is_url
 from . import OWN_CONTENDERS, apis, bucket, lineup, runner, summary, workloads
 from .contender import Absent, input_directory
 

@@ -18,9 +18,9 @@ import torch.distributed as dist
 from torch.distributed.checkpoint import CheckpointException
 
 from ...errors import FastCkptError, describe
-from ...paths import is_url
 from ...stores.base import Storage
 from ...stores.filesystems import storage_of
+from ...util.paths import is_url
 from ..scratch import empty_prefix
 from . import floors, limits
 from .contender import Contender, Figures, State, state_bytes, turn_directory

@@ -6,8 +6,7 @@ import signal
 import threading
 from collections.abc import Iterator
 
-from ... import values
-from ...config import FastCkptConfig
+from ...config import FastCkptConfig, values
 from ...errors import FastCkptError
 from ...timing.record import format_bytes
 from ..options import typed

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from ... import values
+from ...config import values
 from ...errors import FastCkptError
-from ...paths import absolute
+from ...util.paths import absolute
 from ..options import typed
 from ..terminal import printable, say, show_json, show_table
 from . import advice, content, page

@@ -11,10 +11,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ...errors import FastCkptError
-from ...paths import Location, is_url, parent_and_name
 from ...stores import bucket_at
 from ...timing.record import Alert, Event, FailureRecord, LoadRecord, LocalSaveRecord, SaveRecord
 from ...timing.sinks import LOG_FORMAT, LOG_NAME
+from ...util.paths import Location, is_url, parent_and_name
 from ..scratch import served_bucket
 
 _KINDS: dict[str, type[Event]] = {

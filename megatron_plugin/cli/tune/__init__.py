@@ -12,8 +12,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from ... import values
-from ...config import FILE_VARIABLE
+from ...config import FILE_VARIABLE, values
 from ...errors import FastCkptError
 from ...stores import files
 from ...timing.record import format_bytes

@@ -10,11 +10,11 @@ from multiprocessing.connection import Connection
 from ...config import FastCkptConfig
 from ...engine import budget
 from ...errors import FastCkptError
-from ...paths import is_url
 from ...stores import filesystems
 from ...stores.base import Storage
 from ...stores.free_space import free_bytes
 from ...timing.record import format_bytes
+from ...util.paths import is_url
 from ..scratch import scratch_in, served_bucket
 from .rank import SHARD_BYTES, serve
 from .search import DEFAULT, OutOfTime, Settings

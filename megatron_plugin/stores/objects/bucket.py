@@ -11,7 +11,7 @@ from datetime import datetime
 from typing import Any, ClassVar, NamedTuple, TypeVar
 
 from ...errors import describe
-from ...notices import warn_once
+from ...util.notices import warn_once
 from ..files import temporary_name
 from .addresses import BucketName
 from .clients import Clients, connect

@@ -12,8 +12,8 @@ from ...errors import SaveError, describe
 from ...format.index import MAX_METADATA_BYTES
 from ...format.metadata import DATA_SUFFIX, METADATA
 from ...format.names import FORMAT_FILE
-from ...notices import warn_once
-from ...threads import in_thread
+from ...util.notices import warn_once
+from ...util.threads import in_thread
 from ..files import TEMPORARY_SUFFIX
 from ..lock import LOCK_FILE
 from .bucket import ABSENT, Bucket, Stored, prefix_of

@@ -9,7 +9,7 @@ import secrets
 import threading
 import time
 
-from ...threads import in_thread
+from ...util.threads import in_thread
 from .bucket import ABSENT, Bucket, Stored
 
 LEASE_S = 10.0

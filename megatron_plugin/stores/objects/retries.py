@@ -8,7 +8,7 @@ from datetime import timedelta
 from typing import Any, TypeVar
 
 from ...errors import describe
-from ...notices import warn_once
+from ...util.notices import warn_once
 from .failures import Transient
 
 T = TypeVar("T")

@@ -15,8 +15,8 @@ from ...errors import DamagedCheckpointError
 from ...format.index import MAX_METADATA_BYTES, check_name
 from ...format.metadata import METADATA
 from ...format.names import COMMON_FILE, INTEGRITY_FILE, LIGHTNING_STATE
-from ...notices import warn_once
-from ...threads import beside, within
+from ...util.notices import warn_once
+from ...util.threads import beside, within
 from ..base import DELETING, Commit, Entry, Storage, Store, Target
 from ..files import temporary_name
 from ..input_file import reading

@@ -13,7 +13,7 @@ from typing import Any
 import numpy
 
 from ...errors import DamagedCheckpointError
-from ...threads import in_thread
+from ...util.threads import in_thread
 from ..base import Target
 from ..input_file import InputFile, reading
 from .bucket import Bucket

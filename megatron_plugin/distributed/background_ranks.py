@@ -10,9 +10,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from .errors import FastCkptError, SaveError, describe
+from ..errors import FastCkptError, SaveError, describe
+from ..util.torch_private import rendezvous_store
 from .ranks import Ranks, on_every_rank, shared_failure, some, whose_failure
-from .torch_private import rendezvous_store
 
 _FIRST_LOOK_S, _SLOWEST_LOOK_S, _SLOWEST_LOOK_PER_RANK_S = 0.0005, 0.01, 0.0001
 

@@ -5,7 +5,7 @@ import logging
 import os
 import sys
 
-from .errors import printable
+from ..errors import printable
 
 logger = logging.getLogger("megatron_plugin")
 _given: set[str] = set()

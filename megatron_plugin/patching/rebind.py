@@ -6,7 +6,7 @@ import types
 from collections.abc import Callable
 from typing import Any
 
-from .errors import FastCkptError
+from ..errors import FastCkptError
 
 
 def rebound(function: Any, *, importer: Callable[..., Any] | None = None, **replacements: Any) -> Any:

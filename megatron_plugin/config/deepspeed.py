@@ -7,9 +7,9 @@ bytes in flight. A writer of ours has one write in flight, so the product is our
 
 from typing import Any
 
+from ..errors import ConfigError
+from ..util.notices import warn_once
 from . import values
-from .errors import ConfigError
-from .notices import warn_once
 
 _THREADS, _OLD_THREADS = "intra_op_parallelism", "thread_count"
 _DEEPSPEED_DEFAULTS = {"queue_depth": 8, _THREADS: 1}

@@ -11,9 +11,9 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from .errors import DamagedCheckpointError, FastCkptError, SaveError, describe
-from .notices import warn
-from .torch_private import rendezvous_store
+from ..errors import DamagedCheckpointError, FastCkptError, SaveError, describe
+from ..util.notices import warn
+from ..util.torch_private import rendezvous_store
 
 T = TypeVar("T")
 

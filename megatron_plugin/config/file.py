@@ -8,7 +8,7 @@ import stat
 from collections.abc import Iterable
 from typing import Any
 
-from .errors import ConfigError, describe
+from ..errors import ConfigError, describe
 
 BLOCK = "fast_ckpt"  # may enclose the settings
 MAX_BYTES = 1 << 20

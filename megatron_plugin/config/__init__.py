@@ -5,10 +5,11 @@ import os
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from . import deepspeed_settings, values
-from .config_file import BLOCK, read_config_file
-from .errors import ConfigError
-from .notices import warn_once
+from ..errors import ConfigError
+from ..util.notices import warn_once
+from . import deepspeed as deepspeed_settings
+from . import values
+from .file import BLOCK, read_config_file
 
 ENABLE_VARIABLE = "FAST_CKPT"
 FILE_VARIABLE = "FAST_CKPT_CONFIG"

@@ -7,8 +7,8 @@ import types
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from .errors import FastCkptError, describe
-from .notices import warn, warn_once
+from ..errors import FastCkptError, describe
+from ..util.notices import warn, warn_once
 from .rebind import rebound
 
 # What a trainer loses with its adapter. The switch's stand-ins for single calls stay.
@@ -37,7 +37,7 @@ def names_in(owner: Any, *names: str) -> list[Need]:
 
 def check(framework: str, needs: Iterable[Need]) -> None:
     """Raise an error that names every need which is not met. Every adapter also needs torch's names."""
-    from . import torch_private
+    from ..util import torch_private
 
     _check("this torch", [Need(module, name) for module, name in torch_private.NAMES])
     _check(framework, needs)

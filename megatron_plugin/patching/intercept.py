@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from megatron_plugin.errors import FastCkptError
+from ..errors import FastCkptError
 
 
 class _Interception:

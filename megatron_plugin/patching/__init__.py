@@ -1,0 +1,1 @@
+"""Attaches our code to a framework's, after checking that it fits."""

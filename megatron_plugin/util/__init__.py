@@ -1,0 +1,1 @@
+"""Paths, threads, warnings and torch's private names."""
