@@ -7,9 +7,9 @@ from typing import Any
 
 from megatron_plugin.errors import FastCkptError
 from megatron_plugin.format.names import NEMO_WEIGHTS
+from megatron_plugin.integrity.kinds import says_zarr
 from megatron_plugin.local.save import LocalSave
 from megatron_plugin.local.tier import LocalTier, start_tier
-from megatron_plugin.runs.kinds import says_zarr
 from megatron_plugin.stores import store_at
 from megatron_plugin.strategies import compat
 from megatron_plugin.strategies.estimate import expected_bytes

@@ -11,13 +11,13 @@ import numpy as np
 import torch
 
 from ..config import FastCkptConfig
-from ..engine.readers import BLOCK_BYTES, OpenFiles, Readers
 from ..errors import DamagedCheckpointError
 from ..format.archive import in_memory
 from ..format.container import ALIGNMENT
 from ..format.layout import round_up
 from ..format.names import COMMON_KEY
-from ..runs.values import Span, ValueReader, WholeTensor
+from ..integrity.readers import BLOCK_BYTES, OpenFiles, Readers
+from ..integrity.values import Span, ValueReader, WholeTensor
 from .source import Source, object_name
 from .terminal import progress, say, show_json, show_table
 

@@ -9,9 +9,9 @@ from dataclasses import dataclass, field
 from ..config import FastCkptConfig
 from ..errors import FastCkptError, LoadError
 from ..format.names import COMMON_FILE, LEGACY_RANK_PREFIX, NEMO_WEIGHTS
-from ..runs.formats.dcp import DCP
-from ..runs.formats.torch_file import TORCH_SUFFIXES
-from ..runs.kinds import MISSING, UNKNOWN, find, holds_shards
+from ..integrity.formats.dcp import DCP
+from ..integrity.formats.torch_file import TORCH_SUFFIXES
+from ..integrity.kinds import MISSING, UNKNOWN, find, holds_shards
 from ..runs.namings import MegatronNaming
 from ..stores import Store, store_at, why_unserved
 from ..stores.base import Entry

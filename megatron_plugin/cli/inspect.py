@@ -12,7 +12,7 @@ import torch
 
 from ..errors import describe
 from ..format.index import Index
-from ..runs.file_tensors import file_tensors
+from ..integrity.file_tensors import file_tensors
 from ..timing.record import format_bytes
 from . import survey
 from .terminal import say, show_json, show_table

@@ -13,11 +13,11 @@ from ..format import safetensors
 from ..format.metadata import METADATA
 from ..format.names import NEMO_MARKER
 from ..format.trackers import STATE_TRACKER
-from ..runs.formats.base import Found
-from ..runs.formats.dcp import ASSETS, DCP, STATE_FILES
-from ..runs.formats.json_state import JSON_STATE_FILES
-from ..runs.formats.torch_file import TORCH_SUFFIXES
-from ..runs.formats.verl_fsdp import VERL_FSDP
+from ..integrity.formats.base import Found
+from ..integrity.formats.dcp import ASSETS, DCP, STATE_FILES
+from ..integrity.formats.json_state import JSON_STATE_FILES
+from ..integrity.formats.torch_file import TORCH_SUFFIXES
+from ..integrity.formats.verl_fsdp import VERL_FSDP
 from ..runs.steps import step_directory, step_named
 from ..stores.base import Entry
 from .place import Place, natural_order

@@ -8,13 +8,13 @@ from ..format.index import Index
 from ..format.names import COMMON_KEY
 from ..format.reindex import parse_annotations
 from ..format.training_state import training_group
+from ..integrity.checkup import examine
+from ..integrity.formats.dcp import DCP
+from ..integrity.kinds import MISSING
+from ..integrity.values import WholeTensor
 from ..runs.catalog import Catalog
-from ..runs.checkup import examine
-from ..runs.formats.dcp import DCP
-from ..runs.kinds import MISSING
 from ..runs.namings import MegatronNaming
 from ..runs.replacing import Began
-from ..runs.values import WholeTensor
 from .discover import discover
 from .place import Place
 

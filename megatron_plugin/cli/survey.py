@@ -13,13 +13,13 @@ from ..errors import LoadError, printable
 from ..format.metadata import METADATA
 from ..format.names import LIGHTNING_STATE
 from ..format.trackers import MAX_TRACKER_BYTES, STATE_TRACKER, TEXT_TRACKER
-from ..runs import kinds
+from ..integrity import kinds
+from ..integrity.checkup import Checkup, examine
+from ..integrity.formats.base import Found
+from ..integrity.formats.dcp import DCP
+from ..integrity.scan import Findings, Progress
 from ..runs.catalog import Catalog
-from ..runs.checkup import Checkup, examine
-from ..runs.formats.base import Found
-from ..runs.formats.dcp import DCP
 from ..runs.namings import MegatronNaming
-from ..runs.scan import Findings, Progress
 from ..runs.steps import step_named
 from .discover import Directory, Discovery, discover
 from .parts import VERL_LOADER_STATE, parts_inside

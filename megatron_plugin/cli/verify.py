@@ -8,11 +8,11 @@ from typing import Any
 from zlib_ng.zlib_ng import crc32
 
 from ..config import FastCkptConfig
-from ..engine.readers import Readers
 from ..errors import DamagedCheckpointError, LoadError, describe
-from ..runs.checkup import Checkup, Problem
-from ..runs.file_tensors import file_tensors
-from ..runs.scan import Findings, Progress, scan_file, scan_shards
+from ..integrity.checkup import Checkup, Problem
+from ..integrity.file_tensors import file_tensors
+from ..integrity.readers import Readers
+from ..integrity.scan import Findings, Progress, scan_file, scan_shards
 from . import survey
 from .terminal import say, show_json
 

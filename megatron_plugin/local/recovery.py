@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from ..distributed.ranks import attempt
 from ..errors import DamagedCheckpointError, LoadError, describe
-from ..runs.checkup import examine
+from ..integrity.checkup import examine
 from ..runs.namings import MegatronNaming
 from ..stores.node import NodeStore
 from ..stores.peer_server import receive_file

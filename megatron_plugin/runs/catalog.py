@@ -12,11 +12,11 @@ from ..errors import DamagedCheckpointError, LoadError, SaveError
 from ..format.metadata import METADATA
 from ..format.names import TRAIN_STATE
 from ..format.trackers import MAX_TRACKER_BYTES, Position, parse_tracker
+from ..integrity.checkup import Checkup, examine
+from ..integrity.kinds import fingerprint
 from ..stores import Store, store_at
 from ..util.notices import warn_once
 from ..util.paths import Location, absolute, parent_and_name
-from .checkup import Checkup, examine
-from .kinds import fingerprint
 from .lineage import LINEAGE_FILE, MAX_LINEAGE_BYTES, Lineage, Node
 from .namings import Naming
 

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from ..errors import DamagedCheckpointError, LoadError
+from ..integrity.kinds import fingerprint
 from ..stores import Store
-from .kinds import fingerprint
 
 T = TypeVar("T")
 

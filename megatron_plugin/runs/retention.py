@@ -10,12 +10,12 @@ from concurrent.futures import Future
 from ..errors import LoadError, describe
 from ..format.metadata import METADATA
 from ..format.names import COMMON_FILE, FORMAT_FILE
+from ..integrity.checkup import Checkup
+from ..integrity.kinds import UNKNOWN, holds_shards
 from ..stores.base import DELETING
 from ..util.notices import warn, warn_once
 from ..util.threads import in_thread
 from .catalog import Catalog, View, series_of
-from .checkup import Checkup
-from .kinds import UNKNOWN, holds_shards
 
 
 class Retention:

@@ -13,10 +13,10 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
-from megatron_plugin.engine.readers import BLOCK_BYTES
 from megatron_plugin.format.pickle_graph import without_entries
 from megatron_plugin.format.trackers import STATE_TRACKER, TEXT_TRACKER
 from megatron_plugin.format.training_state import training_group
+from megatron_plugin.integrity.readers import BLOCK_BYTES
 from tests.support import faults
 from tests.support.commands import (
     WRITERS,

@@ -11,7 +11,7 @@ from megatron_plugin import FastCkptConfig
 from megatron_plugin.cli import main
 from megatron_plugin.errors import ConfigError, LoadError
 from megatron_plugin.format import index
-from megatron_plugin.runs.formats import dcp
+from megatron_plugin.integrity.formats import dcp
 from megatron_plugin.runs.lineage import LINEAGE_FILE
 from megatron_plugin.runs.namings import MegatronNaming, NemoNaming
 from megatron_plugin.runs.tracked_run import RunOptions, TrackedRun

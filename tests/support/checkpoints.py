@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from megatron_plugin.format.index import parse_index
-from megatron_plugin.runs import checkup
+from megatron_plugin.integrity import checkup
 from megatron_plugin.stores.posix import PosixStore
 
 

@@ -7,13 +7,13 @@ import re
 import threading
 from collections.abc import Callable, Collection, Iterator
 
-from ...engine.readers import Readers
 from ...errors import FastCkptError, SaveError, describe
 from ...format import safetensors
 from ...format.layout import PAGE
 from ...format.names import LEGACY_RANK_PREFIX, NEMO_WEIGHTS, TRAIN_STATE
 from ...format.trackers import MAX_TRACKER_BYTES, STATE_TRACKER, TEXT_TRACKER
-from ...runs.kinds import holds_shards
+from ...integrity.kinds import holds_shards
+from ...integrity.readers import Readers
 from ...stores import Store
 from ...stores.base import Output, Target
 from ..discover import is_within, place_of

@@ -7,7 +7,6 @@ import re
 from collections.abc import Iterator
 
 from ...config import FastCkptConfig
-from ...engine.readers import BLOCK_BYTES, Readers
 from ...errors import DamagedCheckpointError, FastCkptError, describe
 from ...format import names
 from ...format.index import Extent
@@ -15,7 +14,8 @@ from ...format.layout import round_up
 from ...format.metadata import DATA_SUFFIX, METADATA, data_file_name, new_tag
 from ...format.pickle_graph import without_entries
 from ...format.reindex import new_metadata
-from ...runs.scan import Block, Progress, Scan, blocks_of, items_of
+from ...integrity.readers import BLOCK_BYTES, Readers
+from ...integrity.scan import Block, Progress, Scan, blocks_of, items_of
 from ...stores import Store
 from ...stores.files import TEMPORARY_SUFFIX
 from ...stores.lock import LOCK_FILE

@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from ...config import FastCkptConfig
-from ...engine.readers import BLOCK_BYTES, Readers
 from ...errors import FastCkptError
 from ...format import safetensors
-from ...runs.scan import Progress
-from ...runs.values import Span, ValueReader, WholeTensor
+from ...integrity.readers import BLOCK_BYTES, Readers
+from ...integrity.scan import Progress
+from ...integrity.values import Span, ValueReader, WholeTensor
 from ...stores.base import Storage
 from ..source import Source
 from .destination import Destination, NewFile

@@ -8,13 +8,13 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
 from ..config import FastCkptConfig
+from ..engine.budget import Threads
+from ..engine.staging import Pool
+from ..engine.workers import Workers
 from ..errors import LoadError
 from ..format.layout import PAGE
 from ..stores import filesystems
 from ..stores.base import Input, Store
-from .budget import Threads
-from .staging import Pool
-from .workers import Workers
 
 R = TypeVar("R")
 

@@ -15,7 +15,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..engine.readers import BLOCK_BYTES, OVERHANG_BYTES, Readers
 from ..errors import DamagedCheckpointError, FastCkptError
 from ..format import tensors
 from ..format.archive import Templates, compare_shape, in_memory
@@ -23,6 +22,7 @@ from ..format.container import contiguous_strides
 from ..format.index import Chunk, TensorEntry
 from ..format.padding import padding_of
 from ..stores.base import Input, Store
+from .readers import BLOCK_BYTES, OVERHANG_BYTES, Readers
 from .scan import Crc, bytes_of, check_is_backed, flat_values
 
 _MAX_GAP_BYTES = 256 << 10  # reading through it is cheaper than another request

@@ -10,7 +10,6 @@ from typing import NamedTuple
 import torch
 from zlib_ng.zlib_ng import crc32, crc32_combine
 
-from ..engine.readers import BLOCK_BYTES, OVERHANG_BYTES, Readers
 from ..errors import DamagedCheckpointError, describe
 from ..format.archive import Archive, RawTensor, Templates, compare_crc, compare_shape, in_memory
 from ..format.finite import count_non_finite
@@ -20,6 +19,7 @@ from ..format.padding import padding_of
 from ..stores.base import Input, Store
 from .checkup import Problem
 from .file_tensors import FileTensor
+from .readers import BLOCK_BYTES, OVERHANG_BYTES, Readers
 
 Progress = Callable[[int, int], None]  # gets bytes done and bytes in all
 

@@ -1,0 +1,1 @@
+"""Tells a checkpoint's format, and whether it is whole."""
