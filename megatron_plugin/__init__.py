@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from .config import FastCkptConfig
+    from .dcp.reader import FastReader
+    from .dcp.writer import FastWriter
     from .errors import DamagedCheckpointError, FastCkptError
-    from .strategies.dcp_reader import FastReader
-    from .strategies.dcp_writer import FastWriter
-    from .strategies.load import FastLoadStrategy
-    from .strategies.save import FastSaveStrategy
-    from .strategies.timed import async_save_and_time, save_and_time
+    from .mcore.load import FastLoadStrategy
+    from .mcore.save import FastSaveStrategy
+    from .mcore.timed import async_save_and_time, save_and_time
     from .switch import install
     from .timing.record import SaveRecord
     from .timing.reporter import add_sink
@@ -22,14 +22,14 @@ _IMPORTED_AT = time.monotonic()
 # Resolved on first use, so that importing the package needs no framework.
 _HOMES = {
     "FastCkptConfig": "config",
-    "FastReader": "strategies.dcp_reader",
-    "FastWriter": "strategies.dcp_writer",
+    "FastReader": "dcp.reader",
+    "FastWriter": "dcp.writer",
     "DamagedCheckpointError": "errors",
     "FastCkptError": "errors",
-    "FastLoadStrategy": "strategies.load",
-    "FastSaveStrategy": "strategies.save",
-    "async_save_and_time": "strategies.timed",
-    "save_and_time": "strategies.timed",
+    "FastLoadStrategy": "mcore.load",
+    "FastSaveStrategy": "mcore.save",
+    "async_save_and_time": "mcore.timed",
+    "save_and_time": "mcore.timed",
     "SaveRecord": "timing.record",
     "add_sink": "timing.reporter",
     "install": "switch",

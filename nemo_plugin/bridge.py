@@ -17,22 +17,22 @@ from megatron.bridge.utils.instantiate_utils import register_allowed_target_pref
 from megatron_plugin.config import FastCkptConfig
 from megatron_plugin.distributed.ranks import Ranks
 from megatron_plugin.errors import LoadError
-from megatron_plugin.local.checkpointer import TieredCheckpointer
-from megatron_plugin.local.publishing import LocalPublishing
 from megatron_plugin.local.save import LocalSave
 from megatron_plugin.local.tier import LocalTier, start_tier
+from megatron_plugin.mcore.bucket_access import check_saving_to, open_trainer
+from megatron_plugin.mcore.estimate import expected_bytes
+from megatron_plugin.mcore.local_publishing import LocalPublishing
+from megatron_plugin.mcore.publishing import Publishing
+from megatron_plugin.mcore.tiered import TieredCheckpointer
 from megatron_plugin.patching import switch_state
 from megatron_plugin.patching.intercept import intercept, require
 from megatron_plugin.patching.rebind import check_can_rebind, rebound
+from megatron_plugin.run.directory import Attempt, RunOptions, TrackedRun, wish_for
 from megatron_plugin.runs.catalog import NON_PERSISTENT, Catalog
 from megatron_plugin.runs.choice import NAMED, Choice, Wish
 from megatron_plugin.runs.namings import MegatronNaming
 from megatron_plugin.runs.resume import resume
-from megatron_plugin.runs.tracked_run import Attempt, RunOptions, TrackedRun, wish_for
-from megatron_plugin.strategies.bucket_access import check_saving_to, open_trainer
-from megatron_plugin.strategies.estimate import expected_bytes
-from megatron_plugin.strategies.publishing import Publishing
-from megatron_plugin.strategies.reserving import reserve_for
+from megatron_plugin.saving.reserving import reserve_for
 from megatron_plugin.timing.reporter import reporter
 from megatron_plugin.timing.sinks import to_tensorboard
 from megatron_plugin.timing.timed_save import TimedSave

@@ -9,17 +9,17 @@ from typing import Any
 import torch.distributed.checkpoint as dcp
 from lightning.pytorch.strategies import ModelParallelStrategy
 
+from megatron_plugin.dcp.contents import DcpContents
+from megatron_plugin.dcp.reader import FastReader
 from megatron_plugin.distributed.ranks import Ranks
 from megatron_plugin.engine.resources import shared_resources
 from megatron_plugin.errors import FastCkptError, LoadError
 from megatron_plugin.format import tensors
 from megatron_plugin.format.names import LIGHTNING_STATE
 from megatron_plugin.patching.intercept import inherits
-from megatron_plugin.strategies.checkpointer import Checkpointer
-from megatron_plugin.strategies.dcp_contents import DcpContents
-from megatron_plugin.strategies.dcp_reader import FastReader
-from megatron_plugin.strategies.repeats import Repeats
-from megatron_plugin.strategies.serving import served_store
+from megatron_plugin.saving.checkpointer import Checkpointer
+from megatron_plugin.saving.repeats import Repeats
+from megatron_plugin.saving.serving import served_store
 from megatron_plugin.timing.clock import Clock
 
 from . import lightning_hooks

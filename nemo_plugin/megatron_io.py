@@ -10,12 +10,12 @@ from megatron_plugin.format.names import NEMO_WEIGHTS
 from megatron_plugin.integrity.kinds import says_zarr
 from megatron_plugin.local.save import LocalSave
 from megatron_plugin.local.tier import LocalTier, start_tier
+from megatron_plugin.mcore import compat
+from megatron_plugin.mcore.checkpointer import MegatronCheckpointer
+from megatron_plugin.mcore.estimate import expected_bytes
+from megatron_plugin.saving.repeats import Repeats
+from megatron_plugin.saving.reserving import reserve_for
 from megatron_plugin.stores import store_at
-from megatron_plugin.strategies import compat
-from megatron_plugin.strategies.estimate import expected_bytes
-from megatron_plugin.strategies.megatron_checkpointer import MegatronCheckpointer
-from megatron_plugin.strategies.repeats import Repeats
-from megatron_plugin.strategies.reserving import reserve_for
 from megatron_plugin.timing.clock import Clock
 from megatron_plugin.util.notices import warn_once
 

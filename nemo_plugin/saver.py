@@ -11,8 +11,8 @@ from megatron_plugin.local.refusal import refuse_tier
 from megatron_plugin.runs.catalog import Catalog
 from megatron_plugin.runs.namings import NemoNaming
 from megatron_plugin.runs.resume import NearerTier
+from megatron_plugin.saving.serving import served_store
 from megatron_plugin.stores import store_at
-from megatron_plugin.strategies.serving import served_store
 from megatron_plugin.timing.clock import Clock
 from megatron_plugin.timing.timed_save import TimedSave
 from megatron_plugin.util.notices import warn_once

@@ -10,9 +10,9 @@ from megatron_plugin.distributed.ranks import Ranks
 from megatron_plugin.engine.resources import shared_resources
 from megatron_plugin.errors import SaveError, describe
 from megatron_plugin.patching.intercept import inherits
-from megatron_plugin.strategies.reserving import pin_for_sync_saves
-from megatron_plugin.strategies.single_files import SingleFiles
+from megatron_plugin.saving.reserving import pin_for_sync_saves
 from megatron_plugin.timing.clock import Clock
+from megatron_plugin.torchfiles.single_files import SingleFiles
 
 from . import lightning_hooks
 from .saver import Saver

@@ -31,8 +31,8 @@ from megatron_plugin.config import values
 from megatron_plugin.engine.write_job import WriteJob
 from megatron_plugin.format.metadata import MetadataImage
 from megatron_plugin.format.trackers import TEXT_TRACKER, Position
+from megatron_plugin.run.directory import RunOptions, TrackedRun
 from megatron_plugin.runs.namings import MegatronNaming
-from megatron_plugin.runs.tracked_run import RunOptions, TrackedRun
 from megatron_plugin.util.threads import in_thread
 
 OWN_SHARDS, CHUNKS_PER_TENSOR = 500, 1000

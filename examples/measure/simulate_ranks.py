@@ -30,10 +30,10 @@ from torch.distributed.checkpoint.storage import WriteResult
 
 from megatron_plugin.format.metadata import METADATA, new_tag
 from megatron_plugin.format.unpickle import gc_paused
+from megatron_plugin.mcore.metadata import Share, describe_checkpoint, write_item
+from megatron_plugin.mcore.plan import share_of
+from megatron_plugin.mcore.shards import Shards
 from megatron_plugin.stores.posix import PosixStore
-from megatron_plugin.strategies.megatron_metadata import Share, describe_checkpoint, write_item
-from megatron_plugin.strategies.megatron_plan import share_of
-from megatron_plugin.strategies.shards import Shards
 from megatron_plugin.util.torch_private import storage_info
 
 LENGTH = 1 << 20

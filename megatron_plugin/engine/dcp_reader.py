@@ -1,5 +1,5 @@
 """Keeps the dotted name that configs may hold."""
 
-from ..strategies.dcp_reader import FastReader
+from ..dcp.reader import FastReader
 
 __all__ = ["FastReader"]

@@ -1,5 +1,5 @@
 """Keeps the dotted name that configs may hold."""
 
-from ..strategies.dcp_writer import FastWriter
+from ..dcp.writer import FastWriter
 
 __all__ = ["FastWriter"]

@@ -9,11 +9,11 @@ from typing import Any
 from ..errors import SaveError
 from ..format.metadata import DATA_SUFFIX
 from ..format.trackers import Position
+from ..mcore.contents import of_whole_state
+from ..mcore.queue import request_for
+from ..saving.checkpointer import Checkpointer
 from ..stores.files import TEMPORARY_SUFFIX
 from ..stores.node import NodeStore
-from ..strategies.checkpointer import Checkpointer
-from ..strategies.megatron_contents import of_whole_state
-from ..strategies.queue import request_for
 from ..timing.timed_save import TimedSave
 from .manifest import MANIFEST, Manifest, crc_of
 from .nodes import Nodes

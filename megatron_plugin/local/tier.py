@@ -11,11 +11,11 @@ from typing import TypeVar
 from ..distributed.ranks import Ranks, attempt, some
 from ..errors import ConfigError, DamagedCheckpointError, FastCkptError, LoadError, SaveError, describe
 from ..format.trackers import Position
+from ..mcore.checkpointer import MegatronCheckpointer
 from ..runs.catalog import Catalog
 from ..runs.choice import Choice
+from ..saving.checkpointer import Checkpointer
 from ..stores import reading_through
-from ..strategies.checkpointer import Checkpointer
-from ..strategies.megatron_checkpointer import MegatronCheckpointer
 from ..timing.record import Alert
 from ..util.notices import warn_once
 from .candidates import Candidates, Findings

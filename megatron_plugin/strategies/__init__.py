@@ -1,1 +1,1 @@
-"""Save and load strategies for megatron.core."""
+"""The dotted names under which earlier releases had the public classes. Configs and pickles hold them."""

@@ -9,20 +9,21 @@ from typing import Any
 
 import torch.distributed.checkpoint as dcp
 
+from ..dcp.contents import DcpContents
+from ..dcp.reader import FastReader
+from ..dcp.stock_errors import like_stock
+from ..dcp.writer import FastWriter, refuse_to_overwrite, special_option
 from ..distributed.ranks import Ranks
 from ..format.metadata import new_storage_meta
+from ..saving import background
+from ..saving.checkpointer import Checkpointer, is_part_of_a_save, turn_at
+from ..saving.running import RunningSave
+from ..saving.serving import served_store
 from ..stores import Store
-from ..strategies.checkpointer import Checkpointer, is_part_of_a_save, turn_at
-from ..strategies.dcp_contents import DcpContents
-from ..strategies.dcp_reader import FastReader
-from ..strategies.dcp_writer import FastWriter, refuse_to_overwrite, special_option
-from ..strategies.running import RunningSave
-from ..strategies.serving import served_store
-from ..strategies.stock_errors import like_stock
 from ..timing.timed_save import TimedSave
 from ..util.paths import is_url
 from ..util.torch_private import stages_in_background
-from . import background, saves
+from . import saves
 
 
 @saves.per_thread

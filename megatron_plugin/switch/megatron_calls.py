@@ -4,13 +4,13 @@ from typing import Any
 
 from ..distributed.ranks import Ranks
 from ..format.metadata import METADATA
+from ..mcore import compat
+from ..mcore.checkpointer import MegatronCheckpointer
+from ..mcore.load import FastLoadStrategy, load_checked
+from ..mcore.save import FastSaveStrategy
 from ..patching.arguments import by_name
+from ..saving.checkpointer import is_part_of_a_save
 from ..stores import store_at
-from ..strategies import compat
-from ..strategies.checkpointer import is_part_of_a_save
-from ..strategies.load import FastLoadStrategy, load_checked
-from ..strategies.megatron_checkpointer import MegatronCheckpointer
-from ..strategies.save import FastSaveStrategy
 from . import saves
 
 _TORCH_DIST = (None, ("torch_dist", 1))

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 from ..config import FastCkptConfig
 from ..errors import ConfigError, FastCkptError
+from ..mcore import compat
 from ..patching import switch_state
 from ..patching.arguments import by_position
 from ..patching.fit import NO_ADAPTER, check, leave_to_framework
-from ..strategies import compat
 from ..timing.wandb_service import survive_service_exit
 from ..timing.wandb_sink import active_run
 from ..util.notices import logger, warn_once

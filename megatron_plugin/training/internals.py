@@ -6,8 +6,8 @@ from typing import Any
 from megatron.training import async_utils, checkpointing, global_vars
 
 from ..format.trackers import STATE_TRACKER, TEXT_TRACKER
+from ..mcore import compat
 from ..runs.namings import MegatronNaming
-from ..strategies import compat
 
 # Releases with a second tracker also keep their checkpoint options in the run's config.
 HAS_STATE_TRACKER = hasattr(checkpointing, "_resolve_load_iteration")

@@ -8,10 +8,10 @@ from typing import Any
 from megatron.training import global_vars
 
 from ..config import FastCkptConfig
-from ..local.checkpointer import TieredCheckpointer
 from ..local.tier import LocalTier, start_tier
-from ..runs.tracked_run import RunOptions, TrackedRun
-from ..strategies.bucket_access import check_saving_to, open_trainer
+from ..mcore.bucket_access import check_saving_to, open_trainer
+from ..mcore.tiered import TieredCheckpointer
+from ..run.directory import RunOptions, TrackedRun
 from ..timing.reporter import reporter
 from ..timing.sinks import to_tensorboard
 from . import internals

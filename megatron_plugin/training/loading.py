@@ -13,14 +13,14 @@ from megatron.training import checkpointing
 from ..distributed.ranks import Ranks, attempt
 from ..errors import LoadError
 from ..format.trackers import TEXT_TRACKER
+from ..mcore.load import load_common_state
 from ..patching.arguments import by_name
 from ..patching.rebind import rebound
+from ..run.directory import Attempt, position_in, wish_for
 from ..runs.catalog import NON_PERSISTENT, Catalog, read_tracker, series_of
 from ..runs.choice import Choice, Wish, choose
 from ..runs.resume import resume
-from ..runs.tracked_run import Attempt, position_in, wish_for
 from ..stores import store_at
-from ..strategies.load import load_common_state
 from .job import Job, run_options
 
 _LOAD_STRATEGY = "TorchDistLoadShardedStrategy"

@@ -11,13 +11,13 @@ from typing import Any
 from megatron.training import async_utils, training
 
 from ..format.trackers import Position
-from ..local.publishing import LocalPublishing
 from ..local.save import LocalSave
+from ..mcore import compat
+from ..mcore.estimate import expected_bytes
+from ..mcore.local_publishing import LocalPublishing
+from ..mcore.publishing import Publishing
 from ..patching.rebind import Overlay, rebound
-from ..strategies import compat
-from ..strategies.estimate import expected_bytes
-from ..strategies.publishing import Publishing
-from ..strategies.reserving import reserve_for
+from ..saving.reserving import reserve_for
 from ..timing.timed_save import TimedSave
 from . import internals
 from .job import Job

@@ -4,9 +4,9 @@ import pytest
 
 from megatron_plugin import FastCkptConfig, FastLoadStrategy, save_and_time
 from megatron_plugin.errors import LoadError, SaveError
+from megatron_plugin.mcore.bucket_access import check_saving_to
 from megatron_plugin.stores import store_at
 from megatron_plugin.stores.objects import lease
-from megatron_plugin.strategies.bucket_access import check_saving_to
 from megatron_plugin.timing.reporter import reporter
 from tests.support.proxy import Proxy, self_signed
 from tests.support.sharded import load_like, model, whole

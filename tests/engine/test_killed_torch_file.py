@@ -13,7 +13,7 @@ import torch
 
 from megatron_plugin import FastCkptConfig
 from megatron_plugin.engine.resources import IoResources
-from megatron_plugin.engine.torch_file import TorchFile
+from megatron_plugin.torchfiles.torch_file import TorchFile
 from tests.support import faults
 
 

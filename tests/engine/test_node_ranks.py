@@ -11,9 +11,9 @@ from megatron_plugin import FastCkptConfig
 from megatron_plugin.distributed.ranks import Ranks
 from megatron_plugin.engine import budget
 from megatron_plugin.engine.resources import IoResources
+from megatron_plugin.saving.checkpointer import Checkpointer
+from megatron_plugin.saving.reserving import reserve_for
 from megatron_plugin.stores.base import Storage
-from megatron_plugin.strategies.checkpointer import Checkpointer
-from megatron_plugin.strategies.reserving import reserve_for
 from tests.support.ranks import on_ranks
 
 MIB = 1 << 20

@@ -9,7 +9,7 @@ import torch
 
 from megatron_plugin import FastCkptConfig
 from megatron_plugin.engine.resources import IoResources
-from megatron_plugin.engine.torch_file import TorchFile
+from megatron_plugin.torchfiles.torch_file import TorchFile
 from tests.support import faults
 from tests.support.checkpoints import examine
 from tests.support.tensors import assert_same_bits, awkward_tensors

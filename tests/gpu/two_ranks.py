@@ -24,8 +24,8 @@ from megatron.core import dist_checkpointing
 from megatron_plugin import FastLoadStrategy, async_save_and_time, save_and_time
 from megatron_plugin.distributed.ranks import Ranks
 from megatron_plugin.engine.resources import IoResources
-from megatron_plugin.engine.torch_file import TorchFile
 from megatron_plugin.errors import SaveError
+from megatron_plugin.torchfiles.torch_file import TorchFile
 from tests.support import faults
 from tests.support.sharded import UNVALIDATED, model, small_blocks, split, whole, without_gpu
 from tests.support.tensors import Quantized, assert_same_bits, awkward_tensors, blank_like, random_bits

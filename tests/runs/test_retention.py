@@ -12,9 +12,9 @@ from megatron_plugin.cli import main
 from megatron_plugin.errors import ConfigError, LoadError
 from megatron_plugin.format import index
 from megatron_plugin.integrity.formats import dcp
+from megatron_plugin.run.directory import RunOptions, TrackedRun
 from megatron_plugin.runs.lineage import LINEAGE_FILE
 from megatron_plugin.runs.namings import MegatronNaming, NemoNaming
-from megatron_plugin.runs.tracked_run import RunOptions, TrackedRun
 from megatron_plugin.stores.posix import PosixStore
 from tests.support import faults
 from tests.support.commands import command

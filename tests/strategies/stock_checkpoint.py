@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from megatron.core.dist_checkpointing import ShardedTensor
 
-from megatron_plugin.strategies import compat
+from megatron_plugin.mcore import compat
 from tests.support.sharded import per_rank, stock_save, whole
 
 DIRECTORY = Path(__file__).parent / "stock_checkpoints"

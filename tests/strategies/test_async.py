@@ -21,8 +21,8 @@ from megatron.core import dist_checkpointing
 
 from megatron_plugin import async_save_and_time, save_and_time
 from megatron_plugin.errors import SaveError
-from megatron_plugin.strategies import compat
-from megatron_plugin.strategies.queue import SaveQueue
+from megatron_plugin.mcore import compat
+from megatron_plugin.mcore.queue import SaveQueue
 from tests.support import faults
 from tests.support.ranks import on_ranks
 from tests.support.sharded import load, load_like, model, per_rank, small_blocks, split, whole, without_gpu

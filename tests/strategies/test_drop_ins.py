@@ -23,10 +23,10 @@ from megatron_plugin import (
     save_and_time,
 )
 from megatron_plugin.engine.resources import IoResources
-from megatron_plugin.engine.torch_file import TorchFile
 from megatron_plugin.errors import ConfigError, LoadError
-from megatron_plugin.strategies import compat
-from megatron_plugin.strategies.load import load_checked
+from megatron_plugin.mcore import compat
+from megatron_plugin.mcore.load import load_checked
+from megatron_plugin.torchfiles.torch_file import TorchFile
 from tests.support import faults
 from tests.support.ranks import on_ranks
 from tests.support.sharded import (

@@ -13,8 +13,8 @@ from megatron.core.dist_checkpointing.strategies.fully_parallel import FullyPara
 from megatron_plugin import DamagedCheckpointError, FastCkptConfig, FastLoadStrategy, save_and_time
 from megatron_plugin.errors import LoadError
 from megatron_plugin.format.names import COMMON_FILE, COMMON_KEY
-from megatron_plugin.strategies import compat
-from megatron_plugin.strategies.load import load_checked
+from megatron_plugin.mcore import compat
+from megatron_plugin.mcore.load import load_checked
 from tests.strategies import stock_checkpoint
 from tests.support import faults
 from tests.support.checkpoints import examine, read_index

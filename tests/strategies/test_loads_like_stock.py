@@ -20,7 +20,7 @@ from megatron_plugin import (
     FastWriter,
 )
 from megatron_plugin.errors import LoadError
-from megatron_plugin.strategies import compat
+from megatron_plugin.mcore import compat
 from tests.strategies.test_loading import extent_of, fast, our_save
 from tests.support import faults
 from tests.support.ranks import on_ranks

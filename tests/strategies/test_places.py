@@ -26,7 +26,7 @@ from megatron_plugin import (
     save_and_time,
 )
 from megatron_plugin.errors import SaveError
-from megatron_plugin.strategies import compat
+from megatron_plugin.mcore import compat
 from tests.support import faults
 from tests.support.ranks import on_ranks
 from tests.support.sharded import load_like, model, small_blocks, split

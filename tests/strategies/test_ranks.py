@@ -13,7 +13,7 @@ from megatron.core.dist_checkpointing import ShardedTensor
 
 from megatron_plugin import async_save_and_time, save_and_time
 from megatron_plugin.errors import SaveError
-from megatron_plugin.strategies.compat import FullyParallelSaveStrategyWrapper
+from megatron_plugin.mcore.compat import FullyParallelSaveStrategyWrapper
 from tests.support import faults
 from tests.support.ranks import on_ranks
 from tests.support.sharded import load, load_like, model, per_rank, small_blocks, split, whole

@@ -14,8 +14,8 @@ import torch.distributed as dist
 from megatron_plugin import FastCkptConfig
 from megatron_plugin.engine import snapshot, workers, write_job
 from megatron_plugin.errors import SaveError
-from megatron_plugin.strategies.megatron_checkpointer import MegatronCheckpointer
-from megatron_plugin.strategies.repeats import Repeats
+from megatron_plugin.mcore.checkpointer import MegatronCheckpointer
+from megatron_plugin.saving.repeats import Repeats
 from tests.support import faults
 from tests.support.ranks import on_ranks
 from tests.support.sharded import load, load_like, model, per_rank, split, stock_save

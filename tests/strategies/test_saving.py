@@ -30,8 +30,8 @@ from megatron_plugin import (
 )
 from megatron_plugin.errors import DamagedCheckpointError, SaveError
 from megatron_plugin.format import tensors
-from megatron_plugin.strategies import compat, shards
-from megatron_plugin.strategies.load import load_checked
+from megatron_plugin.mcore import compat, shards
+from megatron_plugin.mcore.load import load_checked
 from megatron_plugin.timing.reporter import reporter
 from tests.support import faults
 from tests.support.ranks import on_ranks

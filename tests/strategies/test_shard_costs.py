@@ -12,7 +12,7 @@ from megatron_plugin import FastLoadStrategy, FastSaveStrategy, save_and_time
 from megatron_plugin.engine import blocks
 from megatron_plugin.format.container import tensor_frame
 from megatron_plugin.format.layout import lay_out
-from megatron_plugin.strategies.load import load_checked
+from megatron_plugin.mcore.load import load_checked
 from tests.support.sharded import whole
 
 pytestmark = pytest.mark.usefixtures("one_rank")

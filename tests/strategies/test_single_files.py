@@ -11,10 +11,10 @@ import torch
 
 from megatron_plugin import FastCkptConfig
 from megatron_plugin.engine.resources import IoResources
-from megatron_plugin.engine.torch_file import TorchFile
-from megatron_plugin.strategies import single_files
-from megatron_plugin.strategies.single_files import SingleFiles
 from megatron_plugin.timing.clock import Clock
+from megatron_plugin.torchfiles import single_files
+from megatron_plugin.torchfiles.single_files import SingleFiles
+from megatron_plugin.torchfiles.torch_file import TorchFile
 from tests.support import faults
 from tests.support.checkpoints import examine
 from tests.support.tensors import assert_same_bits, awkward_tensors

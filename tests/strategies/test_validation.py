@@ -12,12 +12,12 @@ from megatron.core.dist_checkpointing import ShardedObject, ShardedTensor
 from torch.distributed.checkpoint.metadata import TensorProperties
 
 from megatron_plugin import FastLoadStrategy, save_and_time
-from megatron_plugin.strategies import compat
-from megatron_plugin.strategies.load import load_checked
-from megatron_plugin.strategies.megatron_metadata import describe_checkpoint, write_item
-from megatron_plugin.strategies.megatron_plan import share_of
-from megatron_plugin.strategies.shards import Shards
-from megatron_plugin.strategies.validation import plainly_covered, rows_of
+from megatron_plugin.mcore import compat
+from megatron_plugin.mcore.load import load_checked
+from megatron_plugin.mcore.metadata import describe_checkpoint, write_item
+from megatron_plugin.mcore.plan import share_of
+from megatron_plugin.mcore.shards import Shards
+from megatron_plugin.mcore.validation import plainly_covered, rows_of
 from tests.support.sharded import model, whole
 
 pytestmark = pytest.mark.usefixtures("one_rank")

@@ -10,7 +10,7 @@ from megatron_plugin import FastCkptError
 
 
 def import_again():
-    return runpy.run_module("megatron_plugin.strategies.compat")
+    return runpy.run_module("megatron_plugin.mcore.compat")
 
 
 def test_a_newer_version_gets_a_warning(monkeypatch, caplog):

@@ -18,9 +18,9 @@ from megatron.core import dist_checkpointing
 
 import megatron_plugin
 from megatron_plugin import async_save_and_time, install, save_and_time
-from megatron_plugin.strategies import compat
-from megatron_plugin.strategies.checkpointer import Checkpointer
-from megatron_plugin.switch import background
+from megatron_plugin.mcore import compat
+from megatron_plugin.saving import background
+from megatron_plugin.saving.checkpointer import Checkpointer
 
 from . import faults
 from .buckets import Bucket

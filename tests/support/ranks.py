@@ -17,7 +17,7 @@ _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(
     [
         "torch.distributed.checkpoint",
-        "megatron_plugin.strategies.timed",
+        "megatron_plugin.mcore.timed",
         "pytest",
         "tests.support.frozen_heap",
     ]

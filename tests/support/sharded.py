@@ -10,7 +10,7 @@ from megatron.core import dist_checkpointing
 from megatron.core.dist_checkpointing import ShardedObject, ShardedTensor
 
 from megatron_plugin import FastCkptConfig, FastSaveStrategy
-from megatron_plugin.strategies import compat
+from megatron_plugin.mcore import compat
 
 from .tensors import blank_like
 

@@ -5,12 +5,12 @@ import torch
 from megatron_plugin import FastCkptConfig
 from megatron_plugin.distributed.ranks import Ranks
 from megatron_plugin.format.trackers import STATE_TRACKER, TEXT_TRACKER, Position
-from megatron_plugin.local.checkpointer import TieredCheckpointer
 from megatron_plugin.local.tier import start_tier
+from megatron_plugin.mcore.publishing import Publishing
+from megatron_plugin.mcore.tiered import TieredCheckpointer
+from megatron_plugin.run.directory import RunOptions, TrackedRun, wish_for
 from megatron_plugin.runs.namings import MegatronNaming
 from megatron_plugin.runs.resume import resume
-from megatron_plugin.runs.tracked_run import RunOptions, TrackedRun, wish_for
-from megatron_plugin.strategies.publishing import Publishing
 
 from .sharded import model, split
 from .tensors import assert_same_bits

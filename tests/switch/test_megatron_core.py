@@ -7,7 +7,7 @@ import torch.distributed as dist
 from megatron.core import dist_checkpointing
 
 from megatron_plugin import DamagedCheckpointError, FastSaveStrategy, install, save_and_time
-from megatron_plugin.strategies import compat
+from megatron_plugin.mcore import compat
 from megatron_plugin.timing.reporter import reporter
 from tests.support import faults
 from tests.support.checkpoints import read_index

@@ -10,7 +10,7 @@ import torch.distributed.checkpoint as dcp
 from megatron.core import dist_checkpointing
 
 from megatron_plugin import FastCkptError, install
-from megatron_plugin.strategies import compat
+from megatron_plugin.mcore import compat
 from tests.support import faults
 from tests.support.ranks import on_ranks
 from tests.support.sharded import model, whole, without_gpu

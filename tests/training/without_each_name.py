@@ -10,7 +10,7 @@ import sys
 import traceback
 
 import megatron_plugin.local.tier
-import megatron_plugin.strategies.timed
+import megatron_plugin.mcore.timed
 from megatron_plugin import FastCkptError, switch
 
 NAMES = {

@@ -10,8 +10,8 @@ import torch
 import torch.distributed.checkpoint as dcp
 
 from ...config import FastCkptConfig
-from ...strategies.dcp_reader import FastReader
-from ...strategies.dcp_writer import FastWriter
+from ...dcp.reader import FastReader
+from ...dcp.writer import FastWriter
 from .contender import State, blank
 
 Action = Callable[[], Any]
@@ -53,7 +53,7 @@ class PlainDcp:
 
 class Megatron(PlainDcp):
     def __init__(self, config: FastCkptConfig) -> None:
-        from ...strategies import compat, load, save, timed
+        from ...mcore import compat, load, save, timed
 
         super().__init__(dataclasses.replace(config, log_file=os.devnull))
         self.compat, self._load, self._save, self._timed = compat, load, save, timed

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 import torch
 
 from ...engine.resources import IoResources
-from ...engine.torch_file import TorchFile
+from ...torchfiles.torch_file import TorchFile
 from . import busy_loop, floors, limits, local, peers, pytorch_peer, switched
 from .apis import Action, Megatron, PlainDcp
 from .contender import Absent, Contender, State, blank, input_directory, rank_file, state_bytes

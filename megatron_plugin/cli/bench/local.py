@@ -40,8 +40,8 @@ def _plain_save(state: State, api: Megatron) -> Contender:
 
 
 def _replicated_save(state: State, api: Megatron, peer: PeerDirectory, copy: str) -> Contender:
-    from ...strategies.checkpointer import Checkpointer
-    from ...strategies.megatron_contents import of_whole_state
+    from ...mcore.contents import of_whole_state
+    from ...saving.checkpointer import Checkpointer
 
     writer, ranks = Checkpointer(api.config), Ranks()
 

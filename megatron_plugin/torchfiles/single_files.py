@@ -11,13 +11,13 @@ from typing import NamedTuple
 
 from ..engine.checksum_job import checksum_now
 from ..engine.resources import shared_resources
-from ..engine.torch_file import TorchFile
 from ..errors import describe
 from ..format.container import Frame
+from ..saving.repeats import KEPT_SAVES, say_written_again
 from ..stores import files
 from ..timing.clock import Clock
 from ..util.threads import within
-from .repeats import KEPT_SAVES, say_written_again
+from .torch_file import TorchFile
 
 
 class _Earlier(NamedTuple):

@@ -11,9 +11,10 @@ from ..distributed.ranks import Ranks
 from ..errors import DamagedCheckpointError
 from ..format import tensors
 from ..format.names import COMMON_FILE, FORMAT_FILE, INTEGRITY_FILE
+from ..saving.plan import Plan, Planning
 from ..stores import Store
-from . import compat, megatron_plan, validation
-from .plan import Plan, Planning
+from . import compat, validation
+from . import plan as megatron_plan
 from .shards import Shards, split
 
 

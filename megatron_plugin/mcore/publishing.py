@@ -19,8 +19,8 @@ from ..format import tensors
 from ..format.names import TRAIN_STATE
 from ..format.trackers import MAX_TRACKER_BYTES, STATE_TRACKER, TEXT_TRACKER
 from ..patching.rebind import Overlay
+from ..run.directory import TrackedRun
 from ..runs.catalog import read_tracker
-from ..runs.tracked_run import TrackedRun
 from ..stores import Store, store_at
 from ..stores.files import temporary_name
 from ..timing.timed_save import TimedSave

@@ -8,13 +8,13 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
 
+from ..dcp.stock_errors import like_stock
 from ..distributed.background_ranks import BackgroundRanks
 from ..engine.staging import unpin_released
 from ..stores import Store
-from ..strategies.running import RunningSave
-from ..strategies.stock_errors import like_stock
 from ..timing.timed_save import TimedSave
 from ..util.threads import fulfil
+from .running import RunningSave
 
 _running: dict[Future[Any], Store] = {}
 _timed_so_far = collections.Counter[str]()

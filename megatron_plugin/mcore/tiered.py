@@ -4,8 +4,8 @@ from typing import Any
 
 from ..stores import store_at
 from ..stores.node import NodeStore
-from ..strategies.megatron_checkpointer import MegatronCheckpointer
 from ..util.paths import Location
+from .checkpointer import MegatronCheckpointer
 
 
 class TieredCheckpointer(MegatronCheckpointer):

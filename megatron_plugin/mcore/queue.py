@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 
 from ..distributed.ranks import Ranks, attempt
 from ..errors import FastCkptError, SaveError
+from ..saving.running import RunningSave, State
 from ..timing.timed_save import TimedSave
 from ..util.notices import warn_once
-from ..write_signal import WriteSignal, wait_for_end
 from . import compat
-from .running import RunningSave, State
+from .write_signal import WriteSignal, wait_for_end
 
 
 class StartedRequest(compat.Request):

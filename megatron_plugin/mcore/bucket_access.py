@@ -6,13 +6,13 @@ from collections.abc import Iterable
 from typing import Any
 
 from ..config import FastCkptConfig
+from ..dcp.reader import FastReader
 from ..errors import ConfigError, LoadError, SaveError, describe
 from ..patching.rebind import Overlay
 from ..stores import bucket_at, why_unserved
 from ..util.paths import Location, is_url
 from . import compat
 from .bucket_files import client_like
-from .dcp_reader import FastReader
 
 _CORE = "megatron.core.dist_checkpointing"
 _CORE_MODULES = [f"{_CORE}.{name}" for name in ("core", "serialization", "validation", "strategies.common")]

@@ -10,6 +10,8 @@ from typing import Any
 
 import torch
 
+from ..engine.resources import IoResources
+from ..engine.write_job import WriteJob, write_now
 from ..format import tensors
 from ..format.container import Member, member_frame, zip_ending
 from ..format.layout import lay_out
@@ -18,8 +20,6 @@ from ..stores.claims import claimed_temporary
 from ..stores.posix import PosixStore
 from ..util import torch_private
 from ..util.threads import within
-from .resources import IoResources
-from .write_job import WriteJob, write_now
 
 
 class _Pickler(pickle.Pickler):

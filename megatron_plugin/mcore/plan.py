@@ -8,10 +8,10 @@ import torch
 
 from ..errors import SaveError
 from ..format import tensors
+from ..saving.plan import Plan, Planning, file_count
 from . import compat
 from .compat import mapping
-from .megatron_metadata import Row, Share, describe_checkpoint, row_of
-from .plan import Plan, Planning, file_count
+from .metadata import Row, Share, describe_checkpoint, row_of
 from .shards import Shards
 
 

@@ -7,17 +7,17 @@ from typing import Any
 from ..config import FastCkptConfig
 from ..distributed.ranks import Ranks
 from ..patching.rebind import Overlay
+from ..saving.checkpointer import Checkpointer, is_inside_a_save
+from ..saving.repeats import Repeats
+from ..saving.serving import served_store
 from ..stores import Store
 from ..timing.clock import Clock
 from ..util.paths import Location
 from . import compat
 from .bucket_access import open_core
-from .checkpointer import Checkpointer, is_inside_a_save
+from .contents import of_split_state, of_whole_state
 from .load import FastLoadStrategy, load_checked, load_common_state
-from .megatron_contents import of_split_state, of_whole_state
 from .queue import SaveQueue, request_for
-from .repeats import Repeats
-from .serving import served_store
 
 
 class MegatronCheckpointer(Checkpointer):

@@ -18,8 +18,8 @@ from torch.distributed.checkpoint.planner import TensorWriteData, WriteItemType
 from ..format.index import Chunk, Extent, TensorEntry
 from ..format.metadata import MetadataImage, data_file_name
 from ..format.table import Form, form_of
+from ..saving.plan import Place, locate
 from . import compat
-from .plan import Place, locate
 
 Point = tuple[int, ...]
 Row = tuple[

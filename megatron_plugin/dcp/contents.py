@@ -11,7 +11,7 @@ from torch.distributed.tensor import DTensor
 
 from ..format import tensors
 from ..format.metadata import MetadataImage
-from .plan import Plan, Planning, file_count, locate
+from ..saving.plan import Plan, Planning, file_count, locate
 
 _tensor_traits = operator.attrgetter("__class__", "shape", "dtype", "layout")
 _PLANNER_OPTIONS = ("flatten_state_dict", "flatten_sharded_tensors", "dedup_save_to_lowest_rank")

@@ -2,11 +2,11 @@
 
 from typing import Any
 
+from ..local.save import LocalSave
 from ..patching.rebind import Overlay
-from ..runs.tracked_run import TrackedRun
-from ..strategies.publishing import Publishing
+from ..run.directory import TrackedRun
 from ..timing.timed_save import TimedSave
-from .save import LocalSave
+from .publishing import Publishing
 
 # What tells of a checkpoint in the shared directory, or belongs only there.
 _FUNCTIONS = (

@@ -15,7 +15,7 @@ from ..engine.read_job import Request
 from ..format.index import Index, TensorEntry
 from ..patching.rebind import Overlay
 from . import compat
-from .megatron_plan import stored_shape
+from .plan import stored_shape
 
 ShardReads = list[tuple[Any, list[Request]]]  # Each `ShardedTensor`, with the reads that fill it.
 

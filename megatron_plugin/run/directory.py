@@ -7,13 +7,13 @@ from dataclasses import dataclass
 from ..config import FastCkptConfig
 from ..errors import ConfigError, LoadError
 from ..format.trackers import Position
+from ..runs.catalog import NON_PERSISTENT, Catalog, series_of
+from ..runs.choice import FALLBACK_OFF, NAMED, Choice, Wish
+from ..runs.killed import remove_killed_saves
+from ..runs.namings import MegatronNaming
+from ..runs.retention import Retention, delete
 from ..stores import store_at
 from ..util.paths import Location, absolute, is_url
-from .catalog import NON_PERSISTENT, Catalog, series_of
-from .choice import FALLBACK_OFF, NAMED, Choice, Wish
-from .killed import remove_killed_saves
-from .namings import MegatronNaming
-from .retention import Retention, delete
 
 # Formats whose checkpoints can be checked, which retention needs.
 _CHECKABLE_FORMATS = ("torch_dist", "torch", "torch_dcp", "fsdp_dtensor")

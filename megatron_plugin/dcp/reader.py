@@ -1,0 +1,204 @@
+"""Our reader as a `StorageReader` for plain `torch.distributed.checkpoint`."""
+
+import copy
+import functools
+import io
+import os
+from typing import Any, NamedTuple
+
+import torch
+from torch.distributed.checkpoint import (
+    FileSystemReader,
+    LoadPlan,
+    LoadPlanner,
+    Metadata,
+    ReadItem,
+    TensorStorageMetadata,
+)
+from torch.distributed.checkpoint.filesystem import FileSystem
+from torch.distributed.checkpoint.planner import LoadItemType
+from torch.futures import Future
+
+from ..config import FastCkptConfig
+from ..engine import read_order
+from ..engine.read_job import ReadJob, Request
+from ..engine.resources import shared_resources
+from ..errors import LoadError
+from ..format import tensors
+from ..format.index import Extent, check_extent
+from ..format.metadata import METADATA, check_trailer
+from ..format.unpickle import gc_paused
+from ..runs.replacing import Began
+from ..saving.serving import one_directory
+from ..stores import Store, bucket_at, store_at, why_unserved
+from ..stores.streams import open_in
+from ..util.notices import warn_once
+from ..util.paths import Location
+
+
+class _Files(FileSystem):
+    """What torch's reader opens itself."""
+
+    def __init__(self, timeout: float) -> None:
+        self._timeout = timeout
+
+    def create_stream(self, path: Any, mode: str) -> Any:
+        folder, name = os.path.split(path)
+        store = bucket_at(folder, self._timeout)
+        return open_in(store, name, mode) if store else super().create_stream(path, mode)
+
+
+class _Seen(NamedTuple):
+    """Which save a rank found in a directory. It travels in the plans, unless a planner drops it."""
+
+    path: str
+    mark: int | None
+
+
+class FastReader(FileSystemReader):
+    """Reads a DCP checkpoint, ours or stock's: `dcp.load(state, storage_reader=FastReader(directory))`.
+
+    Each shard's CRC is checked. After an error, the state holds a mix of old and new values.
+    Like torch's reader it unpickles `.metadata`, so load only checkpoints that you trust.
+    """
+
+    def __init__(
+        self,
+        directory: Location | None = None,
+        config: FastCkptConfig | None = None,
+        *,
+        path: Location | None = None,
+        **stock_options: Any,
+    ) -> None:
+        if not store_at(directory := one_directory(directory, path, config)):
+            raise LoadError(f"{why_unserved(directory)}. Use torch's reader for it")
+        super().__init__(directory, **stock_options)
+        self._config = config or FastCkptConfig()
+        self.fs = _Files(self._config.timeout)
+        self._began: Began | None = None
+        self.nbytes = 0  # read by this rank so far
+
+    def read_metadata(self, *args: Any, **kwargs: Any) -> Metadata:
+        self._began = Began(store := self._store())
+        if kwargs.get("rank") is None and store.exists(METADATA):
+            check_trailer(store.read_metadata(), store.path_of(METADATA))
+        return super().read_metadata(*args, **kwargs)
+
+    def prepare_local_plan(self, plan: LoadPlan) -> LoadPlan:
+        return self._stamped(plan)
+
+    def prepare_global_plan(self, plans: list[LoadPlan]) -> list[LoadPlan]:
+        self._compare(plans)
+        # Where the planner has made new plans, each rank compares its save with the coordinator's.
+        return [self._stamped(plan) for plan in plans]
+
+    def set_up_storage_reader(
+        self, metadata: Metadata, is_coordinator: bool, *args: Any, **kwargs: Any
+    ) -> None:
+        super().set_up_storage_reader(metadata, is_coordinator, *args, **kwargs)
+        self._entries = metadata.state_dict_metadata
+
+    def read_data(self, plan: LoadPlan, planner: LoadPlanner) -> Future[None]:
+        self._compare([plan])
+        infos = {item.storage_index: self.storage_data[item.storage_index] for item in plan.items}
+        self.nbytes += sum(info.length for info in infos.values())
+        if self._config.backend == "stock":
+            return super().read_data(plan, planner)
+        if any(getattr(info, "transform_descriptors", None) for info in infos.values()):
+            warn_once(f"{self.path} was saved with a DCP extension; torch's reader loads it, unchecked")
+            return super().read_data(plan, planner)
+
+        with gc_paused():
+            reads = self._reads(plan, planner)
+        job = ReadJob(shared_resources(self._config), store := self._store())
+        run = functools.partial(read_order.run, job, reads, read_order.conflicts(reads))
+        (self._began or Began(store)).unless_replaced(run)
+        done: Future[None] = Future()
+        done.set_result(None)
+        return done
+
+    def _reads(self, plan: LoadPlan, planner: LoadPlanner) -> list[Request]:
+        shapes = {
+            (key, chunk.offsets): tuple(chunk.sizes)
+            for key in {item.storage_index.fqn for item in plan.items}
+            if isinstance(entry := self._entries.get(key), TensorStorageMetadata)
+            for chunk in entry.chunks
+        }
+        loads_archives = _inherits(planner, "load_bytes")
+        is_passive = loads_archives and _inherits(planner, "resolve_tensor", "commit_tensor")
+        reads = []
+        for item in plan.items:
+            info = self.storage_data[index := item.storage_index]
+            extent = check_extent(Extent(info.relative_path, info.offset, info.length))
+            reads.append(read := Request(index.fqn, extent, None))
+            if item.type is LoadItemType.BYTE_IO:
+                read.is_archive, read.deliver = loads_archives, functools.partial(_load_bytes, item, planner)
+            else:
+                read.shape = shapes.get((index.fqn, index.offset))  # type: ignore[arg-type]
+                _route(read, item, planner, is_passive)
+        return reads
+
+    def _seen(self) -> _Seen:
+        return _Seen(str(self.path), self._began.mark if self._began else None)
+
+    def _stamped(self, plan: LoadPlan) -> LoadPlan:
+        if plan.storage_data is None:
+            plan = copy.copy(plan)
+            plan.storage_data = self._seen()
+        return plan
+
+    def _compare(self, plans: list[LoadPlan]) -> None:
+        seen = {self._seen(), *(plan.storage_data for plan in plans if isinstance(plan.storage_data, _Seen))}
+        if len(seen) > len({path for path, _ in seen}):  # One path has two saves.
+            raise LoadError(
+                f"the ranks see different checkpoints in {self.path}, as when it is being replaced"
+            )
+
+    def _store(self) -> Store:
+        if not (store := store_at(self.path, self._config.timeout)):  # `reset` may have changed the path
+            raise LoadError(why_unserved(self.path))
+        return store
+
+
+def _inherits(planner: LoadPlanner, *methods: str) -> bool:
+    """Whether these are torch's own, and not replaced in a subclass, on the class or on the object."""
+    codes = {name: getattr(getattr(planner, name), "__code__", None) for name in methods}
+    return all(code and code.co_qualname == f"DefaultLoadPlanner.{name}" for name, code in codes.items())
+
+
+def _route(read: Request, item: ReadItem, planner: LoadPlanner, is_passive: bool) -> None:
+    """Copy straight into the target, unless the planner or the target needs to see the whole shard."""
+    if is_passive and read.shape is not None:
+        target = planner.resolve_tensor(item).detach()
+        if type(target) is torch.Tensor and tensors.kind_of(target) is tensors.Kind.PLAIN:
+            _check_fits(item, target)
+            origin = None if target.shape == read.shape else tuple(item.storage_offsets)
+            if origin and any(
+                a + n > size for a, n, size in zip(origin, item.lengths, read.shape, strict=True)
+            ):
+                raise LoadError(f"the plan reads past the end of a shard of {read.key}")
+            read.targets.append((target, origin))
+            return
+    read.deliver = functools.partial(_load_tensor, item, planner)
+
+
+def _load_bytes(item: ReadItem, planner: LoadPlanner, content: memoryview) -> None:
+    planner.load_bytes(item, io.BytesIO(content))
+
+
+def _load_tensor(item: ReadItem, planner: LoadPlanner, content: torch.Tensor | memoryview) -> None:
+    # A shard comes as checked bytes if the planner has taken its shape out of the metadata.
+    shard = (
+        torch.load(io.BytesIO(content), "cpu", weights_only=True)
+        if isinstance(content, memoryview)
+        else content
+    )
+    target = planner.resolve_tensor(item).detach()
+    _check_fits(item, target)
+    target.copy_(tensors.narrow(shard, (item.storage_offsets, item.lengths)))
+    planner.commit_tensor(item, target)
+
+
+def _check_fits(item: ReadItem, target: torch.Tensor) -> None:
+    if target.shape != item.lengths:
+        raise LoadError(f"{item.dest_index.fqn} needs shape {tuple(item.lengths)}, not {tuple(target.shape)}")

@@ -1,0 +1,1 @@
+"""The owner of a job's checkpoints, which every adapter calls."""

@@ -1,0 +1,1 @@
+"""The save driver: plans, the state of each save, and the saves that are pending."""

@@ -1,0 +1,1 @@
+"""Single files in the format of `torch.save`."""
