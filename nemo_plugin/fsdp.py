@@ -1,23 +1,16 @@
 """`ModelParallelStrategy` (FSDP2): a DCP directory with a `meta.pt`, or on request one file."""
 
-import contextlib
 import functools
 import os
-from collections.abc import Iterator
 from typing import Any
 
-import torch.distributed.checkpoint as dcp
 from lightning.pytorch.strategies import ModelParallelStrategy
 
 from megatron_plugin.dcp.contents import DcpContents
-from megatron_plugin.dcp.reader import FastReader
 from megatron_plugin.distributed.ranks import Ranks
-from megatron_plugin.engine.resources import shared_resources
-from megatron_plugin.errors import FastCkptError, LoadError
 from megatron_plugin.format import tensors
 from megatron_plugin.format.names import LIGHTNING_STATE
 from megatron_plugin.patching.intercept import inherits
-from megatron_plugin.saving.checkpointer import Checkpointer
 from megatron_plugin.saving.repeats import Repeats
 from megatron_plugin.saving.serving import served_store
 from megatron_plugin.timing.clock import Clock
@@ -42,8 +35,7 @@ class Fsdp(SingleFile):
 
     def __init__(self, trainer: Any, clock: Clock) -> None:
         super().__init__(trainer, clock)
-        self._checkpointer = Checkpointer(self.config, clock, shared_resources(self.config))
-        self._repeats = Repeats(self._checkpointer.resources)
+        self._repeats = Repeats(self.run.checkpointer.resources)
 
     @staticmethod
     def fits(strategy: Any) -> bool:
@@ -65,7 +57,7 @@ class Fsdp(SingleFile):
     def loader(self, original: Any, path: Any) -> Any:
         if not self.writes(path):
             return original
-        return lightning_hooks.reading_shards_with(self.trainer.strategy, self._read_shards)
+        return lightning_hooks.reading_shards_with(self.trainer.strategy, self.run.load_state)
 
     def knows(self, location: str) -> bool:
         return os.path.exists(location)
@@ -74,22 +66,4 @@ class Fsdp(SingleFile):
         store, ranks = served_store(path, self.config), Ranks()
         assert store
         take = functools.partial(_WithLightningState, shards, rest, is_first=ranks.is_first)
-        self._checkpointer.start(take, store, ranks, asynchronous=False, repeats=self._repeats)()
-
-    def _read_shards(self, state: dict[str, Any], path: Any) -> None:
-        reader = FastReader(path, self.config)
-        with _as_load_error(f"loading {path}"):
-            dcp.load(state, storage_reader=reader)
-        self.bytes_read += reader.nbytes
-
-
-@contextlib.contextmanager
-def _as_load_error(doing: str) -> Iterator[None]:
-    """DCP gives every rank all the failures, in an error that is no `Exception`."""
-    try:
-        yield
-    except dcp.CheckpointException as failure:
-        rank, (cause, _) = min(failure.failures.items())
-        if isinstance(cause, FastCkptError):
-            raise type(cause)(f"{doing} failed on rank {rank}: {cause}") from failure
-        raise LoadError(f"{doing} failed on rank {rank}: {cause!r}") from failure
+        self.run.checkpointer.start(take, store, ranks, asynchronous=False, repeats=self._repeats)

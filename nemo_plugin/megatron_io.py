@@ -8,13 +8,10 @@ from typing import Any
 from megatron_plugin.errors import FastCkptError
 from megatron_plugin.format.names import NEMO_WEIGHTS
 from megatron_plugin.integrity.kinds import says_zarr
-from megatron_plugin.local.save import LocalSave
-from megatron_plugin.local.tier import LocalTier, start_tier
 from megatron_plugin.mcore import compat
-from megatron_plugin.mcore.checkpointer import MegatronCheckpointer
-from megatron_plugin.mcore.estimate import expected_bytes
+from megatron_plugin.mcore.run import MegatronRun
+from megatron_plugin.run.step import Step
 from megatron_plugin.saving.repeats import Repeats
-from megatron_plugin.saving.reserving import reserve_for
 from megatron_plugin.stores import store_at
 from megatron_plugin.timing.clock import Clock
 from megatron_plugin.util.notices import warn_once
@@ -25,60 +22,41 @@ from .saver import Saver
 
 class MegatronIO(Saver):
     sharded = True
+    run: MegatronRun
 
     def __init__(self, trainer: Any, clock: Clock) -> None:
         super().__init__(trainer, clock)
-        self._checkpointer = MegatronCheckpointer(self.config, clock)
-        self._repeats = self._checkpointer.repeats = Repeats(self._checkpointer.resources)
+        self._repeats = self.run.checkpointer.repeats = Repeats(self.run.checkpointer.resources)
         self._known = False
-        self._local: LocalSave | None = None  # while the save that NeMo is making is a local one
+
+    def _new_run(self, clock: Clock) -> MegatronRun:
+        return MegatronRun(self.options, clock)
 
     def attach(self) -> None:
         """Nothing yet: PEFT replaces the IO object during set-up, so each save and load looks for itself."""
 
-    def local_tier(self) -> LocalTier | None:
-        return self._tier if self.config.local_dir else None
-
-    @functools.cached_property
-    def _tier(self) -> LocalTier | None:
-        self._attach_io()
-        is_plain = self._known and self.config.backend != "stock" and not nemo_hooks.uses_peft(self.trainer)
-        run = self.catalog(self.run_directory)
-        if tier := start_tier(self._checkpointer, run, writes_shards=is_plain, last_step=self._last_step):
-            tier.expect(expected_bytes([self.trainer.lightning_module], with_adam=True))
-        return tier
-
-    def _last_step(self) -> int | None:
-        return self.trainer.max_steps if self.trainer.max_steps >= 0 else None
+    def why_no_local_tier(self) -> str | None:
+        if nemo_hooks.uses_peft(self.trainer):
+            return "PEFT saves only its adapters"
+        return None if self._known else "it needs our writer for torch_dist"
 
     def reserve(self) -> None:
         self._attach_io()
         if self._known:
             model, asynchronous = [self.trainer.lightning_module], self.trainer.strategy.async_save
-            nbytes = expected_bytes(model, with_adam=True)
-            reserve_for(self._checkpointer, model, nbytes, asynchronous=asynchronous)
+            self.run.prepare_for(model, with_adam=True, asynchronous=asynchronous)
 
     def after_step(self) -> None:
         self._repeats.forget()
-        tier = self.local_tier()
-        self._local = local = tier.save_at(self.trainer.global_step) if tier else None
-        if not local:
-            return
-        try:
-            with self.clock.timing(
-                self.trainer.global_step, local.store.path, run_directory=self.run_directory
-            ) as timed:
-                local.watch(timed)
-                with timed.surviving():
-                    # NeMo makes this directory on every rank, and would fail alone.
-                    timed.ranks.on_each(lambda: _make_weights_directory(local), doing=f"saving {timed.path}")
-                    self.trainer.save_checkpoint(f"{local.store.path}.ckpt")
-        finally:
-            self._local = None
+        if self.run.local_save_due(number := self.trainer.global_step):
+            with self.run.step(number, local=True) as step:
+                # NeMo makes this directory on every rank, and would fail alone.
+                step.timed.ranks.on_each(lambda: _make_weights_directory(step), doing=f"saving {step.path}")
+                self.trainer.save_checkpoint(f"{step.path}.ckpt")
 
     def finish(self) -> None:
         self._repeats.forget()
-        self._checkpointer.poll(blocking=True)
+        self.run.wait()
 
     def location(self, path: Any) -> str:
         location = super().location(path)
@@ -102,7 +80,7 @@ class MegatronIO(Saver):
 
     def timed_save(self, original: Any, path: Any, *args: Any, **kwargs: Any) -> Any:
         self._attach_io()
-        outermost = not self.clock.current
+        outermost = not self.run.saving
         result = super().timed_save(original, path, *args, **kwargs)
         if outermost and not self.running:  # no training loop would commit it
             self.finish()
@@ -110,7 +88,7 @@ class MegatronIO(Saver):
 
     def _attach_io(self) -> None:
         unknown = nemo_hooks.use_in_megatron_io(
-            self.trainer.strategy, save=self._save, load=self._load, queue=self._checkpointer.queue
+            self.trainer.strategy, save=self._save, load=self._load, queue=self.run.queue
         )
         self._known = not unknown
         if unknown:
@@ -120,21 +98,14 @@ class MegatronIO(Saver):
         self, sharded_state_dict: Any, checkpoint_dir: Any, sharded_strategy: Any, **options: Any
     ) -> Any:
         """Stands in for `dist_checkpointing.save`. NeMo's strategy holds the parallel-save settings."""
-        if (local := self._local) and (timed := self.clock.current):
-            request = local.write(sharded_state_dict, checkpoint_dir, sharded_strategy, **options)
-            with contextlib.suppress(FileNotFoundError):  # a local checkpoint is one directory
-                os.rmdir(checkpoint_dir)
-            if request:
-                request.add_finalize_fn(local.commit)
-                timed.conclude_with(request)
-            else:
-                local.commit()
-            return request
-        with self.timing(super().location(f"{os.path.dirname(checkpoint_dir)}.ckpt")) as timed:
-            save = self._checkpointer.save if self.writes(checkpoint_dir) else compat.stock_save
+        with self.step(super().location(f"{os.path.dirname(checkpoint_dir)}.ckpt")) as step:
+            save = self.run.save_shards if self.writes(checkpoint_dir) else compat.stock_save
             request = save(sharded_state_dict, checkpoint_dir, sharded_strategy, **options)
+            if step.is_local:
+                with contextlib.suppress(FileNotFoundError):  # A local checkpoint is one directory.
+                    os.rmdir(checkpoint_dir)
             if request:
-                timed.conclude_with(request)
+                step.finish_with(request)
         return request
 
     def _load(
@@ -144,15 +115,12 @@ class MegatronIO(Saver):
         if (store := store_at(checkpoint_dir, self.config.timeout)) and says_zarr(store):
             warn_once(f"{checkpoint_dir} is in the zarr format; Megatron's own reader loads it, unchecked")
             return compat.stock_load(sharded_state_dict, checkpoint_dir, sharded_strategy, **options)
-        self._checkpointer.bytes_read = 0
-        loaded = self._checkpointer.load(sharded_state_dict, checkpoint_dir, sharded_strategy, **options)
-        self.bytes_read += self._checkpointer.bytes_read
-        return loaded
+        return self.run.load_shards(sharded_state_dict, checkpoint_dir, sharded_strategy, **options)
 
 
-def _make_weights_directory(local: LocalSave) -> None:
-    local.store.make()
-    local.store.child(NEMO_WEIGHTS).make()
+def _make_weights_directory(step: Step) -> None:
+    step.store.make()
+    step.store.child(NEMO_WEIGHTS).make()
 
 
 def _load_keeping_our_errors(original: Any, *args: Any, **kwargs: Any) -> Any:

@@ -1,20 +1,17 @@
 """How one kind of trainer strategy saves and loads. The base class serves an unknown one: it only times."""
 
-import functools
 import os
 from contextlib import AbstractContextManager
 from typing import Any
 
 from megatron_plugin.distributed.ranks import Ranks
-from megatron_plugin.errors import ConfigError, FastCkptError, describe
-from megatron_plugin.local.refusal import refuse_tier
-from megatron_plugin.runs.catalog import Catalog
+from megatron_plugin.engine.resources import shared_resources
+from megatron_plugin.run.directory import RunOptions
+from megatron_plugin.run.step import Step
+from megatron_plugin.run.trainer_run import TrainerRun
 from megatron_plugin.runs.namings import NemoNaming
-from megatron_plugin.runs.resume import NearerTier
 from megatron_plugin.saving.serving import served_store
-from megatron_plugin.stores import store_at
 from megatron_plugin.timing.clock import Clock
-from megatron_plugin.timing.timed_save import TimedSave
 from megatron_plugin.util.notices import warn_once
 from megatron_plugin.util.paths import absolute, is_url
 
@@ -25,37 +22,34 @@ class Saver:
     sharded = False  # whether all ranks take part in the strategy's own load
 
     def __init__(self, trainer: Any, clock: Clock) -> None:
-        self.trainer, self.clock, self.config = trainer, clock, clock.config
-        self.bytes_read = 0  # by our reader, on this rank
-        self._catalogs: dict[str, Catalog] = {}
+        self.trainer, self.config = trainer, clock.config
+        self.run = self._new_run(clock)
+
+    def _new_run(self, clock: Clock) -> TrainerRun:
+        return TrainerRun(self.options, clock, shared_resources(self.config))
 
     @property
     def running(self) -> bool:
         return self.trainer.state.status == "running"
 
-    @property
-    def run_directory(self) -> str:
-        """Empty if the trainer has no checkpoint callback."""
-        return str(getattr(self.trainer.checkpoint_callback, "dirpath", None) or "")
+    def options(self) -> RunOptions:
+        directory = str(getattr(self.trainer.checkpoint_callback, "dirpath", None) or "")
+        return RunOptions(
+            directory,
+            NemoNaming(),
+            format="Lightning's own" if is_url(directory) else "torch_dist",
+            rotates=True,
+            why_no_local_tier=self.why_no_local_tier(),
+            last_step=self.trainer.max_steps if self.trainer.max_steps >= 0 else None,
+        )
 
-    def catalog(self, directory: str) -> Catalog | None:
-        """None without a directory, and for a URL."""
-        if not directory or is_url(directory) or not (store := store_at(directory, self.config.timeout)):
-            return None
-        return self._catalogs.setdefault(store.path, Catalog(store, NemoNaming()))
+    def why_no_local_tier(self) -> str | None:
+        return "it needs NeMo 2's MegatronStrategy, Megatron-LM, Megatron Bridge or torchtitan"
 
     def attach(self) -> None:
         """Called before each `fit`, `validate`, `test` and `predict`."""
         strategy = self.trainer.strategy
         self.leave_alone(f"{type(strategy).__name__} with {type(strategy.checkpoint_io).__name__}")
-
-    def local_tier(self) -> NearerTier | None:
-        """Collective at its first use."""
-        if self.config.local_dir:
-            refuse_tier(
-                ConfigError("local_dir needs NeMo 2's MegatronStrategy, Megatron-LM or Megatron Bridge")
-            )
-        return None
 
     def reserve(self) -> None:
         """Called before the first step, once the model is on its device."""
@@ -89,21 +83,18 @@ class Saver:
         """What the trainer takes to resume from this checkpoint."""
         return location
 
-    def timing(self, location: str, *, alone: bool = False) -> AbstractContextManager[TimedSave]:
-        return self.clock.timing(self.trainer.global_step, location, ranks=Ranks(alone=alone))
+    def step(self, location: str, *, alone: bool = False) -> AbstractContextManager[Step]:
+        return self.run.step(self.trainer.global_step, location, ranks=Ranks(alone=alone))
 
     def timed_save(self, original: Any, path: Any, *args: Any, **kwargs: Any) -> Any:
-        location, outer = self.location(path), self.clock.current
-        with self.timing(location) as timed:
-            if timed is not outer and timed.ranks.is_first:
-                timed.last_steps.append(functools.partial(self._record, location))
+        with self.step(self.location(path)):
             return original(path, *args, **kwargs)
 
     def timed_export(self, original: Any, model: Any, save_path: str, *args: Any, **kwargs: Any) -> Any:
         """Rank 0 writes a `.nemo` file, and the others may not come here at all."""
         if not self.trainer.is_global_zero:
             return original(model, save_path, *args, **kwargs)
-        with self.timing(str(save_path), alone=True):
+        with self.run.clock.timing(self.trainer.global_step, str(save_path), ranks=Ranks(alone=True)):
             return original(model, save_path, *args, **kwargs)
 
     def writes(self, path: Any) -> bool:
@@ -117,12 +108,3 @@ class Saver:
 
     def leave_alone(self, what: str) -> None:
         warn_once(f"{what} is not a way of saving that fast-ckpt knows; it is left as it is, and only timed")
-
-    def _record(self, location: str) -> None:
-        """NeMo has declared the save finished by now, so a failure here only costs its place in the line."""
-        try:
-            catalog = self.catalog(self.run_directory)
-            if catalog and self.knows(location) and (name := catalog.name_of(location)):
-                catalog.record(name)
-        except (OSError, FastCkptError) as error:
-            warn_once(f"could not note {location} in its run's lineage: {describe(error)}", key="lineage")

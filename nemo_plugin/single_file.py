@@ -45,15 +45,15 @@ class SingleFile(Saver):
 
     def _save(self, original: Any, *args: Any, **kwargs: Any) -> None:
         """Without an agreement, a failure of rank 0 would leave the others waiting in a barrier."""
-        if not self.clock.current or (ranks := Ranks()).size == 1:
+        if not self.run.saving or (ranks := Ranks()).size == 1:
             return original(*args, **kwargs)
         if not ranks.is_first:  # the record names the slowest kind of backend, which must be the writer's
-            self.clock.phases.backend = "direct"
+            self.run.clock.phases.backend = "direct"
         ranks.on_each(lambda: original(*args, **kwargs), doing="saving a checkpoint")
 
     def _write(self, original: Any, checkpoint: Any, path: Any, /, *args: Any, **kwargs: Any) -> None:
         location = self.location(path)
-        with self.timing(location, alone=True):
+        with self.step(location, alone=True):
             has_options = any(option is not None for option in (*args, *kwargs.values()))
             if has_options:
                 self.leave_alone("a save with options of its own")

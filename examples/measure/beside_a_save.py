@@ -31,7 +31,7 @@ from megatron_plugin.config import values
 from megatron_plugin.engine.write_job import WriteJob
 from megatron_plugin.format.metadata import MetadataImage
 from megatron_plugin.format.trackers import TEXT_TRACKER, Position
-from megatron_plugin.run.directory import RunOptions, TrackedRun
+from megatron_plugin.run.directory import RunDirectory, RunOptions
 from megatron_plugin.runs.namings import MegatronNaming
 from megatron_plugin.util.threads import in_thread
 
@@ -41,7 +41,7 @@ OWN_SHARDS, CHUNKS_PER_TENSOR = 500, 1000
 class Finishing:
     """What the flag does on the first rank, from the poll that finds the save written."""
 
-    def __init__(self, pending: Any, run: TrackedRun, step: int) -> None:
+    def __init__(self, pending: Any, run: RunDirectory, step: int) -> None:
         self._pending, self._run, self._step = pending, run, step
         self._retention: Future[None] | None = None
 
@@ -80,7 +80,7 @@ def run_rank(options: argparse.Namespace, scratch: str, rank: int, others_done: 
     store = dist.FileStore(os.path.join(scratch, "rendezvous"), options.ranks)
     dist.init_process_group("gloo", store=store, rank=rank, world_size=options.ranks)
     config, directory = FastCkptConfig(keep=options.keep, log_file=os.devnull), os.path.join(scratch, "run")
-    strategy, run = FastSaveStrategy(config), TrackedRun(RunOptions(directory, MegatronNaming()), config)
+    strategy, run = FastSaveStrategy(config), RunDirectory(RunOptions(directory, MegatronNaming()), config)
     workload = workloads.uniform(options.size, OWN_SHARDS) if rank == 0 else {}
     own = workloads.build(workload, 0, 1, torch.device("cpu"))
     tiny = torch.randn(options.chunks - OWN_SHARDS, 4).unbind() if rank == options.ranks - 1 else ()

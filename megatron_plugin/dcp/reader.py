@@ -7,6 +7,7 @@ import os
 from typing import Any, NamedTuple
 
 import torch
+import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint import (
     FileSystemReader,
     LoadPlan,
@@ -20,10 +21,11 @@ from torch.distributed.checkpoint.planner import LoadItemType
 from torch.futures import Future
 
 from ..config import FastCkptConfig
+from ..distributed.ranks import on_every_rank
 from ..engine import read_order
 from ..engine.read_job import ReadJob, Request
 from ..engine.resources import shared_resources
-from ..errors import LoadError
+from ..errors import DamagedCheckpointError, LoadError, describe
 from ..format import tensors
 from ..format.index import Extent, check_extent
 from ..format.metadata import METADATA, check_trailer
@@ -202,3 +204,18 @@ def _load_tensor(item: ReadItem, planner: LoadPlanner, content: torch.Tensor | m
 def _check_fits(item: ReadItem, target: torch.Tensor) -> None:
     if target.shape != item.lengths:
         raise LoadError(f"{item.dest_index.fqn} needs shape {tuple(item.lengths)}, not {tuple(target.shape)}")
+
+
+def load_state(state: dict[str, Any], path: Location, config: FastCkptConfig) -> int:
+    """`dcp.load` with our reader and our errors, which reach every rank. Returns this rank's bytes."""
+    reader = FastReader(path, config)
+    try:
+        dcp.load(state, storage_reader=reader)
+    except dcp.CheckpointException as failure:  # It holds every rank's failure, and is no `Exception`.
+        causes = {rank: cause for rank, (cause, _) in failure.failures.items()}
+        rank = min(causes, key=lambda rank: (not isinstance(causes[rank], DamagedCheckpointError), rank))
+        if not isinstance(cause := causes[rank], Exception):
+            raise
+        kind = DamagedCheckpointError if isinstance(cause, DamagedCheckpointError) else LoadError
+        raise on_every_rank(kind(f"loading {path} failed on rank {rank}: {describe(cause)}")) from failure
+    return reader.nbytes

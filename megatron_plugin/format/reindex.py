@@ -40,9 +40,7 @@ def parse_annotations(content: bytes) -> Annotations:
     )
 
 
-def new_metadata(
-    index: Index, annotations: Annotations, moved: Callable[[Extent], Extent], tag: int
-) -> bytes:
+def new_metadata(index: Index, annotations: Annotations, moved: Callable[[Extent], Extent]) -> bytes:
     """Lists all of `index`, each item where it has `moved`."""
     with unpickle.gc_paused():
         tensors = {

@@ -1,7 +1,7 @@
 """The one answer to "is it whole?". Runs none of a checkpoint's code, and needs no framework."""
 
 from ..errors import DamagedCheckpointError
-from ..runs.lineage import LINEAGE_FILE, MAX_LINEAGE_BYTES, Lineage
+from ..format.lineage import LINEAGE_FILE, MAX_LINEAGE_BYTES, Lineage
 from ..stores.base import Store
 from .formats.base import Checkup, Problem, Request
 from .kinds import MISSING, UNKNOWN, find

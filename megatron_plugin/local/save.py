@@ -1,20 +1,17 @@
 """One save to the local tier."""
 
-import functools
 import os
-import time
 from collections.abc import Callable
 from typing import Any
 
+from ..distributed.ranks import Ranks
 from ..errors import SaveError
 from ..format.metadata import DATA_SUFFIX
 from ..format.trackers import Position
-from ..mcore.contents import of_whole_state
-from ..mcore.queue import request_for
 from ..saving.checkpointer import Checkpointer
+from ..saving.plan import Contents
 from ..stores.files import TEMPORARY_SUFFIX
 from ..stores.node import NodeStore
-from ..timing.timed_save import TimedSave
 from .manifest import MANIFEST, Manifest, crc_of
 from .nodes import Nodes
 
@@ -22,7 +19,7 @@ Describe = Callable[[int, list[str], dict[str, int]], Manifest]
 
 
 class LocalSave:
-    """`write` stands in for `dist_checkpointing.save`. `commit` once the framework has added its files."""
+    """Call `start` for the shards, and `commit` once they are written and the trainer has added its files."""
 
     def __init__(
         self,
@@ -32,29 +29,23 @@ class LocalSave:
         describe: Describe,
         on_commit: Callable[[str], None],
     ) -> None:
-        self._step, self._nodes, self._writer = step, nodes, writer
+        self.step, self._nodes, self._writer = step, nodes, writer
         self._describe, self._on_commit, self._name = describe, on_commit, Position(step).name
         self.store = NodeStore(nodes.root.path_of(self._name), nodes.root.timeout)
         self._peers = [nodes.directory(node, self._name) for node in nodes.keepers(nodes.own)]
-        self._timed: TimedSave | None = None
+        self.copies = len(self._peers)
 
-    def watch(self, timed: TimedSave) -> None:
-        timed.local_copies, timed.path, self._timed = len(self._peers), self.store.path, timed
+    def start(self, take: Callable[[], Contents], name: str, asynchronous: bool, **more: Any) -> Any:
+        """`Checkpointer.start`, into this node's directory and to the nodes that keep its copies."""
+        if name:
+            raise SaveError(f"a local step can't have the subdirectory {name}")
+        ranks = self._nodes.ranks
+        return self._writer.start(take, self.store, ranks, asynchronous, copies=self._peers, **more)
 
-    def write(self, state: dict[str, Any], directory: Any, strategy: Any = None, **options: Any) -> Any:
-        ranks, asynchronous = self._nodes.ranks, bool(options.get("async_sharded_save"))
-        take = functools.partial(of_whole_state, state, strategy, options, ranks)
-        return self._writer.start(
-            take, self.store, ranks, asynchronous, copies=self._peers, hand_out=request_for
-        )
-
-    def commit(self) -> None:
+    def commit(self, ranks: Ranks) -> None:
         """Collective. The small files are the first rank's, and go to the nodes that keep its copies."""
-        ranks, started = self._nodes.ranks, time.monotonic()
-        ranks.on_each(self._publish if ranks.is_first else tuple, doing=f"saving {self.store.path}")
+        ranks.on_each(lambda: self._publish() if ranks.is_first else None, doing=f"saving {self.store.path}")
         self._on_commit(self._name)
-        if self._timed:
-            self._timed.watch.phases.commit_s += time.monotonic() - started
 
     def _publish(self) -> None:
         store, entries = self.store, self.store.entries() or {}
@@ -62,7 +53,7 @@ class LocalSave:
             raise SaveError(f"the framework has added the directory {folders[0]}, which can't be copied")
         names = [name for name in entries if not name.endswith((DATA_SUFFIX, TEMPORARY_SUFFIX))]
         manifest = self._describe(
-            self._step, store.data_files, {name: crc_of(store, name) or 0 for name in names}
+            self.step, store.data_files, {name: crc_of(store, name) or 0 for name in names}
         )
         store.write(MANIFEST, manifest.content())
         for name in (*names, MANIFEST):

@@ -9,9 +9,8 @@ from collections.abc import Callable, Mapping
 from typing import TypeVar
 
 from ..distributed.ranks import Ranks, attempt, some
-from ..errors import ConfigError, DamagedCheckpointError, FastCkptError, LoadError, SaveError, describe
+from ..errors import DamagedCheckpointError, FastCkptError, LoadError, describe
 from ..format.trackers import Position
-from ..mcore.checkpointer import MegatronCheckpointer
 from ..runs.catalog import Catalog
 from ..runs.choice import Choice
 from ..saving.checkpointer import Checkpointer
@@ -23,7 +22,6 @@ from .line import TOKEN_FILE, Base, Line, read_line
 from .manifest import FAILED_LOAD_PREFIX, MARK_PREFIX, Manifest
 from .nodes import Nodes
 from .recovery import Recovery
-from .refusal import refuse_tier
 from .save import LocalSave
 from .space import STEPS_HELD, Space
 
@@ -34,13 +32,11 @@ _MOST_SKIPPED = 31
 class LocalTier:
     """Its methods are collective, unless they say otherwise.
 
-    A job calls `find` and `begin` as it resumes, `expect` before it trains, and `take_over` and `save_at`
-    after each step. `last_step` tells the step at which training will end, if that is known.
+    A job calls `find` and `begin` as it resumes, `expect` before it trains, and `take_over`, `is_due` and
+    `save_at` after each step. `last_step` tells the step at which training will end, if that is known.
     """
 
-    def __init__(
-        self, shared: MegatronCheckpointer, run: Catalog, last_step: Callable[[], int | None]
-    ) -> None:
+    def __init__(self, shared: Checkpointer, run: Catalog, last_step: Callable[[], int | None]) -> None:
         config, ranks = shared.config, Ranks()
         self._shared, self._run, self._ranks, self._last_step = shared, run, ranks, last_step
         # Its failures must not reach a shared save, but its blocks are the same, so the state is held once.
@@ -90,16 +86,12 @@ class LocalTier:
             self._surviving("Starting", self._take_over)
             self._has_tried_taking_over = True
 
+    def is_due(self, step: int) -> bool:
+        """Not collective. No resume would take a local copy of the last step."""
+        return step % self._shared.config.local_interval == 0 and step != self._last_step()
+
     def save_at(self, step: int) -> LocalSave | None:
-        """The save to make now, if one is due. While a shared save holds the blocks, none is."""
-        self.take_over()
-        if step % self._shared.config.local_interval or step == self._last_step():  # no resume takes that
-            return None
-        queue = self._shared.queue
-        queue.maybe_finalize_async_calls()
-        if queue.has_shared_save:
-            return None
-        queue.maybe_finalize_async_calls(blocking=True)
+        """The save to make, unless failures or a lack of memory stand against it. None may be pending."""
         if Position(step).name == self._newest or self._is_pausing():
             return None
         self._is_uncommitted = self._has_memory
@@ -253,31 +245,3 @@ class LocalTier:
 
     def _report(self, alert: Alert) -> None:
         self._shared.clock.report(alert, self._run.run.path)
-
-
-def start_tier(
-    shared: MegatronCheckpointer,
-    run: Catalog | None,
-    *,
-    writes_shards: bool,
-    trains: bool = True,
-    last_step: Callable[[], int | None] = lambda: None,
-) -> LocalTier | None:
-    """None if it is not asked for, or with a word of why if this job or one of its nodes can't have it."""
-    if not shared.config.local_dir:
-        return None
-    if not trains:  # the steps on these nodes may be a running job's
-        warn_once("this job does not train, so it neither reads nor changes local checkpoints")
-        return None
-    try:
-        if not run or not writes_shards:
-            raise ConfigError(
-                "local_dir needs a save directory that is a path, and our writer for torch_dist"
-            )
-        return LocalTier(shared, run, last_step)
-    except ConfigError as error:
-        refuse_tier(error)
-    except SaveError as error:
-        assert run
-        shared.clock.report(Alert("Local checkpoint failed", f"This job makes none: {error}"), run.run.path)
-    return None

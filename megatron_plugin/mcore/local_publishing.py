@@ -2,10 +2,8 @@
 
 from typing import Any
 
-from ..local.save import LocalSave
 from ..patching.rebind import Overlay
-from ..run.directory import TrackedRun
-from ..timing.timed_save import TimedSave
+from ..run.step import Step
 from .publishing import Publishing
 
 # What tells of a checkpoint in the shared directory, or belongs only there.
@@ -23,10 +21,9 @@ _UPLOADERS = ("wandb_utils", "mlflow_utils", "comet_utils")
 class LocalPublishing(Publishing):
     """It moves no tracker and deletes nothing."""
 
-    def __init__(self, timed: TimedSave, run: TrackedRun, names: dict[str, Any], local: LocalSave) -> None:
-        super().__init__(timed, run, names)
-        self._checkpoint, self._local = local.store, local
-        local.watch(timed)
+    def __init__(self, step: Step, names: dict[str, Any]) -> None:
+        super().__init__(step, names)
+        self._checkpoint = step.store
 
     def replacements(self) -> dict[str, Any]:
         names = self._names
@@ -34,14 +31,10 @@ class LocalPublishing(Publishing):
         uploaders = {
             n: Overlay(names[n], on_save_checkpoint_success=_nothing) for n in _UPLOADERS if n in names
         }
-        writer = Overlay(names["dist_checkpointing"], save=self._local.write)
-        return super().replacements() | silent | uploaders | {"dist_checkpointing": writer}
-
-    def finish(self, request: Any) -> None:
-        request.add_finalize_fn(self._local.commit) if request else self._local.commit()
+        return super().replacements() | silent | uploaders
 
     def _checkpoint_name(self, *args: Any, **kwargs: Any) -> str:
-        return self._local.store.path
+        return self._timed.path
 
     def _previous_step(self, tracker: str) -> int:
         return 0

@@ -19,11 +19,10 @@ from ..format import tensors
 from ..format.names import TRAIN_STATE
 from ..format.trackers import MAX_TRACKER_BYTES, STATE_TRACKER, TEXT_TRACKER
 from ..patching.rebind import Overlay
-from ..run.directory import TrackedRun
+from ..run.step import Step
 from ..runs.catalog import read_tracker
 from ..stores import Store, store_at
 from ..stores.files import temporary_name
-from ..timing.timed_save import TimedSave
 from ..util.notices import warn_once
 from ..util.paths import is_url
 
@@ -31,8 +30,8 @@ from ..util.paths import is_url
 class Publishing:
     """Serves one call of `save_checkpoint`, whose globals are `names`, and the finalizers that it defines."""
 
-    def __init__(self, timed: TimedSave, run: TrackedRun, names: dict[str, Any]) -> None:
-        self._timed, self._run, self._names = timed, run, names
+    def __init__(self, step: Step, names: dict[str, Any]) -> None:
+        self._timed, self._run, self._names = step.timed, step.directory, names
         self._checkpoint: Store | None = None  # stays None for a URL that is left to the framework
         self._is_named = self._is_recorded = self._others_wait = False
         self._previous: tuple[str, int] | None = None  # its path and step, if it is ours to delete
@@ -73,18 +72,19 @@ class Publishing:
 
     @contextlib.contextmanager
     def sharing_failures(self) -> Iterator[None]:
-        """Around the call. While the first rank writes the trackers, the others wait in a barrier."""
-        try:
-            yield
-        except Exception as error:
-            if self._others_wait and not (isinstance(error, FastCkptError) and error.is_on_every_rank):
-                self._timed.ranks.agree(error, doing=f"saving {self._timed.path}")
-            raise
-        if self._timed.watch.phases.backend == "stock" and self._timed.config.backend != "stock":
-            warn_once("this kind of checkpoint is written by the framework's own code, and only timed")
+        """Around the call. While the first rank writes the trackers, the others wait in a barrier.
 
-    def finish(self, request: Any) -> None:
-        """After the call, with its request if the save is async."""
+        A local step's failure ends here, so that the trainer's code around the call goes on.
+        """
+        with self._timed.surviving():
+            try:
+                yield
+            except Exception as error:
+                if self._others_wait and not (isinstance(error, FastCkptError) and error.is_on_every_rank):
+                    self._timed.ranks.agree(error, doing=f"saving {self._timed.path}")
+                raise
+            if self._timed.watch.phases.backend == "stock" and self._timed.config.backend != "stock":
+                warn_once("this kind of checkpoint is written by the framework's own code, and only timed")
 
     def _checkpoint_name(self, *args: Any, **kwargs: Any) -> str:
         name = self._names["get_checkpoint_name"](*args, **kwargs)

@@ -37,7 +37,8 @@ def save_and_time(
         operator.index(step), os.fspath(directory), ranks=_ranks(options)
     ) as timed:
         _save(checkpointer, sharded_state_dict, timed.path, strategy, options)
-    return timed.conclude()
+    assert timed.record
+    return timed.record
 
 
 class PendingSave:

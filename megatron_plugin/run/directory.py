@@ -1,19 +1,20 @@
-"""A job's hold on a run that has trackers, as Megatron-LM's and Bridge's do."""
+"""Where a trainer saves, and the lineage and retention of that directory."""
 
 import functools
 import os
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 
 from ..config import FastCkptConfig
-from ..errors import ConfigError, LoadError
-from ..format.trackers import Position
+from ..errors import ConfigError, FastCkptError, describe
 from ..runs.catalog import NON_PERSISTENT, Catalog, series_of
-from ..runs.choice import FALLBACK_OFF, NAMED, Choice, Wish
+from ..runs.choice import FALLBACK_OFF, NAMED, ResumeRequest
 from ..runs.killed import remove_killed_saves
-from ..runs.namings import MegatronNaming
+from ..runs.namings import Naming
 from ..runs.retention import Retention, delete
 from ..stores import store_at
-from ..util.paths import Location, absolute, is_url
+from ..util.notices import warn_once
+from ..util.paths import Location, is_url
 
 # Formats whose checkpoints can be checked, which retention needs.
 _CHECKABLE_FORMATS = ("torch_dist", "torch", "torch_dcp", "fsdp_dtensor")
@@ -21,14 +22,25 @@ _CHECKABLE_FORMATS = ("torch_dist", "torch", "torch_dcp", "fsdp_dtensor")
 
 @dataclass(frozen=True)
 class RunOptions:
-    """The framework's own options."""
+    """A trainer's own options. Runs that differ only in the last three are the same."""
 
     directory: Location | None
-    naming: MegatronNaming
+    naming: Naming
     has_non_persistent: bool = False
     non_persistent_directory: Location | None = None  # by default inside `directory`
     retain_interval: int | None = None
     format: str = "torch_dist"
+    keep: int | None = None  # the trainer's own limit, where we enforce it in its place
+    is_exempt: Callable[[int], bool] | None = None  # whether a step is never deleted
+    rotates: bool = False  # whether the trainer deletes by rules of its own, which `keep` would disturb
+    why_no_local_tier: str | None = field(default=None, compare=False)
+    trains: bool = field(default=True, compare=False)
+    last_step: int | None = field(default=None, compare=False)  # at which training will end, if that is known
+
+    def request(self, step: int | None, config: FastCkptConfig, *, resumes: bool = True) -> ResumeRequest:
+        """Only a run's own resume falls back: fine-tuning from other weights would go unnoticed."""
+        no_fallback = NAMED if step is not None or not resumes else None if config.fallback else FALLBACK_OFF
+        return ResumeRequest(None if step is None else self.naming.name(step), no_fallback, continues=resumes)
 
     def catalog(self, timeout: float) -> Catalog | None:
         """None without a directory, and for a URL that has no store."""
@@ -41,7 +53,7 @@ class RunOptions:
         return Catalog(run, self.naming, second if is_apart else None)
 
 
-class TrackedRun:
+class RunDirectory:
     """The run that a job saves to. Only the first rank records and deletes."""
 
     def __init__(self, options: RunOptions, config: FastCkptConfig) -> None:
@@ -49,11 +61,13 @@ class TrackedRun:
         is_ours = self.writes_shards or not is_url(options.directory or "")
         self.catalog = options.catalog(config.timeout) if is_ours else None
         self._has_swept = False
-        self._options, self._keep = options, config.keep
+        self._options, self.has_trackers = options, bool(options.naming.trackers)
+        asked = None if options.rotates else config.keep
+        self._keep = min(filter(None, (asked, options.keep)), default=None)
         self._retention = Retention(config.timeout)
-        if config.keep and options.directory and not self.catalog:
+        if asked and options.directory and not self.catalog:
             raise ConfigError(f"keep={config.keep} can't work in the framework's own URL {options.directory}")
-        if config.keep and options.format not in _CHECKABLE_FORMATS:
+        if asked and options.format not in _CHECKABLE_FORMATS:
             raise ConfigError(f"keep={config.keep} can't work with the format {options.format}")
 
     def record(self, path: str) -> None:
@@ -66,7 +80,19 @@ class TrackedRun:
             self._has_swept = True
             self._retention.later(self.catalog, remove_killed_saves)
         if self._keep and self.catalog and (name := self.catalog.name_of(path)) and not series_of(name):
-            self._retention.start(self.catalog, self._keep, spare_every=self._options.retain_interval)
+            self._retention.start(self.catalog, self._keep, is_spared=self._is_spared)
+
+    def note_saved(self, path: str) -> None:
+        """Both of the above, where there are no trackers. The step is committed, so a failure only warns."""
+        try:
+            if self.catalog and (name := self.catalog.name_of(path)) and self.catalog.fingerprint(name):
+                self.catalog.record(name)
+                self.after_commit(path)
+        except (OSError, FastCkptError) as error:
+            warn_once(f"could not note {path} in its run's lineage: {describe(error)}", key="lineage")
+
+    def wait_for_deletions(self) -> None:
+        self._retention.wait()
 
     def clean_up(self, directory: str, keep: int, *, wait: bool) -> bool:
         """Stands in for the framework's clean-up, which goes by number. False if `directory` is not ours."""
@@ -90,46 +116,6 @@ class TrackedRun:
         view = self.catalog.view(compare=False)
         return name in view.line(self.catalog.own_head(view)) and not view.lineage.nodes[name].damage
 
-
-def wish_for(step: int | None, *, resumes: bool, config: FastCkptConfig) -> Wish:
-    """Only a run's own resume falls back: fine-tuning from other weights would go unnoticed."""
-    no_fallback = NAMED if step is not None or not resumes else None if config.fallback else FALLBACK_OFF
-    return Wish(None if step is None else Position(step).name, no_fallback, continues=resumes)
-
-
-class Attempt:
-    """Answers a framework's questions about its trackers while it loads the chosen checkpoint."""
-
-    def __init__(self, catalog: Catalog, choice: Choice) -> None:
-        self._catalog, self._choice, self._was_told = catalog, choice, False
-
-    @property
-    def local_directory(self) -> str | None:
-        """Takes the place of the run's, if the checkpoint is on the local tier."""
-        return os.path.dirname(self._choice.path or "") if self._choice.local_step else None
-
-    def position(self, directory: Location) -> tuple[int, bool] | None:
-        """None for a directory outside the run."""
-        if step := self._choice.local_step:
-            is_local = absolute(directory) == self.local_directory
-            self._was_told |= is_local
-            return (step if is_local else -1), False
-        if (series := self._catalog.series_at(directory)) is None:
-            return None
-        position = position_in(series, self._choice)
-        self._was_told |= position[0] >= 0
-        return position
-
-    def check_was_loaded(self, wish: Wish) -> None:
-        if self._choice.path and not wish.name and not self._was_told:
-            raise LoadError(
-                f"the framework never looked for {self._choice.path}, and would start from scratch"
-            )
-
-
-def position_in(series: str, choice: Choice) -> tuple[int, bool]:
-    """The iteration and the `release` flag to give a framework that asks one directory's trackers."""
-    if not choice.name or series_of(choice.name) != series:
-        return -1, False
-    name = os.path.basename(choice.name)
-    return (0, True) if name == "release" else (int(name.removeprefix("iter_")), False)
+    def _is_spared(self, step: int) -> bool:
+        interval, is_exempt = self._options.retain_interval, self._options.is_exempt
+        return bool((interval and step % interval == 0) or (is_exempt and is_exempt(step)))

@@ -3,21 +3,22 @@
 import bisect
 import contextlib
 import copy
+import itertools
 import math
 import os
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 
 from ..errors import DamagedCheckpointError, LoadError, SaveError
+from ..format.lineage import LINEAGE_FILE, MAX_LINEAGE_BYTES, Lineage, Node
 from ..format.metadata import METADATA
 from ..format.names import TRAIN_STATE
 from ..format.trackers import MAX_TRACKER_BYTES, Position, parse_tracker
 from ..integrity.checkup import Checkup, examine
-from ..integrity.kinds import fingerprint
+from ..integrity.kinds import UNKNOWN, fingerprint
 from ..stores import Store, store_at
 from ..util.notices import warn_once
 from ..util.paths import Location, absolute, parent_and_name
-from .lineage import LINEAGE_FILE, MAX_LINEAGE_BYTES, Lineage, Node
 from .namings import Naming
 
 # Starts the name of a non-persistent checkpoint, wherever its directory is.
@@ -116,11 +117,30 @@ class Catalog:
         return tracked
 
     def newest(self) -> dict[str, str | None]:
-        """What the trackers name, or where there are none the `-last`, with the recorded fingerprints."""
+        """What the trackers name, or else the highest step or the `-last`, with the recorded fingerprints."""
         names = [name for series in self.series if (name := self.tracked(series).newest)]
         view = self.view(newest=names)
-        names = names if self.naming.trackers else list(filter(_is_last, view.present))
+        if not self.naming.trackers:
+            names = self.highest(view) or list(filter(_is_last, view.present))
         return {name: view.lineage.nodes[name].fingerprint for name in names}
+
+    def highest(self, view: View) -> list[str]:
+        """The step that a trainer without trackers resumes from, if any. Abandoned steps come last."""
+        head, nodes = view.lineage.head, view.lineage.nodes
+        own = view.line(head)[:1]
+
+        def rank(name: str) -> tuple[bool, tuple[float, bool, str]]:
+            continues_head = not nodes[name].committed and (not head or head in view.lineage.line(name))
+            return name in own or continues_head, view.order(name)
+
+        def is_finished(name: str) -> bool:
+            if nodes[name].committed:
+                return True
+            checkup = self.examine(name, brief=True)
+            return checkup.found.kind is not UNKNOWN and not self.is_unfinished(name, checkup)
+
+        ranked = sorted(view.present, key=rank, reverse=True) if self.naming.resumes_highest else []
+        return list(itertools.islice(filter(is_finished, ranked), 1))
 
     def recorded(self) -> Lineage:
         """As its file has it."""

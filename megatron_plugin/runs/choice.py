@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 from ..errors import DamagedCheckpointError
+from ..integrity.kinds import UNKNOWN, find
 from ..util.notices import warn_once
 from .catalog import Catalog, Tracked, View, series_of
 
@@ -12,7 +13,7 @@ FALLBACK_OFF = "Fallback is off"
 
 
 @dataclass(frozen=True)
-class Wish:
+class ResumeRequest:
     """What the user or the framework asks for."""
 
     name: str | None = None  # by default, what the trackers name
@@ -32,13 +33,13 @@ class Choice:
     local_step: int | None = None  # if `path` is on the local tier; then `name` is what that continues
 
 
-def choose(catalog: Catalog, wish: Wish, damaged: dict[str, str]) -> Choice:
+def choose(catalog: Catalog, request: ResumeRequest, damaged: dict[str, str]) -> Choice:
     """The newest whole checkpoint of its line. Passes over those in `damaged`, and adds what it finds."""
     choice = Choice()
 
     def is_usable(name: str, *, by_name: bool = False) -> bool:
         if name not in damaged:
-            contents = wish.needs_crcs(catalog.path(name))
+            contents = request.needs_crcs(catalog.path(name))
             checkup = catalog.examine(name, contents=contents)
             if not (reason := checkup.flaw(weights_only=by_name)):
                 if contents and (checkup.unchecked or not checkup.found.kind.is_checkable):
@@ -51,14 +52,16 @@ def choose(catalog: Catalog, wish: Wish, damaged: dict[str, str]) -> Choice:
     def refuse(cause: str) -> DamagedCheckpointError:
         return DamagedCheckpointError(f"{cause} {catalog.run.path}: {'; '.join(choice.notes)}")
 
-    tracked = {} if wish.name else {series: catalog.tracked(series) for series in catalog.series}
-    newest = [wish.name] if wish.name else [found.newest for found in tracked.values() if found.newest]
+    has_trackers = catalog.naming.trackers and not request.name
+    tracked = {series: catalog.tracked(series) for series in catalog.series if has_trackers}
+    newest = [request.name] if request.name else [found.newest for found in tracked.values() if found.newest]
     choice.notes += [reason for found in tracked.values() for reason in found.unreadable.values()]
     start: str | None
-    if wish.name and wish.no_fallback:
-        view, start = None, wish.name
+    if request.name and request.no_fallback:
+        view, start = None, request.name
     else:
         view = catalog.view(newest=newest)
+        newest = newest or catalog.highest(view)
         if not newest and not choice.notes:
             if view.present and catalog.naming.trackers:
                 last = max(view.present, key=view.order)
@@ -69,17 +72,18 @@ def choose(catalog: Catalog, wish: Wish, damaged: dict[str, str]) -> Choice:
 
     choice.fell_back = any(catalog.naming.trackers[0] in found.unreadable for found in tracked.values())
     choice.fell_back |= any(found.unreadable and not found.named for found in tracked.values())
-    if not is_usable(start, by_name=wish.no_fallback == NAMED):
+    if not is_usable(start, by_name=request.no_fallback == NAMED):
         choice.fell_back = True
-    if choice.fell_back and wish.no_fallback:
-        choice.notes[-1] += f". {wish.no_fallback}"
+    if choice.fell_back and request.no_fallback:
+        choice.notes[-1] += f". {request.no_fallback}"
         raise refuse("cannot resume from")
     choice.name = start
     if view and start in damaged:
         # A framework looks only in a directory that has a tracker.
         untracked = {series for series, found in tracked.items() if not (found.named or found.unreadable)}
         older = [name for name in view.line(start) if name != start and series_of(name) not in untracked]
-        choice.name = next(filter(is_usable, older), None)
+        known = (name for name in older if find(*catalog.place(name)).kind is not UNKNOWN)
+        choice.name = next(filter(is_usable, known), None)
         for name in sorted(view.unrecorded & view.present - {start, *damaged}):
             if view.lineage.nodes[name].step is None:  # it may be newer, so it must not go unmentioned
                 is_usable(name)

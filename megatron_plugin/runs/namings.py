@@ -5,7 +5,8 @@ import itertools
 import pickletools
 import re
 from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from dataclasses import dataclass
+from typing import Protocol
 
 from ..errors import DamagedCheckpointError, LoadError
 from ..format.names import COMMON_FILE, LIGHTNING_STATE, NEMO_WEIGHTS
@@ -21,16 +22,27 @@ class Naming(Protocol):
     def trackers(self) -> Sequence[str]:
         """The files that name the newest checkpoint, in order of precedence."""
 
+    @property
+    def resumes_highest(self) -> bool:
+        """Whether the trainer looks for its highest finished step, rather than for a tracker or a name."""
+
+    def name(self, step: int) -> str: ...
+
     def names(self, run: Store) -> list[str]:
         """All that is named like a checkpoint, whole or not."""
 
     def step(self, run: Store, name: str) -> int | None: ...
 
 
-class MegatronNaming(NamedTuple):
+@dataclass(frozen=True)
+class MegatronNaming:
     """Megatron-LM's and Bridge's. `release` is no step of a run, and is not listed."""
 
     trackers: Sequence[str] = (STATE_TRACKER, TEXT_TRACKER)
+    resumes_highest = False
+
+    def name(self, step: int) -> str:
+        return Position(step).name
 
     def names(self, run: Store) -> list[str]:
         entries = run.entries() or {}
@@ -41,10 +53,35 @@ class MegatronNaming(NamedTuple):
         return int(match[1]) if match and Position(int(match[1])).name == name else None
 
 
+@dataclass(frozen=True)
+class StepNaming:
+    """torchtitan's."""
+
+    trackers = ()
+    resumes_highest = True
+
+    def name(self, step: int) -> str:
+        return f"step-{step}"
+
+    def names(self, run: Store) -> list[str]:
+        entries = run.entries() or {}
+        return [name for name in entries if entries[name].is_directory and self.step(run, name) is not None]
+
+    def step(self, run: Store, name: str) -> int | None:
+        match = re.fullmatch(r"step-(0|[1-9][0-9]{0,17})", name)
+        return int(match[1]) if match else None
+
+
+@dataclass(frozen=True)
 class NemoNaming:
     """Without links and EMA weights, which belong to another checkpoint."""
 
     trackers = ()
+    resumes_highest = False
+
+    def name(self, step: int) -> str:
+        """Only for the log of a local step. NeMo names all others itself."""
+        return f"step={step}"
 
     def names(self, run: Store) -> list[str]:
         return [

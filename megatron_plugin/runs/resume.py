@@ -10,7 +10,7 @@ from ..timing.record import Alert
 from ..timing.reporter import reporter
 from ..util.notices import warn
 from .catalog import Catalog
-from .choice import NAMED, Choice, Wish, choose
+from .choice import NAMED, Choice, ResumeRequest, choose
 from .replacing import replaced
 
 T = TypeVar("T")
@@ -32,7 +32,7 @@ class NearerTier(Protocol):
 
 def resume(
     source: Catalog,
-    wish: Wish,
+    request: ResumeRequest,
     load: Callable[[Choice], T],
     *,
     ranks: Ranks,
@@ -54,7 +54,7 @@ def resume(
 
     def next_choice() -> Choice:
         try:
-            shared = on_first(lambda: choose(source, wish, damaged))
+            shared = on_first(lambda: choose(source, request, damaged))
         except DamagedCheckpointError:
             if nearer and (local := nearer.find(None, damaged)):
                 return local
@@ -81,11 +81,11 @@ def resume(
         if loaded and source.fingerprint(loaded) != choice.mark:  # a framework reads it in parts
             raise replaced(source.path(loaded))
         _remember(source, own, {**damaged, **({loaded: None} if loaded else {})})
-        if own and wish.continues and choice.name:
+        if own and request.continues and choice.name:
             own.continue_from(choice.name, choice.mark)
         return preserve([source.path(name) for name in damaged]) if choice.fell_back else ""
 
-    is_own_resume = tier and wish.continues and wish.no_fallback != NAMED
+    is_own_resume = tier and request.continues and request.no_fallback != NAMED
     nearer = tier if is_own_resume and on_first(lambda: _is_same(own, source)) else None
     failure = ""
     try:
@@ -120,7 +120,7 @@ def resume(
             reporter.flush_before_failing()
         raise
     preserved = on_first(conclude)
-    if tier and wish.continues:
+    if tier and request.continues:
         tier.begin(choice)
     if choice.fell_back:
         text = f"Resuming from {choice.path}: {'; '.join(choice.notes)}. Nothing was deleted. {preserved}"

@@ -17,6 +17,8 @@ from ..util.notices import warn, warn_once
 from ..util.threads import in_thread
 from .catalog import Catalog, View, series_of
 
+IsSpared = Callable[[int], bool]
+
 
 class Retention:
     """Runs `prune` in the background, one at a time."""
@@ -26,8 +28,10 @@ class Retention:
         self._one_at_a_time = threading.Lock()
         self._running: list[Future[None]] = []
 
-    def start(self, catalog: Catalog, keep: int, *, series: str = "", spare_every: int | None = None) -> None:
-        self.later(catalog, functools.partial(prune, keep=keep, series=series, spare_every=spare_every))
+    def start(
+        self, catalog: Catalog, keep: int, *, series: str = "", is_spared: IsSpared | None = None
+    ) -> None:
+        self.later(catalog, functools.partial(prune, keep=keep, series=series, is_spared=is_spared))
 
     def later(self, catalog: Catalog, delete: Callable[[Catalog], None]) -> None:
         catalog = catalog.without_timeout()
@@ -48,13 +52,13 @@ class Retention:
             warn("deleting old checkpoints has not ended within the timeout; a later save goes on with it")
 
 
-def prune(catalog: Catalog, keep: int, *, series: str = "", spare_every: int | None = None) -> None:
-    """Keep `keep` that a resume would take, and those whose step is a multiple of `spare_every`.
+def prune(catalog: Catalog, keep: int, *, series: str = "", is_spared: IsSpared | None = None) -> None:
+    """Keep `keep` that a resume would take, and those whose step `is_spared`.
 
     Damaged and abandoned checkpoints, unknown formats and links neither count nor go. Killed saves go.
     """
     view = catalog.view()
-    _delete(catalog, series, _Surplus(catalog, view, keep, series, spare_every).names(), view)
+    _delete(catalog, series, _Surplus(catalog, view, keep, series, is_spared).names(), view)
 
 
 def delete(catalog: Catalog, name: str) -> None:
@@ -85,9 +89,11 @@ def _is_unchanged(catalog: Catalog, name: str, before: View) -> bool:
 
 
 class _Surplus:
-    def __init__(self, catalog: Catalog, view: View, keep: int, series: str, spare_every: int | None) -> None:
+    def __init__(
+        self, catalog: Catalog, view: View, keep: int, series: str, is_spared: IsSpared | None
+    ) -> None:
         self._catalog, self._view, self._nodes = catalog, view, view.lineage.nodes
-        self._keep, self._series, self._spare_every = keep, series, spare_every
+        self._keep, self._series, self._spares = keep, series, is_spared
         self._entries = catalog.series[series].entries() or {}
         self._checkup = functools.cache(self._examine)
 
@@ -119,7 +125,7 @@ class _Surplus:
         return needed
 
     def _is_spared(self, name: str) -> bool:
-        return bool(self._spare_every) and (self._nodes[name].step or 0) % (self._spare_every or 1) == 0
+        return bool(self._spares and self._spares(self._nodes[name].step or 0))
 
     def _is_whole(self, name: str) -> bool:
         checkup = None if self._nodes[name].damage or self._is_link(name) else self._checkup(name)

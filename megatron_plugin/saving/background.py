@@ -1,14 +1,15 @@
-"""Ends a `dcp.async_save` without the training thread, which may never look at its future."""
+"""Ends an async save without the training thread, which may never look at its future."""
 
 import collections
 import concurrent.futures
+import contextlib
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
+from contextlib import AbstractContextManager
 from typing import Any
 
-from ..dcp.stock_errors import like_stock
 from ..distributed.background_ranks import BackgroundRanks
 from ..engine.staging import unpin_released
 from ..stores import Store
@@ -20,40 +21,55 @@ _running: dict[Future[Any], Store] = {}
 _timed_so_far = collections.Counter[str]()
 
 
-class _Saved(Future[Any]):
+class Saved(Future[Any]):
     """Training stands still while it waits for this."""
 
     def __init__(self, timed: TimedSave) -> None:
         super().__init__()
+        self.was_asked = False
         self._watch = timed.watch
 
     def result(self, timeout: float | None = None) -> Any:
         with self._watch.blocking():
             concurrent.futures.wait([self], timeout)
             unpin_released()
+            self.was_asked = self.done()
             return super().result(0)
 
 
-def commit(save: RunningSave, timed: TimedSave, result: object) -> Future[Any]:
-    timed.ranks = BackgroundRanks(timed.ranks, f"save/{save.number}", timed.config.timeout)
-    save.hand_over(timed.ranks)
+def commit(
+    saves: Sequence[RunningSave],
+    timed: TimedSave,
+    future: Saved,
+    result: object = None,
+    raising: Callable[[], AbstractContextManager[None]] = contextlib.nullcontext,
+) -> Saved:
+    """Commit `saves` in order. `raising` surrounds that, and may turn an error into the caller's kind."""
+    timed.ranks = BackgroundRanks(timed.ranks, f"save/{saves[0].number}", timed.config.timeout)
+    for save in saves:
+        save.hand_over(timed.ranks)
 
     def finish() -> object:
-        with like_stock():
-            save.commit()
+        with raising(), contextlib.ExitStack() as unless_committed:
+            for save in saves:
+                unless_committed.callback(save.abort)
+            for save in saves:
+                save.commit()
         return result
 
-    _running[future := _conclude_after(finish, timed)] = save.store
-    save.has_owner = True
+    _running[_conclude_after(finish, timed, future)] = saves[0].store
+    for save in saves:
+        save.has_owner = True
     return future
 
 
-def time_only(theirs: Future[Any], timed: TimedSave) -> Future[Any]:
+def follow(theirs: Future[Any], timed: TimedSave, future: Saved) -> Saved:
+    """For a save that torch's own thread makes."""
     # Counted, not agreed on: torch's thread is making collectives on this group by now.
     group = f"{os.environ.get('TORCHELASTIC_RESTART_COUNT')}/{timed.ranks.name}"
     _timed_so_far[group] += 1
     timed.ranks = BackgroundRanks(timed.ranks, f"timed/{group}/{_timed_so_far[group]}", timed.config.timeout)
-    return _conclude_after(theirs.result, timed)
+    return _conclude_after(theirs.result, timed, future)
 
 
 def wait_for_saves(only_to: Store | None = None) -> bool:
@@ -68,14 +84,14 @@ def wait_for_saves(only_to: Store | None = None) -> bool:
     return bool(running)
 
 
-def _conclude_after(finish: Callable[[], Any], timed: TimedSave) -> Future[Any]:
+def _conclude_after(finish: Callable[[], Any], timed: TimedSave, future: Saved) -> Saved:
     def run() -> Any:
         with timed.logging_failure():
             result = finish()
         timed.conclude()
         return result
 
-    future = _Saved(timed)
+    timed.watch.asynchronous = timed.is_in_background = True
     # No daemon: like torch's thread, it is waited for at exit.
     threading.Thread(target=fulfil, args=(future, run, ()), name="fast-ckpt-commit", daemon=False).start()
     return future

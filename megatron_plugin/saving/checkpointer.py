@@ -185,7 +185,7 @@ class Checkpointer:
         self.plans = [plan, *(other for other in self.plans if other is not plan)]
         phases = timed.watch.phases if timed else Phases()
         phases.backend, phases.wait_s = prepared.context.target.backend, phases.wait_s + waited_s
-        phases.plan_s = time.monotonic() - started - waited_s
+        phases.plan_s += time.monotonic() - started - waited_s
 
         outgoing = Outgoing(
             plan.layout,

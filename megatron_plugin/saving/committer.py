@@ -4,6 +4,7 @@ import concurrent.futures
 import queue
 from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import Future
+from typing import Any
 
 from ..format.metadata import tag_in
 from ..stores import files
@@ -53,14 +54,14 @@ class Committer:
     def undo(self, seconds: float, *, with_data_files: bool) -> None:
         """Waits for `seconds` at most. Without effect after `commit`."""
         self._verdicts.put(lambda: self._discard(with_data_files))
-        concurrent.futures.wait([self.ended or in_thread(self._remove_claim)], seconds)
+        ending: Future[Any] = self.ended or in_thread(self._remove_claim)
+        concurrent.futures.wait([ending], seconds)
 
     def _publish(self) -> bool:
         try:
             self.staged.result()
             assert self._commit
-            is_tolerant = self._may_lack_files and type(self._commit).__name__ == "PosixCommit"
-            lacks_files = self._commit.publish(may_lack_files=True) if is_tolerant else self._commit.publish()
+            lacks_files = self._commit.publish(may_lack_files=self._may_lack_files)
         except BaseException:
             self._remove_claim()
             raise
@@ -70,7 +71,7 @@ class Committer:
                 "only once those are merged. Until then it is not checked, resumed from or counted by keep",
                 key="directories apart",
             )
-        return bool(lacks_files)
+        return lacks_files
 
     def _discard(self, with_data_files: bool) -> bool:
         if self._commit:

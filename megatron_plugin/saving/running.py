@@ -188,12 +188,12 @@ class RunningSave:
 
     def _note_times(self, jobs: Sequence[WriteJob | LinkJob], commit_started: float) -> None:
         if isinstance(job := jobs[0], LinkJob):  # It copied and wrote nothing.
-            self._phases.write_s = job.write_s
+            self._phases.write_s += job.write_s
         else:
             self._phases.note(job)
         self._phases.stage_s += self.compared_s
         self._phases.written_at = max(job.finished_at for job in jobs)
-        self._phases.commit_s = time.monotonic() - commit_started
+        self._phases.commit_s += time.monotonic() - commit_started
 
     def _undo(self, cause: BaseException | None) -> None:
         jobs = self._jobs

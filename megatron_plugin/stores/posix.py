@@ -25,13 +25,11 @@ _RETIRED_SUFFIX = ".fast-ckpt-deleting"
 
 
 class PosixStore(Store):
+    takes_claims = True
+
     def __init__(self, path: Location, timeout: float | None = None) -> None:
         self.path, self.timeout = absolute(path), timeout
         self._retired_in_place: list[str] = []
-
-    @property
-    def takes_claims(self) -> bool:  # type: ignore[override]
-        return type(self) is PosixStore
 
     def child(self, name: str) -> "PosixStore":
         return PosixStore(self.path_of(name), self.timeout)

@@ -54,10 +54,10 @@ def async_save(original: Any, *args: Any, **options: Any) -> Any:
         return original(*args, **options)
     stager = options.get("async_stager")
     with saves.timing(call.path, call.ranks) as timed:
-        timed.watch.asynchronous = True
+        timed.watch.asynchronous, future = True, background.Saved(timed)
 
         def commit_later(running: RunningSave) -> Future[Any]:
-            return background.commit(running, timed, _SavedMetadata(running.metadata))
+            return background.commit([running], timed, future, _SavedMetadata(running.metadata), like_stock)
 
         # A stager that copies beside training blocks for less than our copy would, so it keeps that job.
         if (in_background := stages_in_background(stager)) is None:
@@ -70,8 +70,8 @@ def async_save(original: Any, *args: Any, **options: Any) -> Any:
         if isinstance(writer, FastWriter):
             timed.last_steps.append(lambda: timed.watch.phases.note(writer.job) if writer.job else None)
         if isinstance(response, Future):
-            return background.time_only(response, timed)
-        response.upload_completion = background.time_only(response.upload_completion, timed)
+            return background.follow(response, timed, future)
+        response.upload_completion = background.follow(response.upload_completion, timed, future)
         return response
 
 

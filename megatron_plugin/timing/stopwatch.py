@@ -38,9 +38,12 @@ class Phases:
     written_at: float | None = None  # time.monotonic() when this rank's data was durable
 
     def note(self, job: "WriteJob") -> None:
-        """Take the figures of a finished job."""
-        self.backend, self.bytes, self.written_at = job.backend, job.snapshot.layout.nbytes, job.finished_at
-        self.stage_s, self.write_s = job.snapshot.stage_s, job.write_s
+        """Add the figures of a finished job. A step may have several, whose writes overlap."""
+        began_at = job.finished_at - job.write_s
+        self.write_s += max(0.0, job.finished_at - max(began_at, self.written_at or began_at))
+        self.backend, self.written_at = job.backend, max(job.finished_at, self.written_at or 0.0)
+        self.bytes += job.snapshot.layout.nbytes
+        self.stage_s += job.snapshot.stage_s
         self.wait_s += job.snapshot.wait_s
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -30,6 +31,8 @@ class TimedSave:
         self._run_directory = run_directory  # holds the log; by default the parent of `path`
         self.watch = Stopwatch()
         self.ranks = ranks or Ranks()
+        self.commits: list[Callable[[], object]] = []  # collective, and run once all data is written
+        self.is_in_background = False  # whether another thread than training's concludes it
         self.last_steps: list[Callable[[], object]] = []  # run once it is durable, while training waits
         self.on_failure: list[Callable[[BaseException], object]] = []  # undoes what nobody will finish
         self.local_copies: int | None = None  # on other nodes, for a save to the local tier
@@ -38,8 +41,11 @@ class TimedSave:
 
     @contextlib.contextmanager
     def blocking(self) -> Iterator[None]:
-        """Training stands still in here."""
-        with self.logging_failure(), self.watch.blocking():
+        """Training stands still in here, unless a background thread has taken the save over."""
+        with (
+            self.logging_failure(),
+            contextlib.nullcontext() if self.is_in_background else self.watch.blocking(),
+        ):
             yield
 
     @contextlib.contextmanager
@@ -79,9 +85,14 @@ class TimedSave:
         self.watch.asynchronous = True
         request.add_finalize_fn(self)
 
-    def conclude(self) -> SaveRecord:
-        """Collective. Stops the clock, builds the record, and only then logs it."""
-        if not self.record:
+    def conclude(self) -> None:
+        """Collective. Commits, stops the clock, builds the record, and only then logs it."""
+        while self.commits and not self.error:
+            started = time.monotonic()
+            with self.surviving():
+                self.commits.pop(0)()
+            self.watch.phases.commit_s += time.monotonic() - started
+        if not self.record and not (self.error and self.local_copies is not None):
             self.on_failure.clear()
             phases = self.watch.phases
             if self.last_steps or phases.written_at is None:
@@ -97,7 +108,6 @@ class TimedSave:
                 if self.local_copies is None
                 else LocalSaveRecord.of(self.record, self.local_copies)
             )
-        return self.record
 
     def _report(self, event: Event) -> None:
         reporter.report(event, self.config, self._run_directory, is_first=self.ranks.is_first)

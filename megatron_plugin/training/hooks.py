@@ -182,7 +182,7 @@ class Hooks:
         result = original(*args, **kwargs)
         if (
             self._active
-            and not self._active.job.checkpointer.clock.current
+            and not self._active.job.run.saving
             and not any(map(_is_ours, (*args, *kwargs.values())))
         ):
             if result is None:

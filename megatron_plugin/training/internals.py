@@ -1,12 +1,15 @@
 """Every private name of megatron.training that we read or set. Its patches are in hooks.py."""
 
+import contextlib
 import importlib
+from collections.abc import Callable
 from typing import Any
 
 from megatron.training import async_utils, checkpointing, global_vars
 
 from ..format.trackers import STATE_TRACKER, TEXT_TRACKER
 from ..mcore import compat
+from ..run.directory import RunOptions
 from ..runs.namings import MegatronNaming
 
 # Releases with a second tracker also keep their checkpoint options in the run's config.
@@ -20,6 +23,27 @@ def option(name: str, early_arguments: Any = None) -> Any:
     if run_config is not None and HAS_STATE_TRACKER and hasattr(run_config.checkpoint, name):
         return getattr(run_config.checkpoint, name)
     return getattr(global_vars._GLOBAL_ARGS or early_arguments, name, None)
+
+
+def run_options(directory: Any, option: Callable[[str], Any]) -> RunOptions:
+    return RunOptions(
+        directory,
+        NAMING,
+        has_non_persistent=option("non_persistent_ckpt_type") == "global",
+        non_persistent_directory=option("non_persistent_global_ckpt_dir"),
+        retain_interval=option("save_retain_interval"),
+        format=option("ckpt_format") or "torch_dist",
+        why_no_local_tier="--freeze-all-layers saves nothing" if option("freeze_all_layers") else None,
+        trains=not option("skip_train"),
+        last_step=_configured_last_step() or option("train_iters"),
+    )
+
+
+def _configured_last_step() -> int | None:
+    """Megatron works it out from --train-samples during set-up, newer releases only in their config."""
+    with contextlib.suppress(AttributeError, AssertionError):  # There is no such config, or not yet.
+        return global_vars.get_run_config().train.train_iters
+    return None
 
 
 def checkpoint_modules() -> list[str]:

@@ -3,22 +3,16 @@
 import builtins
 import functools
 import inspect
-import os
 from collections.abc import Callable
-from contextlib import AbstractContextManager
 from typing import Any
 
 from megatron.training import async_utils, training
 
-from ..format.trackers import Position
-from ..local.save import LocalSave
 from ..mcore import compat
-from ..mcore.estimate import expected_bytes
-from ..mcore.local_publishing import LocalPublishing
 from ..mcore.publishing import Publishing
+from ..patching.arguments import by_name
 from ..patching.rebind import Overlay, rebound
-from ..saving.reserving import reserve_for
-from ..timing.timed_save import TimedSave
+from ..run.step import Step
 from . import internals
 from .job import Job
 
@@ -30,83 +24,66 @@ class Saving:
     """Each public method takes the place of one of Megatron's functions, which it gets as `original`."""
 
     def __init__(self, job: Job) -> None:
-        self._job, self._checkpointer = job, job.checkpointer
-        self._clock, self._queue = job.checkpointer.clock, job.checkpointer.queue
+        self._job, self._run, self._queue = job, job.run, job.run.queue
         self._queue.make_stock_queue = internals.new_stock_queue
         self._deferred_finish: Callable[[], Any] | None = None
-        self._local: LocalSave | None = None  # while the save that Megatron is making is a local one
-        self._last_saved: int | None = None
 
     def train(self, original: Any, *args: Any, **kwargs: Any) -> Any:
-        option = self._job.option
-        run = self._job.run  # settings that can't work there fail now, not at the first save
+        option, given = self._job.option, by_name(original, args, kwargs)
         self._job.reach_buckets(saves=True)
-        given = inspect.signature(original).bind(*args, **kwargs).arguments
-        with_adam = not option("no_save_optim") and option("save_optim") is not False
-        nbytes = expected_bytes(given["model"], with_adam and given["optimizer"] is not None)
-        if tier := self._job.tier:
-            tier.expect(nbytes)
-        if option("save") and run.writes_shards:
-            reserve_for(self._checkpointer, given["model"], nbytes, asynchronous=bool(option("async_save")))
+        saves_optimizer = not option("no_save_optim") and option("save_optim") is not False
+        with_adam = saves_optimizer and given["optimizer"] is not None
+        self._run.prepare_for(given["model"], with_adam=with_adam, asynchronous=bool(option("async_save")))
         return original(*args, **kwargs)
 
     def after_step(self, original: Any, *args: Any, **kwargs: Any) -> Any:
         """Not Megatron's own non-persistent schedule, after which an exit makes no shared save."""
-        if tier := self._job.tier:
-            tier.take_over()
+        self._run.note_training()
         exits = original(*args, **kwargs)
-        if tier and not exits:
+        if self._run.has_local_tier and not exits:
             given = inspect.signature(original).bind(*args, **kwargs).arguments
-            given.pop("callback_manager", None)  # its callbacks expect a checkpoint in --save
-            self._local = tier.save_at(given["iteration"]) if given["iteration"] != self._last_saved else None
-            try:
-                if self._local:
+            given.pop("callback_manager", None)  # Its callbacks expect a checkpoint in --save.
+            if self._run.local_save_due(given["iteration"]):
+                with self._run.step(given["iteration"], local=True):
                     training.save_checkpoint_and_time(**given, non_persistent_ckpt=True)
-            finally:
-                self._local = None
         return exits
 
     def save_checkpoint_and_time(self, original: Any, iteration: int, *args: Any, **kwargs: Any) -> Any:
-        with self._timing(iteration):
+        with self._job.begin_call().step(iteration):
             return original(iteration, *args, **kwargs)
 
     def save_checkpoint(self, original: Any, iteration: int, *args: Any, **kwargs: Any) -> Any:
         """Some saves come here directly: the final one up to 0.17, and those during set-up."""
-        self._last_saved, names = iteration, inspect.unwrap(original).__globals__
-        with self._timing(iteration) as timed:
-            requests: list[Any] = []
-            publishing = Publishing(timed, self._job.run, names)
-            if self._local:
-                publishing = LocalPublishing(timed, self._job.run, names, self._local)
+        requests, result = list[Any](), None
+        with self._job.begin_call().step(iteration) as step:
+            if step.is_local:
                 kwargs["non_persistent_ckpt"] = False
-            result = None
-            with timed.surviving():
-                with publishing.sharing_failures():
-                    result = self._ours(original, timed, publishing, requests)(iteration, *args, **kwargs)
-                publishing.finish(requests[-1] if requests else None)
+            publishing = self._run.publishing(inspect.unwrap(original).__globals__)
+            with publishing.sharing_failures():
+                result = self._ours(original, step, publishing, requests)(iteration, *args, **kwargs)
             if requests:
-                timed.conclude_with(requests[-1])
+                step.finish_with(requests[-1])
                 internals.set_queue(self._queue)
                 for request in requests:
                     async_utils.schedule_async_save(request)
-            else:
-                timed.watch.mark_durable()
-            return result
+            elif not step.is_local:
+                step.timed.watch.mark_durable()
+        return result
 
     def report_to_one_logger(self, original: Any, duration: float, *args: Any, **kwargs: Any) -> Any:
         """Up to 0.17.1 Megatron reads its timer after resetting it."""
-        timed = self._clock.current
-        return original(duration or (timed.watch.blocked_s if timed else 0.0), *args, **kwargs)
+        step = self._run.saving
+        return original(duration or (step.timed.watch.blocked_s if step else 0.0), *args, **kwargs)
 
     def start_queue(self, original: Any, *args: Any, **kwargs: Any) -> None:
-        if self._job.config.backend == "stock" or self._job.option("ckpt_format") != "torch_dist":
+        if self._run.config.backend == "stock" or self._job.option("ckpt_format") != "torch_dist":
             original(*args, **kwargs)
             self._queue.take_over(internals.current_queue())
         internals.set_queue(self._queue)
 
     def reset_queue(self, original: Any, *args: Any, **kwargs: Any) -> None:
         """For an in-process restart. Megatron's own function needs NVRx."""
-        self._checkpointer.close(abort=True)
+        self._run.close(abort=True)
         internals.set_queue(None)
         try:
             original(*args, **kwargs)
@@ -132,13 +109,7 @@ class Saving:
 
         return Overlay(writer, finish=finish_later)
 
-    def _timing(self, iteration: int) -> AbstractContextManager[TimedSave]:
-        self._job.attach_sinks()
-        directory = self._job.log_directory
-        path = os.path.join(directory, Position(iteration).name)
-        return self._clock.timing(iteration, path, run_directory=directory or None)
-
-    def _ours(self, original: Any, timed: TimedSave, publishing: Publishing, requests: list[Any]) -> Any:
+    def _ours(self, original: Any, step: Step, publishing: Publishing, requests: list[Any]) -> Any:
         """A copy of `save_checkpoint` for this one save, which leaves its async requests in `requests`."""
         names = inspect.unwrap(original).__globals__
 
@@ -158,9 +129,9 @@ class Saving:
         def upload_last(*args: Any, **kwargs: Any) -> None:
             """Up to 0.20 the last rank uploads the tracker, which the first may not have written yet."""
             upload = names["wandb_utils"].on_save_checkpoint_success
-            timed.last_steps.append(functools.partial(upload, *args, **kwargs))
+            step.timed.last_steps.append(functools.partial(upload, *args, **kwargs))
 
-        replacements = {"dist_checkpointing": self._checkpointer.as_dist_checkpointing()}
+        replacements = {"dist_checkpointing": self._run.dist_checkpointing}
         if "wandb_utils" in names:
             replacements["wandb_utils"] = Overlay(
                 names["wandb_utils"], on_save_checkpoint_success=upload_last

@@ -19,8 +19,8 @@ from megatron_plugin.cli import main
 from megatron_plugin.errors import ConfigError, DamagedCheckpointError, FastCkptError
 from megatron_plugin.format.archive import in_memory
 from megatron_plugin.format.index import parse_index
+from megatron_plugin.format.lineage import Lineage
 from megatron_plugin.format.trackers import STATE_TRACKER, TEXT_TRACKER, parse_tracker
-from megatron_plugin.runs.lineage import Lineage
 
 MEMORY_CAP = 1 << 30
 SECONDS_CAP = 10  # of CPU time, so that a busy machine fails nothing

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from megatron_plugin.runs.lineage import Lineage, Node
+from megatron_plugin.format.lineage import Lineage, Node
 from megatron_plugin.timing.record import Alert, FailureRecord, LoadRecord
 from tests.fuzz.readers import saved
 from tests.support.records import save_record

@@ -40,8 +40,8 @@ def start(root, one_rank):
         trainer = Trainer(run, local_dir=local_dir, local_interval=1, log_file=root.parent / "log", **options)
         trainers.append(trainer)
         if load:
-            real = trainer.checkpointer.load
-            trainer.checkpointer.load = lambda state, path: (load(path), real(state, path))[1]
+            real = trainer.run.load_shards
+            trainer.run.load_shards = lambda state, path: (load(path), real(state, path))[1]
         trainer.resumed = trainer.resume(step)
         trainer.tier.expect(0)
         return trainer
@@ -102,14 +102,14 @@ def fail_to_load(rank, home, failing):
     trainer.save(1, 1)
     trainer.save_locally(2, 2)
     restarted = node(rank, home)
-    real = restarted.checkpointer.load
+    real = restarted.run.load_shards
 
     def load(state, path):
         loaded = real(state, path)
         assert rank not in failing or "/run/" in path, "the framework's own check"
         return loaded
 
-    restarted.checkpointer.load = load
+    restarted.run.load_shards = load
     version = restarted.resume()
     reporter.flush()
     return version

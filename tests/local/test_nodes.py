@@ -179,8 +179,8 @@ def restart_on_a_bad_disk(rank, root, call, code):
     trainer.tier._space.wait()
     restarted = node(rank, root) if code != errno.EROFS else None
     if call == "preadv":  # only once the check has passed
-        load = restarted.checkpointer.load
-        restarted.checkpointer.load = lambda *arguments: (armed.append(1), load(*arguments))[1]
+        load = restarted.run.load_shards
+        restarted.run.load_shards = lambda *arguments: (armed.append(1), load(*arguments))[1]
     armed = [] if call == "preadv" else [1]
     with faults.failing(call, code, where=lambda path: armed and path.startswith(f"{root}/b")):
         version = (restarted or node(rank, root)).resume()
@@ -212,7 +212,7 @@ def with_a_hung_disk(rank, root):
             hung.enter_context(faults.intercept(call, lambda *_: never.wait(), **is_hung))
         for step in (2, 3):
             trainer.save_locally(step, step)
-        assert trainer.tier.save_at(4) is None
+        assert not trainer.run.local_save_due(4)
         trainer.save(5, 5)
     reporter.flush()
 

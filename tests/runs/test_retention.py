@@ -11,9 +11,9 @@ from megatron_plugin import FastCkptConfig
 from megatron_plugin.cli import main
 from megatron_plugin.errors import ConfigError, LoadError
 from megatron_plugin.format import index
+from megatron_plugin.format.lineage import LINEAGE_FILE
 from megatron_plugin.integrity.formats import dcp
-from megatron_plugin.run.directory import RunOptions, TrackedRun
-from megatron_plugin.runs.lineage import LINEAGE_FILE
+from megatron_plugin.run.directory import RunDirectory, RunOptions
 from megatron_plugin.runs.namings import MegatronNaming, NemoNaming
 from megatron_plugin.stores.posix import PosixStore
 from tests.support import faults
@@ -42,7 +42,7 @@ def in_step(step):
 @pytest.mark.parametrize("call", ["scandir", "stat"])
 def test_a_directory_that_cannot_be_read_stays_and_the_rest_goes(tmp_path, call, caplog):
     trainer = train(tmp_path, [1, 2, 3], keep=9)
-    trainer.run._keep = 1
+    trainer.run.directory._keep = 1
     with faults.failing(call, errno.EACCES, **in_step(2)):
         trainer.save(4, 4)
     assert steps_in(tmp_path) == [2, 4] and "iter_0000002 is neither counted nor deleted" in caplog.text
@@ -89,7 +89,7 @@ def test_a_directory_in_an_unknown_format_is_neither_counted_nor_judged(tmp_path
     train(tmp_path, [1, 2])
     (tmp_path / "iter_0000003").mkdir()
     (tmp_path / "iter_0000003/model.safetensors").touch()
-    catalog = train(tmp_path, [4], keep=2).run.catalog
+    catalog = train(tmp_path, [4], keep=2).run.directory.catalog
     assert steps_in(tmp_path) == [2, 3, 4]
     checkup = catalog.examine("iter_0000003")
     assert not checkup.flaw() and not catalog.is_unfinished("iter_0000003", checkup)
@@ -107,7 +107,7 @@ def test_a_committed_checkpoint_with_only_foreign_files_left_is_damaged(tmp_path
 @pytest.mark.parametrize(("directory", "kind"), [("hdfs://cluster/run", "torch_dist"), ("run", "zarr")])
 def test_keep_is_refused_at_start_up_where_it_cannot_work(directory, kind):
     with pytest.raises(ConfigError, match="keep=2 can't work"):
-        TrackedRun(RunOptions(directory, MegatronNaming(), format=kind), FastCkptConfig(keep=2))
+        RunDirectory(RunOptions(directory, MegatronNaming(), format=kind), FastCkptConfig(keep=2))
 
 
 @pytest.mark.parametrize("content", [b"", b"[" * 10**5, b'{"format": 2}', b'{"format": 1, "checkpoints": 3}'])
@@ -179,3 +179,14 @@ def test_keep_works_in_a_directory_with_a_relative_path(tmp_path, monkeypatch, o
     for step in (1, 2):
         trainer.save(step, step)
     assert [path.name for path in tmp_path.glob("a/run/iter_*")] == ["iter_0000002"]
+
+
+def test_a_fallback_passes_over_a_directory_in_an_unknown_format(tmp_path):
+    train(tmp_path, [1])
+    (tmp_path / "iter_0000002").mkdir()
+    (tmp_path / "iter_0000002/model.safetensors").touch()
+    train(tmp_path, [3])
+    (tmp_path / "iter_0000003/.metadata").unlink()
+    (tmp_path / LINEAGE_FILE).unlink()
+    trainer = Trainer(tmp_path)
+    assert trainer.resume() == 1 and "iter_0000002" not in trainer.alerts[0].text

@@ -31,9 +31,9 @@ from hypothesis.stateful import (
 from megatron.core import dist_checkpointing
 
 from megatron_plugin import DamagedCheckpointError, FastCkptError
+from megatron_plugin.format.lineage import LINEAGE_FILE
 from megatron_plugin.format.trackers import STATE_TRACKER
 from megatron_plugin.local.manifest import MANIFEST
-from megatron_plugin.runs.lineage import LINEAGE_FILE
 from tests.support import faults
 from tests.support.checkpoints import read_index
 from tests.support.trainer import Trainer

@@ -28,7 +28,7 @@ def run(tmp_path):
 
 
 def choose(run, fallback=True):
-    wish = choosing.Wish(no_fallback=None if fallback else choosing.FALLBACK_OFF)
+    wish = choosing.ResumeRequest(no_fallback=None if fallback else choosing.FALLBACK_OFF)
     return choosing.choose(Catalog(PosixStore(run), MegatronNaming()), wish, {})
 
 

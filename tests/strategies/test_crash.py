@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 from megatron_plugin.format.trackers import STATE_TRACKER, TEXT_TRACKER
 from megatron_plugin.runs.catalog import Catalog
-from megatron_plugin.runs.choice import FALLBACK_OFF, Wish, choose
+from megatron_plugin.runs.choice import FALLBACK_OFF, ResumeRequest, choose
 from megatron_plugin.runs.namings import MegatronNaming
 from megatron_plugin.stores.posix import PosixStore
 from tests.support.crash import Disk, read_journal, recording
@@ -25,7 +25,9 @@ pytestmark = pytest.mark.usefixtures("one_rank")
 def resumed_version(run):
     """What stock would load: fallback is off, so the trackers themselves must name a whole checkpoint."""
     choices = [
-        choose(Catalog(PosixStore(run), MegatronNaming(trackers)), Wish(no_fallback=FALLBACK_OFF), {})
+        choose(
+            Catalog(PosixStore(run), MegatronNaming(trackers)), ResumeRequest(no_fallback=FALLBACK_OFF), {}
+        )
         for trackers in ((TEXT_TRACKER,), (STATE_TRACKER, TEXT_TRACKER))
     ]
     versions = []

@@ -1,16 +1,13 @@
-"""The least loop that saves and resumes as Megatron-LM and Bridge do, through the objects that they use."""
+"""The least loop that saves and resumes as Megatron-LM and Bridge do, through the run that they use."""
 
 import torch
 
 from megatron_plugin import FastCkptConfig
-from megatron_plugin.distributed.ranks import Ranks
-from megatron_plugin.format.trackers import STATE_TRACKER, TEXT_TRACKER, Position
-from megatron_plugin.local.tier import start_tier
-from megatron_plugin.mcore.publishing import Publishing
-from megatron_plugin.mcore.tiered import TieredCheckpointer
-from megatron_plugin.run.directory import RunOptions, TrackedRun, wish_for
+from megatron_plugin.format.trackers import STATE_TRACKER, TEXT_TRACKER
+from megatron_plugin.mcore.run import MegatronRun
+from megatron_plugin.run.directory import RunOptions
 from megatron_plugin.runs.namings import MegatronNaming
-from megatron_plugin.runs.resume import resume
+from megatron_plugin.timing.clock import Clock
 
 from .sharded import model, split
 from .tensors import assert_same_bits
@@ -24,47 +21,34 @@ class Trainer:
     def __init__(self, directory, *, last_step=None, **settings):
         self.config = FastCkptConfig(**{"block_size": "64KiB", "log_file": "/dev/null"} | settings)
         self.directory, self.alerts = directory, []
-        self.checkpointer = TieredCheckpointer(self.config)
-        self.run = TrackedRun(RunOptions(directory, MegatronNaming()), self.config)
-        self.tier = start_tier(
-            self.checkpointer, self.run.catalog, writes_shards=True, last_step=lambda: last_step
-        )
+        self.options = RunOptions(directory, MegatronNaming(), last_step=last_step)
+        self.run = MegatronRun(lambda: self.options, Clock(self.config))
+        self.checkpointer, self.tier = self.run.checkpointer, self.run._tier
+        self.run.alert = self.alerts.append
 
     def save(self, step, version, *, asynchronous=False):
-        if self.tier:
-            self.tier.take_over()
-        path = f"{self.directory}/{Position(step).name}"
-        with self.checkpointer.clock.timing(step, path) as timed:
-            publishing = Publishing(timed, self.run, {"get_checkpoint_name": str})
-            names = publishing.replacements()
+        self.run.note_training()
+        with self.run.step(step) as saving:
+            publishing = self.run.publishing({"get_checkpoint_name": str})
+            names, path = publishing.replacements(), saving.path
             with publishing.sharing_failures():
-                state = {**split(model(version, ROWS)), "version": version}
-                where = names["get_checkpoint_name"](path)
-                if request := self.checkpointer.save(state, where, async_sharded_save=asynchronous):
+                if request := self._save_shards(version, names["get_checkpoint_name"](path), asynchronous):
                     request.execute_finalize_fns()
-                if timed.ranks.is_first:
+                if saving.timed.ranks.is_first:
                     names["torch"].save({"step": torch.tensor(step)}, f"{path}/train_state.pt")
                     names["shutil"].copy(f"{path}/train_state.pt", f"{self.directory}/{STATE_TRACKER}")
                     with names["open"](f"{self.directory}/{TEXT_TRACKER}", "w") as tracker:
                         tracker.write(str(step))
                 names["torch"].distributed.barrier()
-        self.run._retention.wait()
+        self.run.directory.wait_for_deletions()
 
     def save_locally(self, step, version, *, asynchronous=False):
-        local, queue = self.tier.save_at(step), self.checkpointer.queue
-        if not local:
-            return
-        with self.checkpointer.clock.timing(step, local.store.path) as timed:
-            local.watch(timed)
-            with timed.surviving():
-                state = {**split(model(version, ROWS)), "version": version}
-                if request := local.write(state, None, async_sharded_save=asynchronous):
-                    request.add_finalize_fn(local.commit)
-                    timed.conclude_with(request)
-                    queue.schedule_async_request(request)
-                else:
-                    local.commit()
-        queue.maybe_finalize_async_calls(blocking=True)
+        if self.run.local_save_due(step):
+            with self.run.step(step, local=True) as saving:
+                if request := self._save_shards(version, saving.path, asynchronous):
+                    saving.finish_with(request)
+                    self.run.queue.schedule_async_request(request)
+            self.run.wait()
 
     def resume(self, step=None):
         """The version that it loaded, or None."""
@@ -72,12 +56,13 @@ class Trainer:
         def load(choice):
             if not choice.path:
                 return None
-            loaded = self.checkpointer.load(split(model(-1, ROWS)), choice.path)
+            loaded = self.run.load_shards(split(model(-1, ROWS)), choice.path)
             version = loaded.pop("version")
             assert_same_bits(loaded, {key: shard.data for key, shard in split(model(version, ROWS)).items()})
             return version
 
-        wish, catalog = wish_for(step, resumes=True, config=self.config), self.run.catalog
-        return resume(
-            catalog, wish, load, ranks=Ranks(), own=catalog, alert=self.alerts.append, tier=self.tier
-        )
+        return self.run.resume(load, self.options.request(step, self.config))
+
+    def _save_shards(self, version, path, asynchronous):
+        state = {**split(model(version, ROWS)), "version": version}
+        return self.run.save_shards(state, path, async_sharded_save=asynchronous)

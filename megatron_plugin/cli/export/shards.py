@@ -124,7 +124,7 @@ class _Copy:
                 self._destination.write(self._destination.data, name, b"")
                 self.names.append(name)
             return source.metadata
-        return new_metadata(source.index, source.annotations, moved.__getitem__, self._tag)
+        return new_metadata(source.index, source.annotations, moved.__getitem__)
 
     def other_files(self, folder: Store, target: Store, above: set[str]) -> None:
         """Such as a tokenizer, or NeMo's `context/`. They have no CRC."""

@@ -1,0 +1,112 @@
+"""`MegatronRun`: a `TrainerRun` for the trainers that save through Megatron Core."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from ..patching.rebind import Overlay, rebound
+from ..run.directory import RunOptions
+from ..run.trainer_run import TrainerRun
+from ..stores import store_at
+from ..stores.node import NodeStore
+from ..timing.clock import Clock
+from ..timing.reporter import reporter
+from ..timing.sinks import to_tensorboard
+from ..util.paths import Location
+from . import compat
+from .bucket_access import check_saving_to, open_trainer
+from .checkpointer import MegatronCheckpointer
+from .contents import of_whole_state
+from .estimate import expected_bytes
+from .load import FastLoadStrategy, load_checked, load_common_state
+from .local_publishing import LocalPublishing
+from .publishing import Publishing
+from .queue import request_for
+
+_LOAD_STRATEGY = "TorchDistLoadShardedStrategy"
+
+
+class MegatronRun(TrainerRun):
+    """Adds stand-ins for Megatron Core's calls, and a queue for their async requests."""
+
+    _checkpointer_class = MegatronCheckpointer
+    checkpointer: MegatronCheckpointer
+
+    def __init__(self, options: Callable[[], RunOptions], clock: Clock) -> None:
+        super().__init__(options, clock)
+        self.queue = self.checkpointer.queue
+        self.dist_checkpointing = Overlay(
+            compat.dist_checkpointing,
+            save=self.save_shards,
+            load=self.load_shards,
+            load_common_state_dict=lambda directory, **options: load_common_state(directory, self.config),
+        )
+
+    def reach_buckets(self, modules: list[str], sources: list[Any], *, saves: bool) -> None:
+        """Let the trainer's `modules` open URLs. Wrong credentials fail now, and so cost no training."""
+        options = self._options()
+        places = [options.directory, options.non_persistent_directory]
+        open_trainer(modules, [*places, *sources], self.config)
+        for place in places if saves else ():
+            check_saving_to(place, self.config, writes_shards=self.directory.writes_shards)
+
+    def prepare_for(self, model: Any, *, with_adam: bool, asynchronous: bool) -> None:
+        self.prepare(model, expected_bytes(model, with_adam), asynchronous=asynchronous)
+
+    def log_to(self, tensorboard_writer: Any) -> None:
+        """For Megatron-LM and Bridge, which log under their iteration."""
+        reporter.steps_are_iterations = True
+        if tensorboard_writer:
+            reporter.attach("TensorBoard", functools.partial(to_tensorboard, writer=tensorboard_writer))
+
+    def publishing(self, names: dict[str, Any]) -> Publishing:
+        """For the current step, and the `save_checkpoint` whose globals are `names`."""
+        assert self.saving
+        return (LocalPublishing if self.saving.is_local else Publishing)(self.saving, names)
+
+    def save_shards(self, state: dict[str, Any], directory: Any, strategy: Any = None, **options: Any) -> Any:
+        """Stands in for `dist_checkpointing.save`."""
+        if not ((step := self.saving) and step.is_local):
+            return self.checkpointer.save(state, directory, strategy, **options)
+        take = functools.partial(of_whole_state, state, strategy, options, step.timed.ranks)
+        return step.start(take, asynchronous=bool(options.get("async_sharded_save")), hand_out=request_for)
+
+    def load_shards(
+        self, state: dict[str, Any], directory: Location, strategy: Any = None, **options: Any
+    ) -> Any:
+        """Stands in for `dist_checkpointing.load`. `strategy` only tells whether to read in parallel."""
+        if options.get("verify_integrity") and isinstance(store_at(directory), NodeStore):
+            # Megatron's check needs all files on one node. A local step's CRCs are checked instead.
+            options["verify_integrity"] = False
+        ours = getattr(strategy, "base_strategy", strategy)
+        if not isinstance(ours, FastLoadStrategy):
+            ours = self._load_strategy(stream_ckpt_dequant=getattr(ours, "stream_ckpt_dequant", False))
+        if hasattr(strategy, "base_strategy"):
+            strategy.base_strategy = ours
+        else:
+            strategy = ours
+        before = ours.nbytes
+        loaded = load_checked(state, directory, strategy, **options)
+        self.note_load(directory, ours.nbytes - before)
+        return loaded
+
+    def load_base(self, original: Any, *args: Any, **kwargs: Any) -> Any:
+        """Stands in for the function that builds a load strategy by name, and has no hook for another."""
+        replacements: dict[str, Any] = {"dist_checkpointing": self.dist_checkpointing}
+        # Before 0.17 it takes a default strategy instead, which `load_shards` exchanges for ours.
+        if _LOAD_STRATEGY in inspect.unwrap(original).__globals__:
+            replacements[_LOAD_STRATEGY] = self._load_strategy
+        return rebound(original, **replacements)(*args, **kwargs)
+
+    def wait(self) -> None:
+        self.checkpointer.poll(blocking=True)
+
+    def _is_saving_to_shared(self) -> bool:
+        self.checkpointer.poll()
+        return self.queue.has_shared_save
+
+    def _load_strategy(self, **stock_options: Any) -> FastLoadStrategy:
+        strategy = FastLoadStrategy(self.config, collective=True)
+        strategy.stream_ckpt_dequant = stock_options.get("stream_ckpt_dequant", False)
+        return strategy

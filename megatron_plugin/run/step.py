@@ -1,0 +1,85 @@
+"""One step's checkpoint while it is being saved, by any number of calls."""
+
+import functools
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any
+
+from ..dcp.contents import DcpContents
+from ..errors import SaveError
+from ..local.save import LocalSave
+from ..saving import background
+from ..saving.checkpointer import Checkpointer
+from ..saving.plan import Contents
+from ..saving.running import RunningSave
+from ..stores import Store, store_at, why_unserved
+from ..timing.timed_save import TimedSave
+from .directory import RunDirectory
+
+
+class Step:
+    """`TrainerRun.step` makes it. Its saves go to shared storage, or to the local tier if it `is_local`."""
+
+    def __init__(
+        self, timed: TimedSave, checkpointer: Checkpointer, directory: RunDirectory, local: LocalSave | None
+    ) -> None:
+        self.timed, self.directory, self.given_path = timed, directory, timed.path
+        self.committed = background.Saved(timed)  # only for a step that ends in the background
+        self._checkpointer, self._local = checkpointer, local
+        self._pending: list[RunningSave] = []
+        self._theirs: Future[Any] | None = None
+        if local:
+            timed.local_copies, timed.path = local.copies, local.store.path
+            timed.commits.append(lambda: local.commit(timed.ranks))
+        elif timed.ranks.is_first and not directory.has_trackers:
+            # Where there are trackers, this happens as the trainer moves them.
+            timed.last_steps.append(lambda: directory.note_saved(timed.path))
+
+    @property
+    def is_local(self) -> bool:
+        return self._local is not None
+
+    @property
+    def path(self) -> str:
+        return self.timed.path
+
+    @property
+    def store(self) -> Store:
+        if not (
+            store := self._local.store if self._local else store_at(self.path, self.timed.config.timeout)
+        ):
+            raise SaveError(why_unserved(self.path))
+        return store
+
+    def save_state(self, state: dict[str, Any], name: str = "", *, asynchronous: bool = False) -> None:
+        """Save as `dcp.save` does, into the step's directory or its subdirectory `name`.
+
+        After an async save, the step is committed by a background thread, which `committed` waits for.
+        """
+        take = functools.partial(DcpContents, state, None, is_first=self.timed.ranks.is_first)
+        self.start(
+            take, name, asynchronous=asynchronous, hand_out=self._pending.append if asynchronous else id
+        )
+
+    def start(self, take: Callable[[], Contents], name: str = "", *, asynchronous: bool, **more: Any) -> Any:
+        """`Checkpointer.start` on this step's tier."""
+        if self._local:
+            return self._local.start(take, name, asynchronous, **more)
+        store = self.store.child(name) if name else self.store
+        return self._checkpointer.start(take, store, self.timed.ranks, asynchronous, **more)
+
+    def finish_with(self, request: Any) -> None:
+        """The step is committed when the trainer's queue finalizes this async request."""
+        self.timed.conclude_with(request)
+
+    def finish_after(self, theirs: Future[Any]) -> None:
+        """The step is committed in the background, once the trainer's own async save has ended."""
+        self._theirs = theirs
+
+    def end(self) -> bool:
+        """As its block ends. Returns whether a background thread has taken it over."""
+        if self._pending:
+            background.commit(self._pending, self.timed, self.committed)
+        elif self._theirs:
+            background.follow(self._theirs, self.timed, self.committed)
+        return bool(self._pending or self._theirs)

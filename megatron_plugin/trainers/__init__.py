@@ -1,0 +1,1 @@
+"""The adapters of trainers other than Megatron-LM, NeMo and Bridge."""
