@@ -59,7 +59,7 @@ def serving(command, health, variables=None):
 def minio(directory):
     """Yields its endpoint."""
     program = shutil.which("minio", path=f"{SERVERS / 'bin'}{os.pathsep}{os.environ['PATH']}")
-    assert program, "minio is missing: run `make test`, or put it on the PATH"
+    assert program, "minio is missing: run `make test-cloud`, or put it on the PATH"
     address = f"127.0.0.1:{free_port()}"
     variables = {"MINIO_ROOT_USER": ACCESS_KEY, "MINIO_ROOT_PASSWORD": SECRET_KEY}
     variables |= {"MINIO_BROWSER": "off", "MINIO_UPDATE": "off"}
