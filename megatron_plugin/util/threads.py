@@ -55,7 +55,10 @@ def within(timeout: float | None, path: str, task: Callable[[], T], *, undo: Cal
     if not concurrent.futures.wait([future], timeout).done:
         future.add_done_callback(lambda late: late.exception() or undo(late.result()))
         raise OSError(errno.ETIMEDOUT, f"no answer from storage for {timeout:g} s, the timeout setting", path)
-    return future.result()
+    try:
+        return future.result()
+    finally:
+        del future  # Or an error's traceback and the future keep each other, and the caller's frames, alive.
 
 
 def is_called_from(*functions: Callable[..., Any]) -> bool:
@@ -77,3 +80,4 @@ def fulfil(future: Future[T], task: Callable[..., T], arguments: tuple[Any, ...]
         future.set_result(task(*arguments))
     except BaseException as error:
         future.set_exception(error)
+        del future  # As in `within`.
