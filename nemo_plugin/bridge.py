@@ -15,7 +15,7 @@ from megatron.bridge.utils.instantiate_utils import register_allowed_target_pref
 from megatron_plugin.config import FastCkptConfig
 from megatron_plugin.distributed.ranks import Ranks
 from megatron_plugin.errors import LoadError
-from megatron_plugin.mcore.publishing import Publishing
+from megatron_plugin.mcore.publishing import TrackerWriter
 from megatron_plugin.mcore.run import MegatronRun
 from megatron_plugin.patching import switch_state
 from megatron_plugin.patching.intercept import intercept, require
@@ -144,7 +144,7 @@ class FastCheckpointManager(checkpointing.DefaultCheckpointManager):
             last_step=job and job.train.train_iters,
         )
 
-    def _save_checkpoint(self, step: Step, publishing: Publishing) -> Any:
+    def _save_checkpoint(self, step: Step, publishing: TrackerWriter) -> Any:
         """A copy of Bridge's `save_checkpoint` for this one save."""
         queue = self._run.queue
 

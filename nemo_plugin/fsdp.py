@@ -11,7 +11,7 @@ from megatron_plugin.distributed.ranks import Ranks
 from megatron_plugin.format import tensors
 from megatron_plugin.format.names import LIGHTNING_STATE
 from megatron_plugin.patching.intercept import inherits
-from megatron_plugin.saving.repeats import Repeats
+from megatron_plugin.saving.repeats import DuplicateSaves
 from megatron_plugin.saving.serving import served_store
 from megatron_plugin.timing.clock import Clock
 
@@ -35,7 +35,7 @@ class Fsdp(SingleFile):
 
     def __init__(self, trainer: Any, clock: Clock) -> None:
         super().__init__(trainer, clock)
-        self._repeats = Repeats(self.run.checkpointer.resources)
+        self._repeats = DuplicateSaves(self.run.checkpointer.resources)
 
     @staticmethod
     def fits(strategy: Any) -> bool:

@@ -11,7 +11,7 @@ from megatron_plugin.integrity.kinds import says_zarr
 from megatron_plugin.mcore import compat
 from megatron_plugin.mcore.run import MegatronRun
 from megatron_plugin.run.step import Step
-from megatron_plugin.saving.repeats import Repeats
+from megatron_plugin.saving.repeats import DuplicateSaves
 from megatron_plugin.stores import store_at
 from megatron_plugin.timing.clock import Clock
 from megatron_plugin.util.notices import warn_once
@@ -26,7 +26,7 @@ class MegatronIO(Saver):
 
     def __init__(self, trainer: Any, clock: Clock) -> None:
         super().__init__(trainer, clock)
-        self._repeats = self.run.checkpointer.repeats = Repeats(self.run.checkpointer.resources)
+        self._repeats = self.run.checkpointer.repeats = DuplicateSaves(self.run.checkpointer.resources)
         self._known = False
 
     def _new_run(self, clock: Clock) -> MegatronRun:

@@ -28,7 +28,7 @@ from megatron.core.dist_checkpointing import ShardedTensor
 from megatron.core.dist_checkpointing.strategies.torch import MCoreSavePlanner
 from torch.distributed.checkpoint.storage import WriteResult
 
-from megatron_plugin.format.metadata import METADATA, new_tag
+from megatron_plugin.format.metadata import METADATA, new_storage_meta, new_tag
 from megatron_plugin.format.unpickle import gc_paused
 from megatron_plugin.mcore.metadata import Share, describe_checkpoint, write_item
 from megatron_plugin.mcore.plan import share_of
@@ -83,7 +83,9 @@ def ours(directory: str, ranks: int, shards: int) -> list[Figures]:
         later()
 
     def later() -> None:
-        commit = PosixStore(directory).commit({METADATA: kept[0].content(new_tag())}, (), ())
+        commit = PosixStore(directory).commit(
+            {METADATA: kept[0].content(new_storage_meta(directory), new_tag())}, (), ()
+        )
         commit.stage()
         commit.publish()
 

@@ -13,7 +13,7 @@ from ..format import safetensors
 from ..format.metadata import METADATA
 from ..format.names import NEMO_MARKER
 from ..format.trackers import STATE_TRACKER
-from ..integrity.formats.base import Found
+from ..integrity.formats.base import DetectedCheckpoint
 from ..integrity.formats.dcp import ASSETS, DCP, STATE_FILES
 from ..integrity.formats.json_state import JSON_STATE_FILES
 from ..integrity.formats.torch_file import TORCH_SUFFIXES
@@ -63,7 +63,7 @@ def parts_beside(top: Place, listings: Sequence[Listing]) -> list[Place]:
     return sorted(parts, key=lambda part: natural_order(part.path))
 
 
-def parts_inside(place: Place, found: Found) -> list[Place]:
+def parts_inside(place: Place, found: DetectedCheckpoint) -> list[Place]:
     """The checkpoints and the files with training state in a directory that its own format does not cover."""
     if not found.names or not found.kind.is_checkable:
         return []

@@ -14,7 +14,7 @@ from ..integrity.kinds import MISSING
 from ..integrity.values import WholeTensor
 from ..runs.catalog import Catalog
 from ..runs.namings import MegatronNaming
-from ..runs.replacing import Began
+from ..runs.replacing import ReplacementGuard
 from .discover import discover
 from .place import Place
 
@@ -26,7 +26,7 @@ class Source:
 
     def __init__(self, path: str, *, weights_only: bool) -> None:
         self.place = place = _one_checkpoint(path)
-        self.began = Began(place.store)
+        self.began = ReplacementGuard(place.store)
         checkup = examine(place.parent, place.name, untrusted=True)
         if checkup.found.kind not in (DCP, MISSING):
             raise FastCkptError(

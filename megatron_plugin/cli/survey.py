@@ -15,7 +15,7 @@ from ..format.names import LIGHTNING_STATE
 from ..format.trackers import MAX_TRACKER_BYTES, STATE_TRACKER, TEXT_TRACKER
 from ..integrity import kinds
 from ..integrity.checkup import Checkup, examine
-from ..integrity.formats.base import Found
+from ..integrity.formats.base import DetectedCheckpoint
 from ..integrity.formats.dcp import DCP
 from ..integrity.scan import Findings, Progress
 from ..runs.catalog import Catalog
@@ -199,7 +199,7 @@ def _judge(place: Place, read_values: ReadValues | None, progress: Progress) -> 
                 return _verdict(place, checkup, UNFINISHED if unfinished else DAMAGED, values)
         raise LoadError("it keeps changing while it is being checked")
     except LoadError as error:
-        return Verdict(place, Checkup(Found(kinds.MISSING, store)), UNREADABLE, [str(error)])
+        return Verdict(place, Checkup(DetectedCheckpoint(kinds.MISSING, store)), UNREADABLE, [str(error)])
 
 
 def _is_unfinished(place: Place, checkup: Checkup) -> bool:

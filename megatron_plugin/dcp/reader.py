@@ -30,7 +30,7 @@ from ..format import tensors
 from ..format.index import Extent, check_extent
 from ..format.metadata import METADATA, check_trailer
 from ..format.unpickle import gc_paused
-from ..runs.replacing import Began
+from ..runs.replacing import ReplacementGuard
 from ..saving.serving import one_directory
 from ..stores import Store, bucket_at, store_at, why_unserved
 from ..stores.streams import open_in
@@ -77,11 +77,11 @@ class FastReader(FileSystemReader):
         super().__init__(directory, **stock_options)
         self._config = config or FastCkptConfig()
         self.fs = _Files(self._config.timeout)
-        self._began: Began | None = None
+        self._began: ReplacementGuard | None = None
         self.nbytes = 0  # read by this rank so far
 
     def read_metadata(self, *args: Any, **kwargs: Any) -> Metadata:
-        self._began = Began(store := self._store())
+        self._began = ReplacementGuard(store := self._store())
         if kwargs.get("rank") is None and store.exists(METADATA):
             check_trailer(store.read_metadata(), store.path_of(METADATA))
         return super().read_metadata(*args, **kwargs)
@@ -114,7 +114,7 @@ class FastReader(FileSystemReader):
             reads = self._reads(plan, planner)
         job = ReadJob(shared_resources(self._config), store := self._store())
         run = functools.partial(read_order.run, job, reads, read_order.conflicts(reads))
-        (self._began or Began(store)).unless_replaced(run)
+        (self._began or ReplacementGuard(store)).unless_replaced(run)
         done: Future[None] = Future()
         done.set_result(None)
         return done

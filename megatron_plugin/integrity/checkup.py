@@ -3,7 +3,7 @@
 from ..errors import DamagedCheckpointError
 from ..format.lineage import LINEAGE_FILE, MAX_LINEAGE_BYTES, Lineage
 from ..stores.base import Store
-from .formats.base import Checkup, Problem, Request
+from .formats.base import CheckRequest, Checkup, Problem
 from .kinds import MISSING, UNKNOWN, find
 
 __all__ = ["Checkup", "Problem", "examine"]
@@ -30,7 +30,7 @@ def examine(
     elif found.kind is UNKNOWN and _was_committed(run, name):
         checkup.problems.append(Problem(name, None, "the files that were committed here are missing"))
     elif found.kind.is_checkable:
-        found.kind.check(checkup, Request(run, name, contents, untrusted, brief))
+        found.kind.check(checkup, CheckRequest(run, name, contents, untrusted, brief))
     return checkup
 
 

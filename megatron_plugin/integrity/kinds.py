@@ -7,7 +7,7 @@ from ..format.metadata import METADATA
 from ..format.names import LEGACY_RANK_PREFIX, NEMO_MARKER, NEMO_WEIGHTS
 from ..stores import Store, store_at
 from ..util.paths import is_url
-from .formats.base import Candidate, CheckpointFormat, Found, digest
+from .formats.base import Candidate, CheckpointFormat, DetectedCheckpoint, digest
 from .formats.dcp import DCP, holds_shards
 from .formats.json_state import JSON_STATE
 from .formats.megatron_legacy import MEGATRON_LEGACY
@@ -24,15 +24,15 @@ MISSING = CheckpointFormat("missing")
 UNKNOWN = CheckpointFormat("in a format that we don't know", is_checkable=False)
 
 
-def find(run: Store, name: str) -> Found:
+def find(run: Store, name: str) -> DetectedCheckpoint:
     store = run.child(name)
     if (entries := store.entries()) is None and not run.exists(name):
-        return Found(MISSING, run)
+        return DetectedCheckpoint(MISSING, run)
     candidate = Candidate(run, name, run if entries is None else store, entries)
     if entries and not holds_shards(entries) and (inner := _nemos_weights(candidate)):
         candidate = inner
     claims = (kind.detect(candidate) for kind in _FORMATS)
-    found = next(filter(None, claims), Found(UNKNOWN, candidate.data, candidate.entries or {}))
+    found = next(filter(None, claims), DetectedCheckpoint(UNKNOWN, candidate.data, candidate.entries or {}))
     return found._replace(marker=_marker(run, name))
 
 

@@ -8,13 +8,13 @@ from ..runs.catalog import Catalog
 from ..runs.choice import Choice
 from .line import Base, read_line, read_token
 from .manifest import FAILED_LOAD_PREFIX, Manifest
-from .recovery import Held, Holders, holders_of
+from .recovery import Holders, NodeInventory, holders_of
 
 # One failure may have had a passing cause, such as a node that died.
 _MOST_FAILED_LOADS = 2
 
 
-class Candidate(NamedTuple):
+class LocalCandidate(NamedTuple):
     manifest: Manifest
     holders: Holders
     steps_spared: int
@@ -22,13 +22,13 @@ class Candidate(NamedTuple):
 
 
 class Findings(NamedTuple):
-    candidates: list[Candidate]  # the newest first
+    candidates: list[LocalCandidate]  # the newest first
     refused: dict[int, str]  # why, by step
     loss: str | None  # if local steps were made, and no manifest is left to tell of them
 
 
 class Candidates:
-    def __init__(self, run: Catalog, inventories: Mapping[str, list[Held]]) -> None:
+    def __init__(self, run: Catalog, inventories: Mapping[str, list[NodeInventory]]) -> None:
         """`inventories` are by host, in the order of the nodes."""
         self._run, self._inventories = run, inventories
         self._token = read_token(run.run)
@@ -62,7 +62,7 @@ class Candidates:
             elif sum(name.startswith(FAILED_LOAD_PREFIX) for name in holders) >= _MOST_FAILED_LOADS:
                 refused[step] = f"local step {step} has failed to load in {_MOST_FAILED_LOADS} jobs"
             else:
-                candidates.append(Candidate(manifest, holders, spared, notes))
+                candidates.append(LocalCandidate(manifest, holders, spared, notes))
         # A node that was away may hold an older save of the same step.
         candidates.sort(key=lambda c: (c.manifest.step, sum(map(len, c.holders.values()))), reverse=True)
         loss = None if candidates or refused else self._loss(shared, shared_step, damaged, restart)
@@ -109,6 +109,6 @@ def step_of(run: Catalog, name: str | None) -> int:
     return (run.naming.step(*run.place(name)) or 0) if name else 0
 
 
-def _files(manifest: Manifest, inventory: list[Held]) -> list[str]:
+def _files(manifest: Manifest, inventory: list[NodeInventory]) -> list[str]:
     held = next((held for held in inventory if held.step == manifest.step), None)
     return held.files if held and manifest.is_among(held.files) else []

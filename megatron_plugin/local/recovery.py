@@ -24,7 +24,7 @@ T = TypeVar("T")
 Holders = dict[str, list[int]]  # the nodes that have each file
 
 
-class Held(NamedTuple):
+class NodeInventory(NamedTuple):
     """One checkpoint's directory on one node."""
 
     step: int
@@ -36,14 +36,14 @@ class Recovery:
     def __init__(self, nodes: Nodes) -> None:
         self._nodes, self._root, self._ranks = nodes, nodes.root, nodes.ranks
 
-    def inventories(self) -> list[list[Held]]:
+    def inventories(self) -> list[list[NodeInventory]]:
         """Each node's, on the first rank."""
 
-        def inventory() -> list[Held]:
+        def inventory() -> list[NodeInventory]:
             naming = MegatronNaming()
             stores = {naming.step(self._root, n) or 0: self._root.child(n) for n in naming.names(self._root)}
             return [
-                Held(step, list(store.entries() or ()), read_manifest(store))
+                NodeInventory(step, list(store.entries() or ()), read_manifest(store))
                 for step, store in stores.items()
             ]
 

@@ -7,7 +7,7 @@ from ..config import FastCkptConfig
 from ..distributed.ranks import Ranks
 from ..engine.resources import IoResources
 from ..saving.checkpointer import Checkpointer, is_inside_a_save
-from ..saving.repeats import Repeats
+from ..saving.repeats import DuplicateSaves
 from ..saving.serving import served_store
 from ..stores import Store
 from ..timing.clock import Clock
@@ -27,7 +27,7 @@ class MegatronCheckpointer(Checkpointer):
         super().__init__(config, clock, resources)
         open_core(config)
         self.queue = SaveQueue()
-        self.repeats: Repeats | None = None  # for a framework that saves one step several times
+        self.repeats: DuplicateSaves | None = None  # for a framework that saves one step several times
 
     def save(self, state: dict[str, Any], directory: Location, strategy: Any = None, **options: Any) -> Any:
         """Stands in for `dist_checkpointing.save`. `strategy` only tells whether to write in parallel.

@@ -26,7 +26,7 @@ from ..format.index import Extent, Index, parse_abridged, parse_index
 from ..format.metadata import METADATA
 from ..format.names import COMMON_FILE, COMMON_KEY
 from ..format.unpickle import gc_paused
-from ..runs.replacing import Began, replaced
+from ..runs.replacing import ReplacementGuard, replaced
 from ..saving.serving import served_store
 from ..stores import Store, store_at
 from ..util.paths import Location
@@ -45,14 +45,14 @@ class _Opened:
     path: str
     index: Index
     common: memoryview | None  # checked, if it is stored with the shards
-    began: Began
+    began: ReplacementGuard
     ranks: Ranks | None = None  # that load it together
 
 
 class _Call(threading.local):
     """What `FastLoadStrategy.load` gets from the calls around it. Threads may share a strategy."""
 
-    began: Began | None = None  # as `dist_checkpointing.load` started
+    began: ReplacementGuard | None = None  # as `dist_checkpointing.load` started
     opened: _Opened | None = None  # during `load_checked`, which may call `load` twice
 
 
@@ -221,16 +221,16 @@ def _note_start(given: Any, directory: Location) -> None:
     if isinstance(strategy, FastLoadStrategy) and not _call.opened:
         store = store_at(directory, strategy.config.timeout)
         # An error recurs where all ranks hear of it.
-        _call.began = attempt(lambda: Began(store) if store else None)[0]
+        _call.began = attempt(lambda: ReplacementGuard(store) if store else None)[0]
 
 
-def _open(store: Store, began: Began | None = None) -> _Opened:
-    began = began or Began(store)
+def _open(store: Store, began: ReplacementGuard | None = None) -> _Opened:
+    began = began or ReplacementGuard(store)
     return _Opened(store.path, *began.unless_replaced(lambda: _index_and_common(store, parse_index)), began)
 
 
 def _only_common(store: Store) -> memoryview | None:
-    return Began(store).unless_replaced(lambda: _index_and_common(store, parse_abridged))[1]
+    return ReplacementGuard(store).unless_replaced(lambda: _index_and_common(store, parse_abridged))[1]
 
 
 def _index_and_common(store: Store, parse: Callable[[bytes, str], Index]) -> tuple[Index, memoryview | None]:

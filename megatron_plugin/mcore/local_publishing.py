@@ -4,7 +4,7 @@ from typing import Any
 
 from ..patching.rebind import Overlay
 from ..run.step import Step
-from .publishing import Publishing
+from .publishing import TrackerWriter
 
 # What tells of a checkpoint in the shared directory, or belongs only there.
 _FUNCTIONS = (
@@ -18,7 +18,7 @@ _FUNCTIONS = (
 _UPLOADERS = ("wandb_utils", "mlflow_utils", "comet_utils")
 
 
-class LocalPublishing(Publishing):
+class LocalTrackerWriter(TrackerWriter):
     """It moves no tracker and deletes nothing."""
 
     def __init__(self, step: Step, names: dict[str, Any]) -> None:

@@ -27,7 +27,7 @@ from ..util.notices import warn_once
 from ..util.paths import is_url
 
 
-class Publishing:
+class TrackerWriter:
     """Serves one call of `save_checkpoint`, whose globals are `names`, and the finalizers that it defines."""
 
     def __init__(self, step: Step, names: dict[str, Any]) -> None:

@@ -20,8 +20,8 @@ from .checkpointer import MegatronCheckpointer
 from .contents import of_whole_state
 from .estimate import expected_bytes
 from .load import FastLoadStrategy, load_checked, load_common_state
-from .local_publishing import LocalPublishing
-from .publishing import Publishing
+from .local_publishing import LocalTrackerWriter
+from .publishing import TrackerWriter
 from .queue import request_for
 
 _LOAD_STRATEGY = "TorchDistLoadShardedStrategy"
@@ -60,10 +60,10 @@ class MegatronRun(TrainerRun):
         if tensorboard_writer:
             reporter.attach("TensorBoard", functools.partial(to_tensorboard, writer=tensorboard_writer))
 
-    def publishing(self, names: dict[str, Any]) -> Publishing:
+    def publishing(self, names: dict[str, Any]) -> TrackerWriter:
         """For the current step, and the `save_checkpoint` whose globals are `names`."""
         assert self.saving
-        return (LocalPublishing if self.saving.is_local else Publishing)(self.saving, names)
+        return (LocalTrackerWriter if self.saving.is_local else TrackerWriter)(self.saving, names)
 
     def save_shards(self, state: dict[str, Any], directory: Any, strategy: Any = None, **options: Any) -> Any:
         """Stands in for `dist_checkpointing.save`."""

@@ -24,7 +24,7 @@ class Step:
         self, timed: TimedSave, checkpointer: Checkpointer, directory: RunDirectory, local: LocalSave | None
     ) -> None:
         self.timed, self.directory, self.given_path = timed, directory, timed.path
-        self.committed = background.Saved(timed)  # only for a step that ends in the background
+        self.committed = background.SaveFuture(timed)  # only for a step that ends in the background
         self._checkpointer, self._local = checkpointer, local
         self._pending: list[RunningSave] = []
         self._theirs: Future[Any] | None = None

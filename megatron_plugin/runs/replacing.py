@@ -10,7 +10,7 @@ from ..stores import Store
 T = TypeVar("T")
 
 
-class Began:
+class ReplacementGuard:
     """Which save a directory held when a load began."""
 
     def __init__(self, store: Store) -> None:

@@ -21,7 +21,7 @@ _running: dict[Future[Any], Store] = {}
 _timed_so_far = collections.Counter[str]()
 
 
-class Saved(Future[Any]):
+class SaveFuture(Future[Any]):
     """Training stands still while it waits for this."""
 
     def __init__(self, timed: TimedSave) -> None:
@@ -40,10 +40,10 @@ class Saved(Future[Any]):
 def commit(
     saves: Sequence[RunningSave],
     timed: TimedSave,
-    future: Saved,
+    future: SaveFuture,
     result: object = None,
     raising: Callable[[], AbstractContextManager[None]] = contextlib.nullcontext,
-) -> Saved:
+) -> SaveFuture:
     """Commit `saves` in order. `raising` surrounds that, and may turn an error into the caller's kind."""
     timed.ranks = BackgroundRanks(timed.ranks, f"save/{saves[0].number}", timed.config.timeout)
     for save in saves:
@@ -63,7 +63,7 @@ def commit(
     return future
 
 
-def follow(theirs: Future[Any], timed: TimedSave, future: Saved) -> Saved:
+def follow(theirs: Future[Any], timed: TimedSave, future: SaveFuture) -> SaveFuture:
     """For a save that torch's own thread makes."""
     # Counted, not agreed on: torch's thread is making collectives on this group by now.
     group = f"{os.environ.get('TORCHELASTIC_RESTART_COUNT')}/{timed.ranks.name}"
@@ -84,7 +84,7 @@ def wait_for_saves(only_to: Store | None = None) -> bool:
     return bool(running)
 
 
-def _conclude_after(finish: Callable[[], Any], timed: TimedSave, future: Saved) -> Saved:
+def _conclude_after(finish: Callable[[], Any], timed: TimedSave, future: SaveFuture) -> SaveFuture:
     def run() -> Any:
         with timed.logging_failure():
             result = finish()

@@ -31,7 +31,7 @@ from ..timing.stopwatch import Phases
 from ..util.paths import is_url
 from ..util.threads import is_called_from
 from .plan import Contents, Plan, PlanContext, Planning
-from .repeats import Outgoing, Repeats
+from .repeats import DuplicateSaves, PendingWrite
 from .running import RunningSave, State
 
 # A trainer may save a few states in turn, such as an actor and a critic.
@@ -115,7 +115,7 @@ class Checkpointer:
         asynchronous: bool,
         *,
         copies: Sequence[Destination] = (),
-        repeats: Repeats | None = None,
+        repeats: DuplicateSaves | None = None,
         storage_meta: StorageMeta | None = None,
         after_commit: Callable[[], object] | None = None,
         hand_out: Callable[[RunningSave], Any] = lambda save: save,
@@ -154,7 +154,7 @@ class Checkpointer:
         ranks: Ranks,
         asynchronous: bool,
         copies: Sequence[Destination],
-        repeats: Repeats | None,
+        repeats: DuplicateSaves | None,
         storage_meta: StorageMeta,
     ) -> None:
         started, timed, store, doing = time.monotonic(), timing_now(), save.store, f"saving {save.store.path}"
@@ -187,7 +187,7 @@ class Checkpointer:
         phases.backend, phases.wait_s = prepared.context.target.backend, phases.wait_s + waited_s
         phases.plan_s += time.monotonic() - started - waited_s
 
-        outgoing = Outgoing(
+        outgoing = PendingWrite(
             plan.layout,
             sources,
             store,
@@ -254,7 +254,7 @@ class Checkpointer:
         return time.monotonic() - started if saves else 0.0
 
     def _write_jobs(
-        self, save: Outgoing, copies: Sequence[Destination], repeats: Repeats | None
+        self, save: PendingWrite, copies: Sequence[Destination], repeats: DuplicateSaves | None
     ) -> list[WriteJob]:
         resources, store, target, names = self.resources, save.store, save.target, save.names
         snapshot = (

@@ -30,7 +30,7 @@ KEPT_SAVES = 4
 _LOOK_AGAIN_S = 0.2
 
 
-class Outgoing(NamedTuple):
+class PendingWrite(NamedTuple):
     """What one rank is about to write."""
 
     layout: Layout
@@ -52,7 +52,7 @@ class _Earlier(NamedTuple):
     objects: bytes
 
 
-class Repeats:
+class DuplicateSaves:
     """The saves since `forget`, which all ranks call together whenever the state is sure to have changed."""
 
     def __init__(self, resources: IoResources) -> None:
@@ -63,7 +63,7 @@ class Repeats:
     def forget(self) -> None:
         self._earlier, self._has_saved = [], False
 
-    def link(self, save: Outgoing, ranks: Ranks) -> tuple[LinkJob | None, bool]:
+    def link(self, save: PendingWrite, ranks: Ranks) -> tuple[LinkJob | None, bool]:
         """Collective. A job on every rank, or on none: then the caller writes, and calls `remember`.
 
         Also returns whether some rank had begun to link, and has given that up.
@@ -83,7 +83,7 @@ class Repeats:
                 job.discard()
         return (job, False) if is_agreed else (None, bool(any_links))
 
-    def remember(self, save: Outgoing, job: WriteJob) -> list[WriteJob]:
+    def remember(self, save: PendingWrite, job: WriteJob) -> list[WriteJob]:
         """Before the job's snapshot starts. Returns more jobs, which the save must drive with its own."""
         # Checksums run ahead of the disk, so that a repeat need not wait for the write.
         more = (
@@ -100,7 +100,7 @@ class Repeats:
         """An async save occupies the usual threads and blocks until it is written."""
         return IoResources(self._resources.config)
 
-    def _link_if_same(self, save: Outgoing) -> LinkJob | None:
+    def _link_if_same(self, save: PendingWrite) -> LinkJob | None:
         objects = _objects(save)
         candidates = [
             earlier
@@ -123,7 +123,7 @@ class Repeats:
         return None
 
 
-def _objects(save: Outgoing) -> bytes:
+def _objects(save: PendingWrite) -> bytes:
     """A digest of the pickles, which a snapshot does not checksum. Not a CRC, as they hold their own."""
     digest = hashlib.sha256()
     for frame, source in zip(save.layout.frames, save.sources, strict=True):
@@ -139,7 +139,7 @@ def _is_same_layout(one: Layout, other: Layout) -> bool:
     )
 
 
-def _can_link(source: Files, save: Outgoing) -> bool:
+def _can_link(source: Files, save: PendingWrite) -> bool:
     """Tries it, since a link to a file that is still being written comes too late to write instead."""
     if source.job.error:
         return False
@@ -166,7 +166,7 @@ def _can_link(source: Files, save: Outgoing) -> bool:
     return False
 
 
-def _start_linking(source: Files, snapshot: Snapshot, save: Outgoing) -> LinkJob | None:
+def _start_linking(source: Files, snapshot: Snapshot, save: PendingWrite) -> LinkJob | None:
     is_written = source.job.done
     job = LinkJob(source, snapshot, save.store, save.names)
     if is_written:  # find out now, while the tensors can still be written instead

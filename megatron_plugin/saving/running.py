@@ -31,7 +31,7 @@ from ..timing.timed_save import TimedSave
 from ..util.notices import logger
 from .committer import Committer
 from .plan import Plan
-from .repeats import Outgoing
+from .repeats import PendingWrite
 
 # A blocking wait meets the other ranks this often, so that a slow save trips no collective's watchdog.
 _LONGEST_TURN_S = 15.0
@@ -115,7 +115,11 @@ class RunningSave:
         self._take_turns(self._advance_snapshot, blocking=True)
 
     def stage(
-        self, plan: Plan, outgoing: Outgoing, companions: dict[str, bytes | None], storage_meta: StorageMeta
+        self,
+        plan: Plan,
+        outgoing: PendingWrite,
+        companions: dict[str, bytes | None],
+        storage_meta: StorageMeta,
     ) -> None:
         """Let the first rank prepare the commit while the data is being written."""
         tag, self._own_files = outgoing.tag, outgoing.names

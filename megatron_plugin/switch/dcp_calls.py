@@ -54,7 +54,7 @@ def async_save(original: Any, *args: Any, **options: Any) -> Any:
         return original(*args, **options)
     stager = options.get("async_stager")
     with saves.timing(call.path, call.ranks) as timed:
-        timed.watch.asynchronous, future = True, background.Saved(timed)
+        timed.watch.asynchronous, future = True, background.SaveFuture(timed)
 
         def commit_later(running: RunningSave) -> Future[Any]:
             return background.commit([running], timed, future, _SavedMetadata(running.metadata), like_stock)

@@ -9,7 +9,7 @@ from typing import Any
 from megatron.training import async_utils, training
 
 from ..mcore import compat
-from ..mcore.publishing import Publishing
+from ..mcore.publishing import TrackerWriter
 from ..patching.arguments import by_name
 from ..patching.rebind import Overlay, rebound
 from ..run.step import Step
@@ -109,7 +109,7 @@ class Saving:
 
         return Overlay(writer, finish=finish_later)
 
-    def _ours(self, original: Any, step: Step, publishing: Publishing, requests: list[Any]) -> Any:
+    def _ours(self, original: Any, step: Step, publishing: TrackerWriter, requests: list[Any]) -> Any:
         """A copy of `save_checkpoint` for this one save, which leaves its async requests in `requests`."""
         names = inspect.unwrap(original).__globals__
 

@@ -15,7 +15,7 @@ from megatron_plugin import FastCkptConfig
 from megatron_plugin.engine import snapshot, workers, write_job
 from megatron_plugin.errors import SaveError
 from megatron_plugin.mcore.checkpointer import MegatronCheckpointer
-from megatron_plugin.saving.repeats import Repeats
+from megatron_plugin.saving.repeats import DuplicateSaves
 from tests.support import faults
 from tests.support.ranks import on_ranks
 from tests.support.sharded import load, load_like, model, per_rank, split, stock_save
@@ -26,7 +26,7 @@ class Job:
     def __init__(self, asynchronous, **settings):
         self.asynchronous = asynchronous
         self.saver = MegatronCheckpointer(FastCkptConfig(block_size="64KiB", files_per_rank=2, **settings))
-        self.saver.repeats = Repeats(self.saver.resources)
+        self.saver.repeats = DuplicateSaves(self.saver.resources)
 
     def start(self, state, directory, note="a"):
         sharded = split(state) | {"note": per_rank("note", note)}

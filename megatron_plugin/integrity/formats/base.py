@@ -14,7 +14,7 @@ from ...stores.base import Entry, Store
 _FINGERPRINT_BYTES = 4096
 
 
-class Found(NamedTuple):
+class DetectedCheckpoint(NamedTuple):
     """A checkpoint's format and files."""
 
     kind: "CheckpointFormat"
@@ -33,7 +33,7 @@ class Candidate(NamedTuple):
     entries: Mapping[str, Entry] | None  # what is in `data`; None for a file
 
 
-class Request(NamedTuple):
+class CheckRequest(NamedTuple):
     """The arguments of `checkup.examine`."""
 
     run: Store
@@ -54,7 +54,7 @@ class Problem(NamedTuple):
 
 @dataclass
 class Checkup:
-    found: Found
+    found: DetectedCheckpoint
     index: Index | None = None  # None if `.metadata` is unusable, and for `torch.save` files
     problems: list[Problem] = field(default_factory=list)
     unchecked: int = 0  # items without a CRC
@@ -83,14 +83,14 @@ class CheckpointFormat:
     is_checkable: bool = True
     caveat: str | None = None  # the damage that no check of this format can show
 
-    def detect(self, candidate: Candidate) -> Found | None:
+    def detect(self, candidate: Candidate) -> DetectedCheckpoint | None:
         """Return the checkpoint's files if it has this format, whether it is whole or not."""
         return None
 
-    def check(self, checkup: Checkup, request: Request) -> None:
+    def check(self, checkup: Checkup, request: CheckRequest) -> None:
         """Add to `checkup` what is wrong."""
 
-    def fingerprint(self, found: Found) -> str | None:
+    def fingerprint(self, found: DetectedCheckpoint) -> str | None:
         """Return what tells this save from another. May raise `DamagedCheckpointError`."""
         return None
 

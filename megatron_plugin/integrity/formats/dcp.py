@@ -25,7 +25,7 @@ from ...format.names import (
 )
 from ...format.trackers import STATE_TRACKER
 from ...stores.base import DELETING, Entry, Input, Store
-from .base import Candidate, CheckpointFormat, Checkup, Found, Problem, Request, digest
+from .base import Candidate, CheckpointFormat, CheckRequest, Checkup, DetectedCheckpoint, Problem, digest
 
 STATE_FILES = (COMMON_FILE, TRAIN_STATE, LIGHTNING_STATE)
 # Megatron and NeMo copy these directories into a checkpoint. They hold no training state.
@@ -40,15 +40,15 @@ _THREADS = 8
 
 
 class _Dcp(CheckpointFormat):
-    def detect(self, candidate: Candidate) -> Found | None:
+    def detect(self, candidate: Candidate) -> DetectedCheckpoint | None:
         """A directory that is empty, or has only what a killed save leaves, counts too."""
         _, _, store, entries = candidate
         if entries is None:
             return None
         is_dcp = holds_shards(entries) or DELETING in entries or _has_only_leftovers(store, entries)
-        return Found(self, store, entries) if is_dcp else None
+        return DetectedCheckpoint(self, store, entries) if is_dcp else None
 
-    def check(self, checkup: Checkup, request: Request) -> None:
+    def check(self, checkup: Checkup, request: CheckRequest) -> None:
         found, untrusted = checkup.found, request.untrusted
         try:
             parse = parse_abridged if request.brief else functools.partial(parse_index, untrusted=untrusted)
@@ -65,7 +65,7 @@ class _Dcp(CheckpointFormat):
         ]
         checkup.late_files_missing = len(missing)
 
-    def fingerprint(self, found: Found) -> str:
+    def fingerprint(self, found: DetectedCheckpoint) -> str:
         return digest(found.data, METADATA)
 
     def looks_unfinished(self, checkup: Checkup) -> bool:
@@ -175,7 +175,7 @@ def _check(file: Input, item: _Item) -> Problem | bool:
     return archive.has_crcs
 
 
-def _format_problems(found: Found, index: Index, *, is_nemos: bool) -> Iterator[Problem]:
+def _format_problems(found: DetectedCheckpoint, index: Index, *, is_nemos: bool) -> Iterator[Problem]:
     has_common = COMMON_KEY in index.objects or COMMON_FILE in found.names
     if not has_common and FORMAT_FILE not in found.names:  # plain DCP
         is_lightnings = is_nemos and any(key.startswith(LIGHTNING_PREFIX) for key in index.tensors)
@@ -191,7 +191,7 @@ def _format_problems(found: Found, index: Index, *, is_nemos: bool) -> Iterator[
         yield Problem(FORMAT_FILE, None, str(error))
 
 
-def _run_config_problems(found: Found) -> Iterator[Problem]:
+def _run_config_problems(found: DetectedCheckpoint) -> Iterator[Problem]:
     """Megatron can't resume from a checkpoint whose `run_config.yaml` does not parse."""
     if RUN_CONFIG not in found.names:
         return
@@ -203,7 +203,7 @@ def _run_config_problems(found: Found) -> Iterator[Problem]:
         yield Problem(RUN_CONFIG, None, f"it is damaged: {reason}")
 
 
-def _missing_late_files(run: Store, found: Found, index: Index) -> list[str]:
+def _missing_late_files(run: Store, found: DetectedCheckpoint, index: Index) -> list[str]:
     """Only some releases write them, so they are expected where the run shows that its trainer does."""
     missing = [name for name in _LATE_FILES if name not in found.names]
     if not missing or not run.exists(STATE_TRACKER):
@@ -223,7 +223,7 @@ def _has_late_files(run: Store, name: str) -> bool:
         return False
 
 
-def _holds_arguments(found: Found, index: Index) -> bool:
+def _holds_arguments(found: DetectedCheckpoint, index: Index) -> bool:
     extent = index.objects.get(COMMON_KEY)
     if not extent and COMMON_FILE not in found.names:
         return any(key.startswith(ARGUMENTS_PREFIX) for key in index.objects)

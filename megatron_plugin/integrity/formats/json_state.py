@@ -3,18 +3,18 @@
 import json
 
 from ...errors import DamagedCheckpointError, describe
-from .base import Candidate, CheckpointFormat, Checkup, Found, Problem, Request
+from .base import Candidate, CheckpointFormat, CheckRequest, Checkup, DetectedCheckpoint, Problem
 
 JSON_STATE_FILES = ("trainer_state.json", "training_info.json")
 _MAX_BYTES = 64 << 20
 
 
 class _JsonState(CheckpointFormat):
-    def detect(self, candidate: Candidate) -> Found | None:
+    def detect(self, candidate: Candidate) -> DetectedCheckpoint | None:
         is_state = candidate.entries is None and candidate.name in JSON_STATE_FILES
-        return Found(self, candidate.data) if is_state else None
+        return DetectedCheckpoint(self, candidate.data) if is_state else None
 
-    def check(self, checkup: Checkup, request: Request) -> None:
+    def check(self, checkup: Checkup, request: CheckRequest) -> None:
         try:
             if len(content := request.run.read(request.name, _MAX_BYTES + 1)) > _MAX_BYTES:
                 checkup.doubts.append(f"it exceeds the limit of {_MAX_BYTES >> 20} MiB, and was not read")

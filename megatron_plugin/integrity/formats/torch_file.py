@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from ...errors import DamagedCheckpointError
 from ..file_tensors import damaged_values
-from .base import Candidate, CheckpointFormat, Checkup, Found, Problem, Request, digest
+from .base import Candidate, CheckpointFormat, CheckRequest, Checkup, DetectedCheckpoint, Problem, digest
 
 TORCH_SUFFIXES = (".ckpt", ".pt", ".pth")
 _ZIP_MAGIC = b"PK\x03\x04"
@@ -19,13 +19,15 @@ class TorchFiles(CheckpointFormat):
     def files(self, candidate: Candidate) -> Sequence[str]:
         return ()
 
-    def detect(self, candidate: Candidate) -> Found | None:
+    def detect(self, candidate: Candidate) -> DetectedCheckpoint | None:
         if not (files := self.files(candidate)):
             return None
         is_old = _head(candidate, files[0]).startswith(_PRE_ZIP_MAGIC)
-        return Found(_PRE_ZIP if is_old else self, candidate.data, candidate.entries or {}, files)
+        return DetectedCheckpoint(
+            _PRE_ZIP if is_old else self, candidate.data, candidate.entries or {}, files
+        )
 
-    def check(self, checkup: Checkup, request: Request) -> None:
+    def check(self, checkup: Checkup, request: CheckRequest) -> None:
         for name in checkup.found.torch_files:
             try:
                 with contextlib.closing(checkup.found.data.open(name)) as file:
@@ -36,7 +38,7 @@ class TorchFiles(CheckpointFormat):
             except DamagedCheckpointError as error:
                 checkup.problems.append(Problem(name, None, str(error)))
 
-    def fingerprint(self, found: Found) -> str:
+    def fingerprint(self, found: DetectedCheckpoint) -> str:
         return digest(found.data, found.torch_files[0])
 
 

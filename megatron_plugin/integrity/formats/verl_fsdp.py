@@ -4,7 +4,7 @@ import collections
 import re
 from collections.abc import Sequence
 
-from .base import Candidate, Checkup, Problem, Request
+from .base import Candidate, CheckRequest, Checkup, Problem
 from .torch_file import TorchFiles
 
 _PARTS = ("model", "optim", "extra_state")
@@ -16,7 +16,7 @@ class _VerlFsdp(TorchFiles):
     def files(self, candidate: Candidate) -> Sequence[str]:
         return sorted(filter(_FILE.fullmatch, candidate.entries or ()))
 
-    def check(self, checkup: Checkup, request: Request) -> None:
+    def check(self, checkup: Checkup, request: CheckRequest) -> None:
         """The names tell the world size, so a missing rank shows."""
         super().check(checkup, request)
         ranks = collections.defaultdict[tuple[str, int], set[int]](set)

@@ -4,17 +4,17 @@ from ...errors import DamagedCheckpointError
 from ...format.metadata import METADATA
 from ...format.names import COMMON_FILE, FORMAT_FILE
 from ...stores import Store
-from .base import Candidate, CheckpointFormat, Found, digest
+from .base import Candidate, CheckpointFormat, DetectedCheckpoint, digest
 from .dcp import backend_of
 
 
 class _Zarr(CheckpointFormat):
-    def detect(self, candidate: Candidate) -> Found | None:
+    def detect(self, candidate: Candidate) -> DetectedCheckpoint | None:
         entries = candidate.entries or {}
         is_zarr = METADATA not in entries and FORMAT_FILE in entries and says_zarr(candidate.data)
-        return Found(self, candidate.data, entries) if is_zarr else None
+        return DetectedCheckpoint(self, candidate.data, entries) if is_zarr else None
 
-    def fingerprint(self, found: Found) -> str:
+    def fingerprint(self, found: DetectedCheckpoint) -> str:
         return digest(found.data, COMMON_FILE)
 
 
