@@ -10,14 +10,15 @@ from megatron_plugin.engine import budget
 from megatron_plugin.patching import switch_state
 from megatron_plugin.patching.fit import check
 from megatron_plugin.timing.clock import Clock
+from megatron_plugin.trainers.lightning import hooks, loader_workers
+from megatron_plugin.trainers.lightning.fsdp import Fsdp
+from megatron_plugin.trainers.lightning.loggers import Loggers
+from megatron_plugin.trainers.lightning.resume import Resume
+from megatron_plugin.trainers.lightning.saver import Saver
+from megatron_plugin.trainers.lightning.single_file import SingleFile
 from megatron_plugin.util.notices import warn_once
 
-from . import lightning_hooks, loader_workers, nemo_hooks
-from .fsdp import Fsdp
-from .loggers import Loggers
-from .resume import Resume
-from .saver import Saver
-from .single_file import SingleFile
+from . import nemo_hooks
 
 
 class FastCheckpointCallback(Callback):
@@ -60,9 +61,9 @@ class FastCheckpointCallback(Callback):
             self._saver = kind(trainer, Clock(self.config, self._deliver_outside_run))
         saver = self._saver
         saver.attach()
-        lightning_hooks.time_saves(trainer, saver.timed_save)
+        hooks.time_saves(trainer, saver.timed_save)
         resume = Resume(saver)
-        lightning_hooks.guard_loads(trainer, resume.load, resume.restore, in_strategy=saver.sharded)
+        hooks.guard_loads(trainer, resume.load, resume.restore, in_strategy=saver.sharded)
         nemo_hooks.time_exports(pl_module, saver.timed_export)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -102,13 +103,13 @@ def add_for_the_switch(trainer: Trainer) -> None:
 
 def _choose(trainer: Trainer, model: LightningModule) -> type[Saver]:
     """Raises if the frameworks lack something that this trainer's saves or loads will need."""
-    check("this Lightning", lightning_hooks.needs(trainer))
+    check("this Lightning", hooks.needs(trainer))
     check("this NeMo", nemo_hooks.needs(trainer, model))
     if nemo_hooks.is_megatron_strategy(trainer.strategy):
         from .megatron_io import MegatronIO  # NeMo 3 has no Megatron
 
         return MegatronIO
     if Fsdp.fits(trainer.strategy):
-        check("this Lightning", lightning_hooks.needs_for_shards(trainer.strategy))
+        check("this Lightning", hooks.needs_for_shards(trainer.strategy))
         return Fsdp
     return SingleFile if SingleFile.fits(trainer.strategy) else Saver

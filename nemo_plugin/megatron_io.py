@@ -14,10 +14,10 @@ from megatron_plugin.run.step import Step
 from megatron_plugin.saving.repeats import DuplicateSaves
 from megatron_plugin.stores import store_at
 from megatron_plugin.timing.clock import Clock
+from megatron_plugin.trainers.lightning.saver import Saver
 from megatron_plugin.util.notices import warn_once
 
 from . import nemo_hooks
-from .saver import Saver
 
 
 class MegatronIO(Saver):

@@ -5,12 +5,12 @@ from typing import Any
 
 from lightning.pytorch.loggers import WandbLogger
 
-from megatron_plugin.errors import describe
-from megatron_plugin.timing.record import Event, Record
-from megatron_plugin.timing.reporter import reporter
-from megatron_plugin.timing.wandb_service import survive_service_exit
-from megatron_plugin.timing.wandb_sink import active_run
-from megatron_plugin.util.notices import warn_once
+from ...errors import describe
+from ...timing.record import Event, Record
+from ...timing.reporter import reporter
+from ...timing.wandb_service import survive_service_exit
+from ...timing.wandb_sink import active_run
+from ...util.notices import warn_once
 
 _FLUSH_S = 2.0
 

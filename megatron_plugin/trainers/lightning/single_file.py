@@ -6,15 +6,14 @@ from typing import Any
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 from lightning.pytorch.strategies import Strategy
 
-from megatron_plugin.distributed.ranks import Ranks
-from megatron_plugin.engine.resources import shared_resources
-from megatron_plugin.errors import SaveError, describe
-from megatron_plugin.patching.intercept import inherits
-from megatron_plugin.saving.reserving import pin_for_sync_saves
-from megatron_plugin.timing.clock import Clock
-from megatron_plugin.torchfiles.single_files import SingleFiles
-
-from . import lightning_hooks
+from ...distributed.ranks import Ranks
+from ...engine.resources import shared_resources
+from ...errors import SaveError, describe
+from ...patching.intercept import inherits
+from ...saving.reserving import pin_for_sync_saves
+from ...timing.clock import Clock
+from ...torchfiles.single_files import SingleFiles
+from . import hooks
 from .saver import Saver
 
 
@@ -28,7 +27,7 @@ class SingleFile(Saver):
         return inherits(strategy, Strategy, "save_checkpoint") and has_stock_io(strategy)
 
     def attach(self) -> None:
-        lightning_hooks.write_files_with(self.trainer.strategy, self._write, self._save)
+        hooks.write_files_with(self.trainer.strategy, self._write, self._save)
 
     def reserve(self) -> None:
         if self.sharded or self.trainer.is_global_zero:

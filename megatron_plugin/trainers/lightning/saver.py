@@ -4,18 +4,18 @@ import os
 from contextlib import AbstractContextManager
 from typing import Any
 
-from megatron_plugin.distributed.ranks import Ranks
-from megatron_plugin.engine.resources import shared_resources
-from megatron_plugin.run.directory import RunOptions
-from megatron_plugin.run.step import Step
-from megatron_plugin.run.trainer_run import TrainerRun
-from megatron_plugin.runs.namings import NemoNaming
-from megatron_plugin.saving.serving import served_store
-from megatron_plugin.timing.clock import Clock
-from megatron_plugin.util.notices import warn_once
-from megatron_plugin.util.paths import absolute, is_url
+from nemo_plugin import nemo_hooks
 
-from . import nemo_hooks
+from ...distributed.ranks import Ranks
+from ...engine.resources import shared_resources
+from ...run.directory import RunOptions
+from ...run.step import Step
+from ...run.trainer_run import TrainerRun
+from ...runs.namings import NemoNaming
+from ...saving.serving import served_store
+from ...timing.clock import Clock
+from ...util.notices import warn_once
+from ...util.paths import absolute, is_url
 
 
 class Saver:

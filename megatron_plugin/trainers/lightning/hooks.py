@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 
-from megatron_plugin.patching.arguments import by_position
-from megatron_plugin.patching.fit import Need, names_in
-from megatron_plugin.patching.intercept import intercept, require
-from megatron_plugin.patching.rebind import Overlay, rebound
+from ...patching.arguments import by_position
+from ...patching.fit import Need, names_in
+from ...patching.intercept import intercept, require
+from ...patching.rebind import Overlay, rebound
 
 # Takes the original, and then the original's arguments.
 Replacement = Callable[..., Any]

@@ -4,18 +4,18 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from megatron_plugin.distributed.ranks import Ranks
-from megatron_plugin.errors import LoadError
-from megatron_plugin.run.directory import RunOptions
-from megatron_plugin.runs.choice import FALLBACK_OFF, NAMED, Choice, ResumeRequest
-from megatron_plugin.runs.namings import NemoNaming
-from megatron_plugin.stores import store_at
-from megatron_plugin.timing.timed_save import size_on_storage
-from megatron_plugin.util.paths import is_url
-from megatron_plugin.util.threads import within
+from nemo_plugin import nemo_hooks
+from nemo_plugin.preserve import preserve
 
-from . import nemo_hooks
-from .preserve import preserve
+from ...distributed.ranks import Ranks
+from ...errors import LoadError
+from ...run.directory import RunOptions
+from ...runs.choice import FALLBACK_OFF, NAMED, Choice, ResumeRequest
+from ...runs.namings import NemoNaming
+from ...stores import store_at
+from ...timing.timed_save import size_on_storage
+from ...util.paths import is_url
+from ...util.threads import within
 from .saver import Saver
 
 

@@ -6,16 +6,15 @@ from typing import Any
 
 from lightning.pytorch.strategies import ModelParallelStrategy
 
-from megatron_plugin.dcp.contents import DcpContents
-from megatron_plugin.distributed.ranks import Ranks
-from megatron_plugin.format import tensors
-from megatron_plugin.format.names import LIGHTNING_STATE
-from megatron_plugin.patching.intercept import inherits
-from megatron_plugin.saving.repeats import DuplicateSaves
-from megatron_plugin.saving.serving import served_store
-from megatron_plugin.timing.clock import Clock
-
-from . import lightning_hooks
+from ...dcp.contents import DcpContents
+from ...distributed.ranks import Ranks
+from ...format import tensors
+from ...format.names import LIGHTNING_STATE
+from ...patching.intercept import inherits
+from ...saving.repeats import DuplicateSaves
+from ...saving.serving import served_store
+from ...timing.clock import Clock
+from . import hooks
 from .single_file import SingleFile, has_stock_io
 
 
@@ -40,13 +39,13 @@ class Fsdp(SingleFile):
     @staticmethod
     def fits(strategy: Any) -> bool:
         return inherits(strategy, ModelParallelStrategy, "save_checkpoint", "load_checkpoint") and (
-            lightning_hooks.saves_shards(strategy) or has_stock_io(strategy)
+            hooks.saves_shards(strategy) or has_stock_io(strategy)
         )
 
     def attach(self) -> None:
         strategy = self.trainer.strategy
-        if lightning_hooks.saves_shards(strategy):
-            lightning_hooks.write_shards_with(strategy, self._write_shards, self.writes)
+        if hooks.saves_shards(strategy):
+            hooks.write_shards_with(strategy, self._write_shards, self.writes)
         else:
             super().attach()
 
@@ -57,7 +56,7 @@ class Fsdp(SingleFile):
     def loader(self, original: Any, path: Any) -> Any:
         if not self.writes(path):
             return original
-        return lightning_hooks.reading_shards_with(self.trainer.strategy, self.run.load_state)
+        return hooks.reading_shards_with(self.trainer.strategy, self.run.load_state)
 
     def knows(self, location: str) -> bool:
         return os.path.exists(location)

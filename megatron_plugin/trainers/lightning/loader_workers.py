@@ -13,7 +13,7 @@ from typing import Any
 
 from torch.utils.data._utils import worker
 
-from megatron_plugin.util.notices import warn_once
+from ...util.notices import warn_once
 
 _stock_loop: Any = getattr(worker, "_worker_loop", None)
 

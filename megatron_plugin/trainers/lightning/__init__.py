@@ -1,0 +1,1 @@
+"""The adapter for Lightning's `Trainer`, on which the one for NeMo builds."""
