@@ -18,7 +18,7 @@ from megatron_plugin.errors import LoadError
 from megatron_plugin.mcore.publishing import TrackerWriter
 from megatron_plugin.mcore.run import MegatronRun
 from megatron_plugin.patching import switch_state
-from megatron_plugin.patching.intercept import intercept, require
+from megatron_plugin.patching.patch import patch, require
 from megatron_plugin.patching.rebind import check_can_rebind, rebound
 from megatron_plugin.run.directory import RunOptions
 from megatron_plugin.run.step import Step
@@ -61,16 +61,16 @@ class FastCheckpointManager(checkpointing.DefaultCheckpointManager):
         sources = [checkpoint_config.load, checkpoint_config.pretrained_checkpoint]
         self._run.reach_buckets(_CHECKPOINT_MODULES, sources, saves=True)
         # Bridge calls these by name, several calls down, and for PEFT's base model without its manager.
-        intercept(checkpointing, "_load_global_dist_base_checkpoint", self._run.load_base)
-        intercept(checkpointing, "_resolve_checkpoint_iteration", self._persistent_position)
-        intercept(checkpointing, "_get_non_persistent_iteration", self._non_persistent_step)
-        intercept(checkpointing, "_load_base_checkpoint", self._find_base)
+        patch(checkpointing, "_load_global_dist_base_checkpoint", self._run.load_base)
+        patch(checkpointing, "_resolve_checkpoint_iteration", self._persistent_position)
+        patch(checkpointing, "_get_non_persistent_iteration", self._non_persistent_step)
+        patch(checkpointing, "_load_base_checkpoint", self._find_base)
         from megatron.bridge.training import pretrain, setup, train
 
-        intercept(pretrain, "train", self._train)
+        patch(pretrain, "train", self._train)
         if self._run.config.local_dir:
-            intercept(train, "checkpoint_and_decide_exit", self._after_step)
-            intercept(setup, "_should_load_checkpoint", self._should_load)
+            patch(train, "checkpoint_and_decide_exit", self._after_step)
+            patch(setup, "_should_load_checkpoint", self._should_load)
 
     def save(self, ctx: Any, callback_manager: Any) -> None:
         self._attach_sinks(ctx.state)

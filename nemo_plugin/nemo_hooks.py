@@ -8,8 +8,8 @@ from collections.abc import Callable
 from typing import Any
 
 from megatron_plugin.patching.arguments import by_name
-from megatron_plugin.patching.fit import Need, check, names_in
-from megatron_plugin.patching.intercept import inherits, intercept
+from megatron_plugin.patching.fit import Need, check, inherits, names_in
+from megatron_plugin.patching.patch import patch
 from megatron_plugin.patching.rebind import Overlay, rebound
 
 _MEGATRON_STRATEGY = "nemo.lightning.pytorch.strategies.megatron_strategy", "MegatronStrategy"
@@ -90,7 +90,7 @@ def hide_from_context(trainer: Any, kind: type) -> None:
 
 def time_exports(model: Any, timed: Callable[..., Any]) -> None:
     if _exports(model):
-        intercept(model._save_restore_connector, "save_to", timed)
+        patch(model._save_restore_connector, "save_to", timed)
 
 
 def _exports(model: Any) -> bool:
@@ -107,7 +107,7 @@ def watch_exp_manager() -> None:
 
     if module := sys.modules.get("nemo.utils.exp_manager"):
         check("this NeMo", _needs_of_exp_manager())
-        intercept(module, "check_resume", check_resume)
+        patch(module, "check_resume", check_resume)
 
 
 def watch_auto_resume() -> None:
@@ -195,7 +195,7 @@ def use_in_megatron_io(strategy: Any, *, save: Any, load: Any, queue: Any) -> st
 
     for name in ("save_checkpoint", "load_checkpoint"):
         method = rebound(getattr(MegatronCheckpointIO, name), importer=importer)
-        intercept(io, name, functools.partial(_instead, functools.partial(method, io)))
+        patch(io, name, functools.partial(_instead, functools.partial(method, io)))
     if is_async and (stock := outer.async_calls_queue) is not queue:
         stock.maybe_finalize_async_calls(blocking=True)
         outer.async_calls_queue = queue

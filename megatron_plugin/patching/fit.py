@@ -43,6 +43,13 @@ def check(framework: str, needs: Iterable[Need]) -> None:
     _check(framework, needs)
 
 
+def inherits(instance: object, base: type, *methods: str) -> bool:
+    """Whether `instance` is a `base` whose class leaves these methods as they are."""
+    return isinstance(instance, base) and all(
+        getattr(type(instance), name, None) is getattr(base, name, ()) for name in methods
+    )
+
+
 def leave_to_framework(cause: Exception | str, consequence: str) -> None:
     """Warn that something does not fit, and which promise is off because of it: once for each promise."""
     if not isinstance(cause, FastCkptError | str):

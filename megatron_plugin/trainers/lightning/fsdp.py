@@ -10,7 +10,7 @@ from ...dcp.contents import DcpContents
 from ...distributed.ranks import Ranks
 from ...format import tensors
 from ...format.names import LIGHTNING_STATE
-from ...patching.intercept import inherits
+from ...patching.fit import inherits
 from ...saving.repeats import DuplicateSaves
 from ...saving.serving import served_store
 from ...timing.clock import Clock

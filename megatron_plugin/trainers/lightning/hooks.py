@@ -9,7 +9,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 
 from ...patching.arguments import by_position
 from ...patching.fit import Need, names_in
-from ...patching.intercept import intercept, require
+from ...patching.patch import patch, require
 from ...patching.rebind import Overlay, rebound
 
 # Takes the original, and then the original's arguments.
@@ -46,11 +46,11 @@ def time_saves(trainer: Any, timed: Replacement) -> None:
     def around_checkpoint(original: Any, trainer: Any, /, *args: Any, **kwargs: Any) -> Any:
         return timed(functools.partial(original, trainer), *args, **kwargs)
 
-    intercept(trainer, "save_checkpoint", _by_position(1, timed))
+    patch(trainer, "save_checkpoint", _by_position(1, timed))
     # Training also stands still while NeMo sets its markers and dumps its context.
     for callback in trainer.callbacks:
         if isinstance(callback, ModelCheckpoint) and callback.dirpath:
-            intercept(callback, "_save_checkpoint", _by_position(2, around_checkpoint))
+            patch(callback, "_save_checkpoint", _by_position(2, around_checkpoint))
 
 
 def guard_loads(trainer: Any, load: Replacement, restore: Replacement, *, in_strategy: bool) -> None:
@@ -63,16 +63,16 @@ def guard_loads(trainer: Any, load: Replacement, restore: Replacement, *, in_str
         return restore(lambda chosen: original(chosen, *args, **kwargs), path)
 
     connector = trainer._checkpoint_connector
-    intercept(connector, "_restore_modules_and_callbacks", _by_position(1, restore_with_options))
+    patch(connector, "_restore_modules_and_callbacks", _by_position(1, restore_with_options))
     if in_strategy:
-        intercept(trainer.strategy, "load_checkpoint", _by_position(1, load))
+        patch(trainer.strategy, "load_checkpoint", _by_position(1, load))
     else:
-        intercept(connector, "resume_start", _by_position(1, load))
+        patch(connector, "resume_start", _by_position(1, load))
 
 
 def write_files_with(strategy: Any, write: Replacement, around_strategy: Replacement) -> None:
-    intercept(strategy.checkpoint_io, "save_checkpoint", _by_position(2, write))
-    intercept(strategy, "save_checkpoint", around_strategy)
+    patch(strategy.checkpoint_io, "save_checkpoint", _by_position(2, write))
+    patch(strategy, "save_checkpoint", around_strategy)
 
 
 def saves_shards(strategy: Any) -> bool:
@@ -95,7 +95,7 @@ def write_shards_with(
         )
         return save(strategy, checkpoint, filepath, *args, **kwargs)
 
-    intercept(strategy, "save_checkpoint", _by_position(2, save_checkpoint))
+    patch(strategy, "save_checkpoint", _by_position(2, save_checkpoint))
 
 
 def reading_shards_with(strategy: Any, read: Callable[[Any, Any], None]) -> Any:

@@ -9,7 +9,7 @@ from lightning.pytorch.strategies import Strategy
 from ...distributed.ranks import Ranks
 from ...engine.resources import shared_resources
 from ...errors import SaveError, describe
-from ...patching.intercept import inherits
+from ...patching.fit import inherits
 from ...saving.reserving import pin_for_sync_saves
 from ...timing.clock import Clock
 from ...torchfiles.single_files import SingleFiles
