@@ -75,19 +75,21 @@ class RunDirectory:
         if self.catalog and (name := self.catalog.name_of(path)):
             self.catalog.record(name)
 
-    def after_commit(self, path: str) -> None:
+    def after_commit(self, path: str, holds_only_weights: bool = False) -> None:
         if self.catalog and not self._has_swept:
             self._has_swept = True
             self._retention.later(self.catalog, remove_killed_saves)
         if self._keep and self.catalog and (name := self.catalog.name_of(path)) and not series_of(name):
-            self._retention.start(self.catalog, self._keep, is_spared=self._is_spared)
+            # Weights alone must not be all that is left of a run.
+            keep = max(self._keep, 2) if holds_only_weights else self._keep
+            self._retention.start(self.catalog, keep, is_spared=self._is_spared)
 
-    def note_saved(self, path: str) -> None:
+    def note_saved(self, path: str, holds_only_weights: bool = False) -> None:
         """Both of the above, where there are no trackers. The step is committed, so a failure only warns."""
         try:
             if self.catalog and (name := self.catalog.name_of(path)) and self.catalog.fingerprint(name):
                 self.catalog.record(name)
-                self.after_commit(path)
+                self.after_commit(path, holds_only_weights)
         except (OSError, FastCkptError) as error:
             warn_once(f"could not note {path} in its run's lineage: {describe(error)}", key="lineage")
 

@@ -25,6 +25,7 @@ class Step:
     ) -> None:
         self.timed, self.directory, self.given_path = timed, directory, timed.path
         self.committed = background.SaveFuture(timed)  # only for a step that ends in the background
+        self.holds_only_weights = False  # so that training can't resume from it
         self._checkpointer, self._local = checkpointer, local
         self._pending: list[RunningSave] = []
         self._theirs: Future[Any] | None = None
@@ -33,7 +34,7 @@ class Step:
             timed.commits.append(lambda: local.commit(timed.ranks))
         elif timed.ranks.is_first and not directory.has_trackers:
             # Where there are trackers, this happens as the trainer moves them.
-            timed.last_steps.append(lambda: directory.note_saved(timed.path))
+            timed.last_steps.append(lambda: directory.note_saved(timed.path, self.holds_only_weights))
 
     @property
     def is_local(self) -> bool:
