@@ -85,6 +85,10 @@ def _watch_imports() -> None:
     _route(f"{dcp}.state_dict_loader", "load", "dcp_calls.load")
     _route("lightning.pytorch.trainer.call", "_call_setup_hook", "adapters.with_callback")
     _route("megatron.bridge.training.checkpointing", "create_checkpoint_manager", "adapters.bridge_manager")
+    for method in ("save", "load"):
+        titan, target = "torchtitan.components", f"torchtitan_calls.{method}"
+        _route(f"{titan}.checkpointer.base", f"BaseCheckpointManager.{method}", target)
+        _route(f"{titan}.checkpoint", f"CheckpointManager.{method}", target)  # older releases get a warning
     after_import("megatron.training", _attach_flag)
     after_import("nemo.utils.exp_manager", lambda _: _watch_nemo("watch_exp_manager"))
     after_import("nemo.lightning.resume", lambda _: _watch_nemo("watch_auto_resume"))

@@ -1,0 +1,1 @@
+"""torchtitan's adapter. The switch sends the `save` and `load` of each `CheckpointManager` here."""
