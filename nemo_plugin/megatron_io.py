@@ -22,6 +22,7 @@ from . import nemo_hooks
 
 class MegatronIO(Saver):
     sharded = True
+    drops_suffix = True
     run: MegatronRun
 
     def __init__(self, trainer: Any, clock: Clock) -> None:

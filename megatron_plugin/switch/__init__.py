@@ -32,6 +32,12 @@ _DCP_SAVE = frozenset(
     }
 )
 _DCP_ASYNC_SAVE = _DCP_SAVE | {"async_checkpointer_type", "async_stager"}
+_LIGHTNINGS_SHARDED_SAVES = (
+    ("lightning.pytorch", "ModelParallelStrategy.save_checkpoint"),
+    ("pytorch_lightning", "ModelParallelStrategy.save_checkpoint"),
+    ("lightning.fabric", "_save_checkpoint"),
+    ("lightning_fabric", "_save_checkpoint"),
+)
 # Trainers that write files of their own, at least by default.
 _UNREACHED = (
     ("transformers.trainer", "Trainer._save_checkpoint"),
@@ -83,7 +89,9 @@ def _watch_imports() -> None:
     _route(f"{dcp}.state_dict_saver", "save", "dcp_calls.save", known=_DCP_SAVE)
     _route(f"{dcp}.state_dict_saver", "async_save", "dcp_calls.async_save", known=_DCP_ASYNC_SAVE)
     _route(f"{dcp}.state_dict_loader", "load", "dcp_calls.load")
-    _route("lightning.pytorch.trainer.call", "_call_setup_hook", "adapters.with_callback")
+    _route("lightning.pytorch.trainer.call", "_call_setup_hook", "lightning_calls.with_callback")
+    for module, function in _LIGHTNINGS_SHARDED_SAVES:
+        _route(f"{module}.strategies.model_parallel", function, "lightning_calls.save_shards")
     _route("megatron.bridge.training.checkpointing", "create_checkpoint_manager", "adapters.bridge_manager")
     for method in ("save", "load"):
         titan, target = "torchtitan.components", f"torchtitan_calls.{method}"

@@ -1,26 +1,11 @@
-"""Attaches the callback or the manager where a process uses their framework."""
+"""Attaches our checkpoint manager where a process uses Megatron Bridge."""
 
-import sys
 from typing import Any
 
 from ..patching import switch_state
 from ..patching.arguments import by_position
 from ..patching.fit import NO_ADAPTER, Need, check, leave_to_framework
 from . import saves
-
-
-def with_callback(original: Any, trainer: Any, *args: Any, **kwargs: Any) -> Any:
-    """Stands in for Lightning's call of `setup`."""
-    if "nemo" in sys.modules:
-        will_save = trainer.state.fn == "fit" and trainer.checkpoint_callbacks
-        if saves.clock() if will_save else saves.clock_for_a_load():
-            try:
-                from nemo_plugin.callback import add_for_the_switch
-
-                add_for_the_switch(trainer)
-            except Exception as error:
-                leave_to_framework(error, NO_ADAPTER)
-    return original(trainer, *args, **kwargs)
 
 
 def bridge_manager(original: Any, *args: Any, **kwargs: Any) -> Any:

@@ -106,7 +106,7 @@ def test_stock_resumes_to_identical_weights(nemo: Runner, fast: Run, stock: Run,
 def test_top_k_last_and_saves_after_fit(nemo: Runner, stock: Run, tmp_path: Path) -> None:
     run = nemo(tmp_path, steps=7, save_after_fit=True, overrides=["+fast_ckpt.keep=1"]).succeeded()
     assert run.names == stock.names | {"after-fit.ckpt"}
-    assert "keep setting is for Megatron-LM and Bridge" in run.outputs[0]
+    assert "keep setting does nothing in NeMo" in run.outputs[0]
     assert_logged(run, [2, 2, 4, 4, 6, 6, 7, 7, 7])
     assert run.log("save")[-1]["backend"] in OURS
     assert b"nemo_plugin" not in run.seen[0]["pickled_connector"] + run.last.read_bytes()

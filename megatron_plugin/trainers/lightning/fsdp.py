@@ -1,40 +1,22 @@
 """`ModelParallelStrategy` (FSDP2): a DCP directory with a `meta.pt`, or on request one file."""
 
-import functools
 import os
 from typing import Any
 
 from lightning.pytorch.strategies import ModelParallelStrategy
 
-from ...dcp.contents import DcpContents
-from ...distributed.ranks import Ranks
-from ...format import tensors
-from ...format.names import LIGHTNING_STATE
+from ...engine.resources import shared_resources
 from ...patching.fit import inherits
 from ...saving.repeats import DuplicateSaves
-from ...saving.serving import served_store
 from ...timing.clock import Clock
-from . import hooks
+from ...util.paths import absolute
+from . import hooks, shards
 from .single_file import SingleFile, has_stock_io
-
-
-class _WithLightningState(DcpContents):
-    """Committed with the shards: an overwritten checkpoint must not pair new weights with an old step."""
-
-    def __init__(self, shards: dict[str, Any], rest: dict[str, Any], *, is_first: bool) -> None:
-        super().__init__(shards, None, is_first=is_first)
-        self._rest = tensors.serialize(rest) if is_first else None
-
-    def companions(self) -> dict[str, bytes | None]:
-        return {LIGHTNING_STATE: self._rest}
 
 
 class Fsdp(SingleFile):
     sharded = True
-
-    def __init__(self, trainer: Any, clock: Clock) -> None:
-        super().__init__(trainer, clock)
-        self._repeats = DuplicateSaves(self.run.checkpointer.resources)
+    _repeats: DuplicateSaves | None = None
 
     @staticmethod
     def fits(strategy: Any) -> bool:
@@ -43,15 +25,15 @@ class Fsdp(SingleFile):
         )
 
     def attach(self) -> None:
-        strategy = self.trainer.strategy
-        if hooks.saves_shards(strategy):
-            hooks.write_shards_with(strategy, self._write_shards, self.writes)
+        if hooks.saves_shards(self.trainer.strategy):
+            hooks.write_shards_with(self.trainer.strategy, self._save_shards)
         else:
             super().attach()
 
     def after_step(self) -> None:
         super().after_step()
-        self._repeats.forget()
+        if self._repeats:
+            self._repeats.forget()
 
     def loader(self, original: Any, path: Any) -> Any:
         if not self.writes(path):
@@ -61,8 +43,24 @@ class Fsdp(SingleFile):
     def knows(self, location: str) -> bool:
         return os.path.exists(location)
 
-    def _write_shards(self, shards: dict[str, Any], rest: dict[str, Any], path: Any) -> None:
-        store, ranks = served_store(path, self.config), Ranks()
-        assert store
-        take = functools.partial(_WithLightningState, shards, rest, is_first=ranks.is_first)
-        self.run.checkpointer.start(take, store, ranks, asynchronous=False, repeats=self._repeats)
+    def _save_shards(self, original: Any, state: Any, path: Any, /, *args: Any, **kwargs: Any) -> None:
+        if not self.writes(path):
+            return original(state, path, *args, **kwargs)
+        strategy = self.trainer.strategy
+        with self.step(self.location(path)) as step:
+            save = type(strategy).save_checkpoint
+            if checkpoint := shards.collect(save, strategy, state, path, *args, **kwargs):
+                step.timed.path = absolute(checkpoint.path)  # Lightning gives all ranks the first one's path.
+                checkpoint.save_in(step, self._repeats)
+
+
+class LinkingFsdp(Fsdp):
+    """A step's second checkpoint hard-links the data files of its first.
+
+    That suits names which hold the step. Stock would write over a plain `last.ckpt` in place, and so change
+    the other checkpoint too.
+    """
+
+    def __init__(self, trainer: Any, clock: Clock) -> None:
+        super().__init__(trainer, clock)
+        self._repeats = DuplicateSaves(shared_resources(self.config))

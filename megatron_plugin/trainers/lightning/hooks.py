@@ -4,16 +4,13 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 
 from ...patching.arguments import by_position
 from ...patching.fit import Need, names_in
-from ...patching.patch import patch, require
-from ...patching.rebind import Overlay, rebound
-
-# Takes the original, and then the original's arguments.
-Replacement = Callable[..., Any]
+from ...patching.patch import Hook, patch, require
+from ...patching.rebind import rebound
+from . import shards
 
 _MODEL_PARALLEL = "lightning.pytorch.strategies.model_parallel"
 
@@ -29,18 +26,17 @@ def needs(trainer: Any) -> list[Need]:
 
 
 def needs_for_shards(strategy: Any) -> list[Need]:
-    """What `write_shards_with` and `reading_shards_with` replace."""
-    save, load, read = "_distributed_checkpoint_save", "_load_checkpoint", "_distributed_checkpoint_load"
+    """What a sharded save and `reading_shards_with` replace."""
+    load, read = "_load_checkpoint", "_distributed_checkpoint_load"
     return [
-        Need(type(strategy), "save_checkpoint", mentions=(save,), rebinds=(save, "torch")),
+        *shards.needs(type(strategy).save_checkpoint),
         Need(type(strategy), "load_checkpoint", mentions=(load,), rebinds=(load,)),
         Need(_MODEL_PARALLEL, load, mentions=(read,), rebinds=(read,)),
-        Need(_MODEL_PARALLEL, save, leading=("converted_state", "path"), closed=True),
         Need("lightning.fabric.strategies.model_parallel", read, ("module_state", "path"), closed=True),
     ]
 
 
-def time_saves(trainer: Any, timed: Replacement) -> None:
+def time_saves(trainer: Any, timed: Hook) -> None:
     """`timed` takes the original and the path first."""
 
     def around_checkpoint(original: Any, trainer: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -53,7 +49,7 @@ def time_saves(trainer: Any, timed: Replacement) -> None:
             patch(callback, "_save_checkpoint", _by_position(2, around_checkpoint))
 
 
-def guard_loads(trainer: Any, load: Replacement, restore: Replacement, *, in_strategy: bool) -> None:
+def guard_loads(trainer: Any, load: Hook, restore: Hook, *, in_strategy: bool) -> None:
     """`load` is collective, which a strategy's own load is only if it is sharded.
 
     `restore` sees only the path. The other arguments go along with every path that it tries.
@@ -70,7 +66,7 @@ def guard_loads(trainer: Any, load: Replacement, restore: Replacement, *, in_str
         patch(connector, "resume_start", _by_position(1, load))
 
 
-def write_files_with(strategy: Any, write: Replacement, around_strategy: Replacement) -> None:
+def write_files_with(strategy: Any, write: Hook, around_strategy: Hook) -> None:
     patch(strategy.checkpoint_io, "save_checkpoint", _by_position(2, write))
     patch(strategy, "save_checkpoint", around_strategy)
 
@@ -79,23 +75,8 @@ def saves_shards(strategy: Any) -> bool:
     return require(strategy, "_save_distributed_checkpoint")
 
 
-def write_shards_with(
-    strategy: Any, write: Callable[[Any, Any, Any], None], serves: Callable[[Any], bool]
-) -> None:
-    """`write` gets the sharded state, the rest of the checkpoint, and the directory."""
-
-    def save_checkpoint(original: Any, checkpoint: Any, filepath: Any, *args: Any, **kwargs: Any) -> Any:
-        if not serves(filepath):
-            return original(checkpoint, filepath, *args, **kwargs)
-        # Lightning has taken the shards out of `checkpoint` by then, and would `torch.save` the rest.
-        save = rebound(
-            type(strategy).save_checkpoint,
-            _distributed_checkpoint_save=lambda shards, path: write(shards, checkpoint, path),
-            torch=Overlay(torch, save=lambda *args: None),
-        )
-        return save(strategy, checkpoint, filepath, *args, **kwargs)
-
-    patch(strategy, "save_checkpoint", _by_position(2, save_checkpoint))
+def write_shards_with(strategy: Any, save: Hook) -> None:
+    patch(strategy, "save_checkpoint", _by_position(2, save))
 
 
 def reading_shards_with(strategy: Any, read: Callable[[Any, Any], None]) -> Any:
@@ -106,11 +87,11 @@ def reading_shards_with(strategy: Any, read: Callable[[Any, Any], None]) -> Any:
     return functools.partial(rebound(type(strategy).load_checkpoint, _load_checkpoint=load), strategy)
 
 
-def _by_position(count: int, replacement: Replacement) -> Replacement:
-    """Gives `replacement` the first arguments by position, whatever this release calls them."""
+def _by_position(count: int, hook: Hook) -> Hook:
+    """Gives `hook` the first arguments by position, whatever this release calls them."""
 
     def call(original: Any, /, *args: Any, **kwargs: Any) -> Any:
         args = by_position(original, count, args, kwargs)
-        return replacement(original, *args, **kwargs)
+        return hook(original, *args, **kwargs)
 
     return call

@@ -4,13 +4,10 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from nemo_plugin import nemo_hooks
-from nemo_plugin.preserve import preserve
-
 from ...distributed.ranks import Ranks
 from ...errors import LoadError
 from ...run.directory import RunOptions
-from ...runs.choice import FALLBACK_OFF, NAMED, Choice, ResumeRequest
+from ...runs.choice import NAMED, Choice, ResumeRequest
 from ...runs.namings import NemoNaming
 from ...stores import store_at
 from ...timing.timed_save import size_on_storage
@@ -27,33 +24,18 @@ class Resume:
         self._chosen: str | None = None  # the location that the run has checked, while it is being loaded
 
     def restore(self, original: Any, checkpoint_path: Any = None) -> None:
-        saver, trainer, continues = self._saver, self._trainer, self._trainer.state.fn == "fit"
         if checkpoint_path or self._run.config.local_dir:
-            saver.loader(original, checkpoint_path or "")
-        has_local_tier = continues and self._run.has_local_tier
-        if not checkpoint_path:
-            if has_local_tier and nemo_hooks.wants_to_resume(trainer):
-                # Before the first shared save, only the nodes may have a checkpoint.
-                self._run.resume(
-                    lambda choice: self._load_chosen(original, choice and choice.path), ResumeRequest()
-                )
-            else:
-                original(checkpoint_path)
-            return
-        location = saver.location(checkpoint_path)
-        # NeMo presets the path that it has found. One from `fit(ckpt_path=...)` is the user's.
-        found = continues and str(trainer.ckpt_path) == str(checkpoint_path)
-        owner = nemo_hooks.owner_of_found_checkpoint(trainer, location) if found else None
-        no_fallback = None if saver.config.fallback else FALLBACK_OFF
-        no_fallback = no_fallback if Ranks().from_first(owner is not None) else NAMED
-
-        def restore(path: Any) -> bool:
-            original(path)
-            return path is not checkpoint_path
-
-        fell_back = self._through_run(checkpoint_path, restore, no_fallback, continues=continues)
-        if fell_back and owner:
-            nemo_hooks.keep_as_last(owner, location, trainer.strategy)
+            self._saver.loader(original, checkpoint_path or "")
+        has_local_tier = self._continues and self._run.has_local_tier
+        if checkpoint_path:
+            self._restore_from(original, checkpoint_path)
+        elif has_local_tier and self._wants_to_resume():
+            # Before the first shared save, only the nodes may have a checkpoint.
+            self._run.resume(
+                lambda choice: self._load_chosen(original, choice and choice.path), ResumeRequest()
+            )
+        else:
+            original(checkpoint_path)
 
     def load(self, original: Any, checkpoint_path: Any = None, *args: Any, **kwargs: Any) -> Any:
         if not checkpoint_path:
@@ -72,9 +54,22 @@ class Resume:
             return load(checkpoint_path)
         return self._through_run(checkpoint_path, load, NAMED, continues=False)  # such as a base model
 
+    @property
+    def _continues(self) -> bool:
+        return self._trainer.state.fn == "fit"
+
+    def _wants_to_resume(self) -> bool:
+        """Whether the job has looked for a checkpoint, and found none."""
+        return False
+
+    def _restore_from(self, original: Any, checkpoint_path: Any) -> None:
+        """The user has named the checkpoint, so no other takes its place."""
+        self._through_run(checkpoint_path, original, NAMED, continues=self._continues)
+
     def _through_run(
-        self, path: Any, load: Callable[[Any], Any], no_fallback: str | None, *, continues: bool
+        self, path: Any, load: Callable[[Any], Any], no_fallback: str | None, *, continues: bool, **more: Any
     ) -> Any:
+        """`more` goes to `TrainerRun.resume`."""
         saver, location = self._saver, self._saver.location(path)
         directory, name = os.path.split(self._on_first(lambda: self._target(location), location) or "")
 
@@ -86,9 +81,7 @@ class Resume:
             return self._load_chosen(load, path)
 
         request = ResumeRequest(name, no_fallback, continues, lambda other: saver.needs_crcs(path, other))
-        return self._run.resume(
-            load_choice, request, source=RunOptions(directory, NemoNaming()), preserve=preserve
-        )
+        return self._run.resume(load_choice, request, source=RunOptions(directory, NemoNaming()), **more)
 
     def _load_chosen(self, load: Callable[[Any], Any], path: Any) -> Any:
         outer, self._chosen = self._chosen, path and self._saver.location(path)

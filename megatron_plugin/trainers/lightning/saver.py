@@ -4,8 +4,6 @@ import os
 from contextlib import AbstractContextManager
 from typing import Any
 
-from nemo_plugin import nemo_hooks
-
 from ...distributed.ranks import Ranks
 from ...engine.resources import shared_resources
 from ...run.directory import RunOptions
@@ -20,6 +18,7 @@ from ...util.paths import absolute, is_url
 
 class Saver:
     sharded = False  # whether all ranks take part in the strategy's own load
+    drops_suffix = False  # whether the strategy saves `NAME.ckpt` as the directory `NAME`
 
     def __init__(self, trainer: Any, clock: Clock) -> None:
         self.trainer, self.config = trainer, clock.config
@@ -65,7 +64,7 @@ class Saver:
         if path is None:  # NVRx's local checkpoints
             return os.path.join(self.trainer.default_root_dir, "unnamed")
         name = absolute(os.path.expanduser(path))
-        return name.removesuffix(".ckpt") if nemo_hooks.drops_suffix(self.trainer.strategy) else name
+        return name.removesuffix(".ckpt") if self.drops_suffix else name
 
     def loader(self, original: Any, path: Any) -> Any:
         """What loads this path, given the framework's own method. Runs on every rank."""
@@ -89,13 +88,6 @@ class Saver:
     def timed_save(self, original: Any, path: Any, *args: Any, **kwargs: Any) -> Any:
         with self.step(self.location(path)):
             return original(path, *args, **kwargs)
-
-    def timed_export(self, original: Any, model: Any, save_path: str, *args: Any, **kwargs: Any) -> Any:
-        """Rank 0 writes a `.nemo` file, and the others may not come here at all."""
-        if not self.trainer.is_global_zero:
-            return original(model, save_path, *args, **kwargs)
-        with self.run.clock.timing(self.trainer.global_step, str(save_path), ranks=Ranks(alone=True)):
-            return original(model, save_path, *args, **kwargs)
 
     def writes(self, path: Any) -> bool:
         """Whether our writer and reader serve this path."""

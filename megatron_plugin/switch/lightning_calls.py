@@ -1,0 +1,76 @@
+"""Stand-ins for Lightning's call of `setup`, and for its sharded saves where no callback serves them."""
+
+import functools
+import sys
+from typing import Any
+
+from ..dcp.stock_errors import like_stock
+from ..distributed.ranks import Ranks
+from ..patching.fit import NO_ADAPTER, check, leave_to_framework
+from ..run.directory import RunOptions
+from ..run.trainer_run import TrainerRun
+from ..runs.namings import NemoNaming
+from ..saving.checkpointer import is_part_of_a_save
+from ..trainers.lightning import shards
+from . import saves
+
+
+def with_callback(original: Any, trainer: Any, *args: Any, **kwargs: Any) -> Any:
+    """Without NeMo, only a trainer that saves FSDP2's shards gets the callback."""
+    if "nemo" in sys.modules or _may_save_shards(trainer.strategy):
+        will_save = trainer.state.fn == "fit" and trainer.checkpoint_callbacks
+        if saves.clock() if will_save else saves.clock_for_a_load():
+            try:
+                _add_callback(trainer)
+            except Exception as error:
+                leave_to_framework(error, NO_ADAPTER)
+    return original(trainer, *args, **kwargs)
+
+
+def save_shards(original: Any, *args: Any, **kwargs: Any) -> None:
+    """Serves Fabric, `pytorch_lightning`, and a strategy that the callback does not know."""
+    if is_part_of_a_save() or not _fits(original) or not _writes():
+        return original(*args, **kwargs)
+    if checkpoint := shards.collect(original, *args, **kwargs):
+        timing = saves.timing(checkpoint.path, Ranks())
+        with timing as timed, like_stock(), _run().step(timed.step, timed.path) as step:
+            checkpoint.save_in(step)
+
+
+def _may_save_shards(strategy: Any) -> bool:
+    return getattr(strategy, "_save_distributed_checkpoint", False)
+
+
+def _add_callback(trainer: Any) -> None:
+    if "nemo" in sys.modules:
+        from nemo_plugin.callback import AddedByTheSwitch
+
+        AddedByTheSwitch.add_to(trainer)
+        return
+    from ..trainers.lightning.callback import LightningCallback
+    from ..trainers.lightning.fsdp import Fsdp
+
+    if Fsdp.fits(trainer.strategy):
+        LightningCallback.add_to(trainer)
+
+
+def _writes() -> bool:
+    """A bad setting is raised by the `dcp.save` inside, and so spares a save of a single file."""
+    clock = saves.clock_for_a_load()
+    return clock is not None and clock.config.backend != "stock"
+
+
+@functools.cache
+def _fits(save: Any) -> bool:
+    try:
+        check("this Lightning", shards.needs(save))
+    except Exception as error:
+        leave_to_framework(error, "Its meta.pt is not committed together with the shards")
+        return False
+    return True
+
+
+@saves.per_thread
+def _run() -> TrainerRun:
+    """It has no directory, as the script names each checkpoint, and finds and deletes them by itself."""
+    return TrainerRun(lambda: RunOptions(None, NemoNaming()), saves.clock())
