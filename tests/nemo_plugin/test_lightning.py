@@ -1,13 +1,16 @@
 """The callback and the switch on Lightning alone. noxfile.py also runs these on a newer release."""
 
 import contextlib
+import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import pytest
 
 from tests.nemo_plugin.runs import Run, Runner, ranks_with_our_files
+from tests.support.faults import flip_bit
 
 pytestmark = pytest.mark.lightning
 
@@ -22,9 +25,14 @@ def lightning() -> Iterator[Runner]:
 
 
 @pytest.fixture(scope="module")
-def losses(lightning: Runner, tmp_path_factory: pytest.TempPathFactory) -> list[float]:
+def five_losses(lightning: Runner, tmp_path_factory: pytest.TempPathFactory) -> list[float]:
+    return lightning(tmp_path_factory.mktemp("stock"), plugin=False, steps=5).succeeded().seen[0]["losses"]
+
+
+@pytest.fixture(scope="module")
+def losses(five_losses: list[float]) -> list[float]:
     """Of four steps without the plugin."""
-    return lightning(tmp_path_factory.mktemp("stock"), plugin=False).succeeded().seen[0]["losses"]
+    return five_losses[:4]
 
 
 def step_2(run: Run) -> str:
@@ -69,7 +77,7 @@ def test_a_loader_that_does_not_fit_is_left_to_lightning_by_the_switch_alone(
 @pytest.mark.parametrize(
     ("options", "lines"),
     [({}, 1), ({"sharded": True}, 0), ({"like_nemo": True}, 0)],
-    ids=["one file", "through DCP", "through the callback"],
+    ids=["one file", "FSDP2", "through NeMo's callback"],
 )
 def test_one_line_says_that_the_switch_does_not_reach_a_save(
     lightning: Runner, losses: list[float], tmp_path: Path, options: dict[str, bool], lines: int
@@ -77,3 +85,66 @@ def test_one_line_says_that_the_switch_does_not_reach_a_save(
     run = lightning(tmp_path, plugin=False, variables=ON, **options).succeeded()
     assert run.seen[0]["losses"] == losses and run.names == {"step=2.ckpt", "step=4.ckpt"}
     assert [UNREACHED in line for line in lines_about_reach(run)] == [True] * lines
+
+
+@pytest.mark.parametrize(
+    ("trainer", "options"),
+    [("train", {}), ("train", {"own_strategy": True}), ("train_with_fabric", {})],
+    ids=["Trainer", "a strategy's subclass", "Fabric"],
+)
+def test_a_kill_at_each_file_operation_leaves_last_ckpt_as_one_step(
+    lightning: Runner, five_losses: list[float], tmp_path: Path, trainer: str, options: dict[str, bool]
+) -> None:
+    job = "copy_last_at_each_operation"
+    saved = lightning(tmp_path / "saved", job, plugin=False, variables=ON, trainer=trainer, **options)
+    assert ranks_with_our_files(saved.succeeded().checkpoints / "last.ckpt") == {0}
+
+    copies = str(saved.directory / "kills")
+    stock = lightning(
+        tmp_path / "stock", "resume_from_each_copy", plugin=False, trainer=trainer, copies=copies
+    )
+    resumed, old, new = list(stock.succeeded().seen[0].values()), five_losses[2:], five_losses[4:]
+    assert resumed == [old] * resumed.count(old) + [new] * resumed.count(new)
+    assert resumed.count(old) > 5 and resumed.count(new) > 1
+
+
+def test_two_ranks_resume_from_last_ckpt_under_the_switch_and_without_it(
+    lightning: Runner, tmp_path: Path
+) -> None:
+    def train(name: str, **options: Any) -> Run:
+        run = lightning(tmp_path / name, ranks=2, plugin=False, sharded=True, save_last=True, **options)
+        return run.succeeded()
+
+    unbroken = train("stock", steps=6)
+    first = train("ours", steps=2, variables=ON).checkpoints
+    numbered = {path: path.read_bytes() for path in (first / "step=2.ckpt").iterdir()}
+    assert ranks_with_our_files(first / "last.ckpt") == {0, 1}
+    by_stock = train("ours", steps=4, resume="last")
+    assert {path: path.read_bytes() for path in numbered} == numbered, "stock writes over last.ckpt in place"
+    by_us = train("ours", steps=6, resume="last", variables=ON)
+
+    for expected, middle, end in zip(unbroken.seen, by_stock.seen, by_us.seen, strict=True):
+        assert middle["losses"] + end["losses"] == expected["losses"][2:]
+    assert by_us.names == unbroken.names
+    assert [line["step"] for line in by_us.log("save")] == [2, 2, 6, 6]
+    assert [line["step"] for line in by_us.log("load")] == [4]
+
+
+@pytest.mark.parametrize("fault", ["cut", "flipped"])
+def test_a_damaged_meta_pt_stops_a_resume(lightning: Runner, tmp_path: Path, fault: str) -> None:
+    options = {"plugin": False, "sharded": True, "variables": ON}
+    state = Path(step_2(lightning(tmp_path, steps=2, **options)), "meta.pt")
+    if fault == "cut":
+        os.truncate(state, state.stat().st_size // 2)
+    else:  # The step becomes 3, which stock would load.
+        flip_bit(state, state.read_bytes().index(b"K\x02", state.read_bytes().index(b"global_step")) + 1)
+    (error,) = lightning(tmp_path, resume=str(state.parent), **options).errors
+    assert error.startswith("DamagedCheckpointError") and "meta.pt" in error
+
+
+def test_fabrics_single_file_stays_its_own(lightning: Runner, losses: list[float], tmp_path: Path) -> None:
+    (tmp_path / "checkpoints").mkdir()
+    options = {"job": "train_with_fabric", "plugin": False, "sharded": False}
+    saved = lightning(tmp_path, steps=2, save_last=True, variables=ON, **options).succeeded()
+    resumed = lightning(tmp_path, resume=str(saved.checkpoints / "last.ckpt"), **options).succeeded()
+    assert resumed.seen[0]["losses"] == losses[2:]
