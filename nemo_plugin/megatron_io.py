@@ -53,7 +53,8 @@ class MegatronIO(Saver):
             with self.run.step(number, local=True) as step:
                 # NeMo makes this directory on every rank, and would fail alone.
                 step.timed.ranks.on_each(lambda: _make_weights_directory(step), doing=f"saving {step.path}")
-                self.trainer.save_checkpoint(f"{step.path}.ckpt")
+                with nemo_hooks.batch_completed(self.trainer):
+                    self.trainer.save_checkpoint(f"{step.path}.ckpt")
 
     def finish(self) -> None:
         self._repeats.forget()

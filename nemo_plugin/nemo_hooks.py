@@ -1,10 +1,11 @@
 """Every patch of NeMo, and every private name of it that we use. Imports only what the trainer shows."""
 
 import builtins
+import contextlib
 import functools
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from megatron_plugin.patching.arguments import by_name
@@ -37,6 +38,7 @@ def needs(trainer: Any, model: Any) -> list[Need]:
         listed += [
             *names_in(trainer.strategy, "save_ckpt_format", "async_save"),
             *_needs_of_auto_resume(),
+            Need(trainer, "fit_loop.epoch_loop.batch_progress.increment_completed"),
             Need(io, "MegatronCheckpointIO.__init__", mentions=("save_ckpt_format",)),
             Need(io, "MegatronCheckpointIO.save_checkpoint", mentions=imported, rebinds=()),
             Need(io, "MegatronCheckpointIO.load_checkpoint", mentions=imported, rebinds=()),
@@ -70,6 +72,21 @@ def is_megatron_strategy(strategy: object) -> bool:
 def drops_suffix(strategy: object) -> bool:
     """NeMo 2's strategies save `NAME.ckpt` as the directory `NAME`."""
     return any(base.__module__.startswith("nemo.lightning.") for base in type(strategy).__mro__)
+
+
+@contextlib.contextmanager
+def batch_completed(trainer: Any) -> Iterator[None]:
+    """Count the batch that has just been trained, which Lightning does only after `on_train_batch_end`.
+
+    A job that resumed with the count one short would validate, and so save, a step late from then on.
+    """
+    progress = trainer.fit_loop.epoch_loop.batch_progress
+    before = progress.state_dict()
+    progress.increment_completed()
+    try:
+        yield
+    finally:
+        progress.load_state_dict(before)
 
 
 def hide_from_context(trainer: Any, kind: type) -> None:
