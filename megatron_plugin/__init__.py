@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from .switch import install
     from .timing.record import SaveRecord
     from .timing.reporter import add_sink
+    from .trainers.own_loop import Run
 
 # The nearest thing to the start of the job: `overhead_pct` counts wall time from here.
 _IMPORTED_AT = time.monotonic()
@@ -33,6 +34,7 @@ _HOMES = {
     "SaveRecord": "timing.record",
     "add_sink": "timing.reporter",
     "install": "switch",
+    "Run": "trainers.own_loop",
 }
 
 __all__ = [
@@ -43,6 +45,7 @@ __all__ = [
     "FastReader",
     "FastSaveStrategy",
     "FastWriter",
+    "Run",
     "SaveRecord",
     "add_sink",
     "async_save_and_time",

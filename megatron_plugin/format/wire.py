@@ -11,7 +11,8 @@ REPLY = struct.Struct(
 )  # whether it worked, and the file's size or the length of the reason that follows
 MAX_FILE_BYTES = 1 << 44
 MAX_REASON_BYTES = 1000
-_NAME = re.compile(rb"iter_[0-9]{7,18}/\.?[A-Za-z0-9_][A-Za-z0-9_.-]{0,199}")
+# A step's directory may have one level of subdirectories.
+_NAME = re.compile(rb"iter_[0-9]{7,18}/(?:\w[\w.-]{0,99}/)?\.?[A-Za-z0-9_][A-Za-z0-9_.-]{0,199}")
 
 
 class Verb(enum.IntEnum):

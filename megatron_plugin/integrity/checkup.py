@@ -2,8 +2,11 @@
 
 from ..errors import DamagedCheckpointError
 from ..format.lineage import LINEAGE_FILE, MAX_LINEAGE_BYTES, Lineage
+from ..format.manifest import STEP_MANIFEST
+from ..format.names import NEMO_WEIGHTS
 from ..stores.base import Store
-from .formats.base import CheckRequest, Checkup, Problem
+from .formats.base import CheckRequest, Checkup, DetectedCheckpoint, Problem
+from .formats.step import STEP_FINGERPRINT_PREFIX
 from .kinds import MISSING, UNKNOWN, find
 
 __all__ = ["Checkup", "Problem", "examine"]
@@ -27,17 +30,25 @@ def examine(
     checkup = Checkup(found := find(run, name))
     if found.kind is MISSING:
         checkup.problems.append(Problem(name, None, "it is missing"))
-    elif found.kind is UNKNOWN and _was_committed(run, name):
+    elif found.kind is UNKNOWN and _committed_fingerprint(run, name):
         checkup.problems.append(Problem(name, None, "the files that were committed here are missing"))
+    elif _has_lost_its_manifest(run, name, found):
+        checkup.problems.append(Problem(STEP_MANIFEST, None, "it is missing"))
     elif found.kind.is_checkable:
         found.kind.check(checkup, CheckRequest(run, name, contents, untrusted, brief))
     return checkup
 
 
-def _was_committed(run: Store, name: str) -> bool:
-    """The plugin commits only formats that it knows."""
+def _has_lost_its_manifest(run: Store, name: str, found: DetectedCheckpoint) -> bool:
+    """Without its manifest, a step with a save named `weights` looks like one of NeMo's checkpoints."""
+    looks_like_nemos = found.data.path == run.child(name).path_of(NEMO_WEIGHTS)
+    return looks_like_nemos and _committed_fingerprint(run, name).startswith(STEP_FINGERPRINT_PREFIX)
+
+
+def _committed_fingerprint(run: Store, name: str) -> str:
+    """It is empty unless the plugin has committed `name`, which it does only in formats that it knows."""
     try:
         node = Lineage.parse(run.read(LINEAGE_FILE, MAX_LINEAGE_BYTES)).nodes.get(name)
     except (ValueError, DamagedCheckpointError):  # there is none, or the catalog warns of it
-        return False
-    return bool(node and node.committed)
+        return ""
+    return (node.fingerprint or "") if node and node.committed else ""

@@ -3,6 +3,7 @@
 import os
 
 from ..errors import DamagedCheckpointError
+from ..format.manifest import STEP_MANIFEST
 from ..format.metadata import METADATA
 from ..format.names import LEGACY_RANK_PREFIX, NEMO_MARKER, NEMO_WEIGHTS
 from ..stores import Store, store_at
@@ -11,6 +12,7 @@ from .formats.base import Candidate, CheckpointFormat, DetectedCheckpoint, diges
 from .formats.dcp import DCP, holds_shards
 from .formats.json_state import JSON_STATE
 from .formats.megatron_legacy import MEGATRON_LEGACY
+from .formats.step import STEP
 from .formats.torch_file import TORCH_FILE
 from .formats.verl_fsdp import VERL_FSDP
 from .formats.zarr import ZARR, says_zarr
@@ -18,7 +20,7 @@ from .formats.zarr import ZARR, says_zarr
 __all__ = ["MISSING", "UNKNOWN", "find", "fingerprint", "holds_shards", "says_zarr"]
 
 # The first that claims a path has it.
-_FORMATS = (ZARR, DCP, MEGATRON_LEGACY, VERL_FSDP, JSON_STATE, TORCH_FILE)
+_FORMATS = (STEP, ZARR, DCP, MEGATRON_LEGACY, VERL_FSDP, JSON_STATE, TORCH_FILE)
 MISSING = CheckpointFormat("missing")
 # What no format claims is never judged, and never deleted.
 UNKNOWN = CheckpointFormat("in a format that we don't know", is_checkable=False)
@@ -29,7 +31,8 @@ def find(run: Store, name: str) -> DetectedCheckpoint:
     if (entries := store.entries()) is None and not run.exists(name):
         return DetectedCheckpoint(MISSING, run)
     candidate = Candidate(run, name, run if entries is None else store, entries)
-    if entries and not holds_shards(entries) and (inner := _nemos_weights(candidate)):
+    is_plain = entries and not holds_shards(entries) and STEP_MANIFEST not in entries
+    if is_plain and (inner := _nemos_weights(candidate)):
         candidate = inner
     claims = (kind.detect(candidate) for kind in _FORMATS)
     found = next(filter(None, claims), DetectedCheckpoint(UNKNOWN, candidate.data, candidate.entries or {}))

@@ -1,12 +1,12 @@
 """What marks a local checkpoint as whole, and ties it to one line of one run."""
 
-import json
 from collections.abc import Collection
 from typing import NamedTuple
 
 from zlib_ng.zlib_ng import crc32
 
 from ..errors import DamagedCheckpointError, LoadError
+from ..format.manifest import MAX_MANIFEST_BYTES, seal, unseal
 from ..format.trackers import Position
 from ..stores import Store
 
@@ -14,7 +14,6 @@ MANIFEST = "fast_ckpt_manifest.json"
 # These start the names of empty files in a step's directory, and end in a job's random number.
 MARK_PREFIX = "fast_ckpt_saved_by_"
 FAILED_LOAD_PREFIX = "fast_ckpt_failed_to_load_"
-_MAX_MANIFEST_BYTES = 256 << 20
 
 
 class Manifest(NamedTuple):
@@ -39,19 +38,14 @@ class Manifest(NamedTuple):
         return not self.mark or self.mark in files
 
     def content(self) -> bytes:
-        body = json.dumps(self._asdict())
-        return json.dumps({"format": 1, "crc32": crc32(body.encode()), "checkpoint": self._asdict()}).encode()
+        return seal(self._asdict())
 
 
 def read_manifest(store: Store) -> Manifest | None:
     """None if it is missing or damaged."""
     try:
-        document = json.loads(store.read(MANIFEST, _MAX_MANIFEST_BYTES))
-        is_whole = document["format"] == 1 and document["crc32"] == crc32(
-            json.dumps(document["checkpoint"]).encode()
-        )
-        return Manifest(**document["checkpoint"]) if is_whole else None
-    except (DamagedCheckpointError, LoadError, ValueError, LookupError, TypeError, RecursionError):
+        return Manifest(**unseal(store.read(MANIFEST, MAX_MANIFEST_BYTES)))
+    except (DamagedCheckpointError, LoadError, ValueError, TypeError):
         return None
 
 
@@ -60,3 +54,12 @@ def crc_of(store: Store, name: str) -> int | None:
         return crc32(store.read(name, store.size(name)))
     except (DamagedCheckpointError, LoadError):
         return None
+
+
+def files_in(store: Store) -> list[str]:
+    """Return the relative paths of a step's files, with those in its subdirectories."""
+    files = []
+    for name, entry in (store.entries() or {}).items():
+        inner = store.child(name).entries() or () if entry.is_directory else None
+        files += [name] if inner is None else [f"{name}/{file}" for file in inner]
+    return files

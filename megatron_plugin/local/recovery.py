@@ -16,7 +16,7 @@ from ..stores.node import NodeStore
 from ..stores.peer_server import receive_file
 from ..stores.posix import PosixStore
 from ..util.notices import warn
-from .manifest import MANIFEST, Manifest, crc_of, read_manifest
+from .manifest import MANIFEST, Manifest, crc_of, files_in, read_manifest
 from .nodes import Nodes, is_full
 from .space import add_tracker
 
@@ -43,8 +43,7 @@ class Recovery:
             naming = MegatronNaming()
             stores = {naming.step(self._root, n) or 0: self._root.child(n) for n in naming.names(self._root)}
             return [
-                NodeInventory(step, list(store.entries() or ()), read_manifest(store))
-                for step, store in stores.items()
+                NodeInventory(step, files_in(store), read_manifest(store)) for step, store in stores.items()
             ]
 
         return self._from_leaders(inventory)
@@ -101,8 +100,11 @@ class Recovery:
         spare = PosixStore(tempfile.mkdtemp(prefix="fast-ckpt-", dir=_roomiest()), self._root.timeout)
         cleanup.callback(shutil.rmtree, spare.path, ignore_errors=True)
         os.mkdir(spare.path_of(manifest.name), 0o700)
-        for name in own.entries() or ():
-            os.symlink(own.path_of(name), spare.path_of(f"{manifest.name}/{name}"))
+        for name in files_in(own):
+            os.makedirs(
+                os.path.dirname(link := spare.path_of(f"{manifest.name}/{name}")), 0o700, exist_ok=True
+            )
+            os.symlink(own.path_of(name), link)
         self._fetch_small_files(spare, manifest, holders)
         return spare.path
 
@@ -122,7 +124,12 @@ class Recovery:
         add_tracker(root)
 
     def _whole_files(self, root: PosixStore, manifest: Manifest) -> list[str]:
-        checkup = examine(root, manifest.name, contents=True)
+        parts = sorted({os.path.dirname(name) for name in manifest.data_files})
+        whole = {name for part in parts for name in self._whole_in_part(root, manifest, part)}
+        return [name for name in manifest.data_files if name in whole]
+
+    def _whole_in_part(self, root: PosixStore, manifest: Manifest, part: str) -> list[str]:
+        checkup = examine(root, f"{manifest.name}/{part}".removesuffix("/"), contents=True)
         flawed = {problem.file for problem in checkup.problems}
         for name in flawed & set(checkup.found.names):
             warn(f"{name} of local step {manifest.step} is damaged on {self._nodes.hosts[self._nodes.own]}")
@@ -132,7 +139,8 @@ class Recovery:
         chunks = (chunk for entry in checkup.index.tensors.values() for chunk in entry.chunks.values())
         read = {chunk.extent.file for chunk in chunks} | {e.file for e in checkup.index.objects.values()}
         whole = set(checkup.found.names) - flawed
-        return [name for name in manifest.data_files if name in whole or name not in read]
+        names = [os.path.basename(name) for name in manifest.data_files if os.path.dirname(name) == part]
+        return [os.path.join(part, name) for name in names if name in whole or name not in read]
 
     def _copy_again(self, manifest: Manifest, whole: Holders, with_room: list[int]) -> None:
         """Until each file is on as many nodes as a save would put it, the emptiest first."""

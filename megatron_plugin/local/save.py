@@ -12,7 +12,7 @@ from ..saving.checkpointer import Checkpointer
 from ..saving.plan import Contents
 from ..stores.files import TEMPORARY_SUFFIX
 from ..stores.node import NodeStore
-from .manifest import MANIFEST, Manifest, crc_of
+from .manifest import MANIFEST, Manifest, crc_of, files_in
 from .nodes import Nodes
 
 Describe = Callable[[int, list[str], dict[str, int]], Manifest]
@@ -29,18 +29,18 @@ class LocalSave:
         describe: Describe,
         on_commit: Callable[[str], None],
     ) -> None:
-        self.step, self._nodes, self._writer = step, nodes, writer
+        self.step, self._nodes, self.writer = step, nodes, writer
         self._describe, self._on_commit, self._name = describe, on_commit, Position(step).name
         self.store = NodeStore(nodes.root.path_of(self._name), nodes.root.timeout)
         self._peers = [nodes.directory(node, self._name) for node in nodes.keepers(nodes.own)]
         self.copies = len(self._peers)
+        self._parts: dict[str, NodeStore] = {}  # by subdirectory, with "" for the step's own directory
 
     def start(self, take: Callable[[], Contents], name: str, asynchronous: bool, **more: Any) -> Any:
         """`Checkpointer.start`, into this node's directory and to the nodes that keep its copies."""
-        if name:
-            raise SaveError(f"a local step can't have the subdirectory {name}")
-        ranks = self._nodes.ranks
-        return self._writer.start(take, self.store, ranks, asynchronous, copies=self._peers, **more)
+        store = self._parts[name] = self.store.child(name)
+        peers = [peer.child(name) for peer in self._peers] if name else self._peers
+        return self.writer.start(take, store, self._nodes.ranks, asynchronous, copies=peers, **more)
 
     def commit(self, ranks: Ranks) -> None:
         """Collective. The small files are the first rank's, and go to the nodes that keep its copies."""
@@ -49,12 +49,13 @@ class LocalSave:
 
     def _publish(self) -> None:
         store, entries = self.store, self.store.entries() or {}
-        if folders := [name for name, entry in entries.items() if entry.is_directory]:
+        if folders := [name for name in entries if entries[name].is_directory and name not in self._parts]:
             raise SaveError(f"the framework has added the directory {folders[0]}, which can't be copied")
-        names = [name for name in entries if not name.endswith((DATA_SUFFIX, TEMPORARY_SUFFIX))]
-        manifest = self._describe(
-            self.step, store.data_files, {name: crc_of(store, name) or 0 for name in names}
-        )
+        names = [name for name in files_in(store) if not name.endswith((DATA_SUFFIX, TEMPORARY_SUFFIX))]
+        data_files = [
+            os.path.join(name, file) for name, part in self._parts.items() for file in part.data_files
+        ]
+        manifest = self._describe(self.step, data_files, {name: crc_of(store, name) or 0 for name in names})
         store.write(MANIFEST, manifest.content())
         for name in (*names, MANIFEST):
             os.chmod(store.path_of(name), 0o600)

@@ -136,6 +136,11 @@ class LocalTier:
         self._line, self._has_tried_taking_over, self._has_taken_over = None, False, False
         self._surviving("Resuming", lambda: self._begin(loaded))
 
+    def close(self) -> None:
+        """Not collective. The steps stay on the nodes."""
+        self.nodes.close()
+        self._space.wait()
+
     def _begin(self, loaded: Choice | None) -> None:
         found = self._found if loaded and loaded.local_step else None
         findings = self._findings or self._survey(Candidates.ignored)

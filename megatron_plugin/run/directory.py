@@ -10,8 +10,9 @@ from ..errors import ConfigError, FastCkptError, describe
 from ..runs.catalog import NON_PERSISTENT, Catalog, series_of
 from ..runs.choice import FALLBACK_OFF, NAMED, ResumeRequest
 from ..runs.killed import remove_killed_saves
-from ..runs.namings import Naming
+from ..runs.namings import Naming, VersionedStepNaming
 from ..runs.retention import Retention, delete
+from ..runs.versions import delete_earlier_versions
 from ..stores import store_at
 from ..util.notices import warn_once
 from ..util.paths import Location, is_url
@@ -89,6 +90,8 @@ class RunDirectory:
         try:
             if self.catalog and (name := self.catalog.name_of(path)) and self.catalog.fingerprint(name):
                 self.catalog.record(name)
+                if isinstance(self.catalog.naming, VersionedStepNaming):
+                    self._retention.later(self.catalog, functools.partial(delete_earlier_versions, name=name))
                 self.after_commit(path, holds_only_weights)
         except (OSError, FastCkptError) as error:
             warn_once(f"could not note {path} in its run's lineage: {describe(error)}", key="lineage")

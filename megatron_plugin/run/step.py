@@ -29,6 +29,7 @@ class Step:
         self._checkpointer, self._local = checkpointer, local
         self._pending: list[RunningSave] = []
         self._theirs: Future[Any] | None = None
+        self.has_ended = False  # whether its block has
         if local:
             timed.local_copies, timed.path = local.copies, local.store.path
             timed.commits.append(lambda: local.commit(timed.ranks))
@@ -58,9 +59,14 @@ class Step:
         After an async save, the step is committed by a background thread, which `committed` waits for.
         """
         take = functools.partial(DcpContents, state, None, is_first=self.timed.ranks.is_first)
-        self.start(
-            take, name, asynchronous=asynchronous, hand_out=self._pending.append if asynchronous else id
-        )
+        self.save_contents(take, name, asynchronous=asynchronous)
+
+    def save_contents(self, take: Callable[[], Contents], name: str = "", *, asynchronous: bool) -> None:
+        """Like `save_state`, for any kind of contents."""
+        # The saves of one step are in flight together, so each needs staging memory of its own.
+        (self._local.writer if self._local else self._checkpointer).overlaps_saves = True
+        hand_out: Callable[[RunningSave], object] = self._pending.append if asynchronous else id
+        self.start(take, name, asynchronous=asynchronous, hand_out=hand_out)
 
     def start(self, take: Callable[[], Contents], name: str = "", *, asynchronous: bool, **more: Any) -> Any:
         """`Checkpointer.start` on this step's tier."""

@@ -41,10 +41,17 @@ class TrainerRun:
     _checkpointer_class = Checkpointer
 
     def __init__(
-        self, options: Callable[[], RunOptions], clock: Clock, resources: IoResources | None = None
+        self,
+        options: Callable[[], RunOptions],
+        clock: Clock,
+        resources: IoResources | None = None,
+        *,
+        is_asked_for: bool = False,
     ) -> None:
+        """A run that `is_asked_for` by name raises where the switch would only warn."""
         self.config, self.clock = clock.config, clock
         self.checkpointer = self._checkpointer_class(clock.config, clock, resources)
+        self.checkpointer.is_asked_for = is_asked_for
         self.saving: Step | None = None  # inside `step`
         self.loading: Attempt | None = None  # inside the `load` that `resume` calls
         self._options = options
@@ -174,9 +181,9 @@ class TrainerRun:
                     timed.watch.phases.wait_s += self._wait_for_background()
                     yield step
                     self._in_background = step if step.end() else None
-                self.saving = outer
+                self.saving, step.has_ended = outer, True
             except BaseException:  # Unlike a `finally`, this also runs if the line above is cut short.
-                self.saving = outer
+                self.saving, step.has_ended = outer, True
                 raise
 
     def wait(self) -> None:
@@ -189,6 +196,14 @@ class TrainerRun:
             self.wait()
             self.directory.wait_for_deletions()
         self.checkpointer.close(abort)
+
+    def close_local_tier(self) -> None:
+        """Stop serving this node's copies, once the job will save no more."""
+        if tier := vars(self).pop("_tier", None):
+            tier.close()
+
+    def step_of(self, choice: Choice) -> int:
+        return choice.local_step or self._step_of(choice.path or "", self._options())
 
     def alert(self, alert: Alert) -> None:
         self.clock.report(alert, self._log_directory)

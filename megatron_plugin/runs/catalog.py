@@ -137,6 +137,8 @@ class Catalog:
             if nodes[name].committed:
                 return True
             checkup = self.examine(name, brief=True)
+            if checkup.found.kind is UNKNOWN:
+                warn_once(f"{self.path(name)} is {UNKNOWN.description}: it is neither resumed nor deleted")
             return checkup.found.kind is not UNKNOWN and not self.is_unfinished(name, checkup)
 
         ranked = sorted(view.present, key=rank, reverse=True) if self.naming.resumes_highest else []

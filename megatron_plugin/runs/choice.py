@@ -1,12 +1,14 @@
 """Which checkpoint a resume takes. Reads files and changes none."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from ..errors import DamagedCheckpointError
 from ..integrity.kinds import UNKNOWN, find
 from ..util.notices import warn_once
 from .catalog import Catalog, Tracked, View, series_of
+from .namings import VersionedStepNaming
+from .versions import newest_version
 
 NAMED = "It was asked for by name, so no other is tried"
 FALLBACK_OFF = "Fallback is off"
@@ -36,6 +38,8 @@ class Choice:
 def choose(catalog: Catalog, request: ResumeRequest, damaged: dict[str, str]) -> Choice:
     """The newest whole checkpoint of its line. Passes over those in `damaged`, and adds what it finds."""
     choice = Choice()
+    if request.name and isinstance(catalog.naming, VersionedStepNaming):
+        request = replace(request, name=newest_version(catalog, request.name))
 
     def is_usable(name: str, *, by_name: bool = False) -> bool:
         if name not in damaged:

@@ -32,10 +32,11 @@ def _sweep(catalog: Catalog, series: str, store: ObjectStore, before: datetime) 
     bucket, key = store.bucket, store.key_of("")
     folders = collections.defaultdict[str, dict[str, bool]](dict)  # whether each of its objects is old
     for path, stored in bucket.tree(key).items():
-        folder, _, name = path.rpartition("/")
-        folders[folder][name] = stored.modified < before
+        folder, _, name = path.partition("/")
+        if name:
+            folders[folder][name] = stored.modified < before
     for folder, is_old in folders.items():
-        if folder.endswith(TEMPORARY_SUFFIX) and "/" not in folder:  # a probe's
+        if folder.endswith(TEMPORARY_SUFFIX):  # a probe's
             unneeded = set(is_old)
         elif catalog.naming.step(store, folder) is not None and all(is_old.values()):
             unneeded = _unneeded(catalog, posixpath.join(series, folder), set(is_old))
@@ -44,21 +45,20 @@ def _sweep(catalog: Catalog, series: str, store: ObjectStore, before: datetime) 
         bucket.delete([store.key_of(f"{folder}/{name}") for name in unneeded if is_old[name]])
     for upload in bucket.unfinished(prefix := prefix_of(key)):
         folder, _, name = upload.key[len(prefix) :].rpartition("/")
-        is_ours = tag_in(name) and catalog.naming.step(store, folder) is not None
+        is_ours = tag_in(name) and catalog.naming.step(store, folder.partition("/")[0]) is not None
         if is_ours and upload.began < before:
             bucket.abort(upload)
 
 
 def _unneeded(catalog: Catalog, name: str, files: set[str]) -> set[str]:
+    if DELETING in files and METADATA not in files:
+        return files
+    files = {file for file in files if "/" not in file}
     tags = {file: tag for file in files if (tag := tag_in(file))}
     scaffolding = {file for file in files if file.endswith(TEMPORARY_SUFFIX) or file == LOCK_FILE}
     if METADATA not in files:
-        is_ours = DELETING in files or files <= {*tags, *scaffolding, FORMAT_FILE, COMMON_FILE}
-        return (
-            files
-            if is_ours and (DELETING in files or catalog.is_unfinished(name, catalog.examine(name)))
-            else set()
-        )
+        is_ours = files and files <= {*tags, *scaffolding, FORMAT_FILE, COMMON_FILE}
+        return files if is_ours and catalog.is_unfinished(name, catalog.examine(name)) else set()
     has_stocks_files = any(file.endswith(DATA_SUFFIX) for file in files - tags.keys())
     if not scaffolding and len(set(tags.values())) + has_stocks_files < 2:
         return set()  # the usual case, which needs no look at `.metadata`

@@ -73,6 +73,14 @@ class StepNaming:
 
 
 @dataclass(frozen=True)
+class VersionedStepNaming(StepNaming):
+    """That of `Run`. A step that is saved again gets `-v2`, `-v3` and so on after its name."""
+
+    def step(self, run: Store, name: str) -> int | None:
+        return super().step(run, re.sub(r"-v([2-9]|[1-9][0-9]{1,8})$", "", name))
+
+
+@dataclass(frozen=True)
 class NemoNaming:
     """Without links and EMA weights, which belong to another checkpoint."""
 

@@ -3,7 +3,6 @@
 import atexit
 import concurrent.futures
 import functools
-import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 
@@ -11,6 +10,7 @@ from ..errors import LoadError, describe
 from ..format.metadata import METADATA
 from ..format.names import COMMON_FILE, FORMAT_FILE
 from ..integrity.checkup import Checkup
+from ..integrity.formats.step import STEP
 from ..integrity.kinds import UNKNOWN, holds_shards
 from ..stores.base import DELETING
 from ..util.notices import warn, warn_once
@@ -21,11 +21,10 @@ IsSpared = Callable[[int], bool]
 
 
 class Retention:
-    """Runs `prune` in the background, one at a time."""
+    """Runs deletions in the background, in the order in which they were asked for."""
 
     def __init__(self, timeout: float) -> None:
         self._timeout = timeout
-        self._one_at_a_time = threading.Lock()
         self._running: list[Future[None]] = []
 
     def start(
@@ -34,14 +33,14 @@ class Retention:
         self.later(catalog, functools.partial(prune, keep=keep, series=series, is_spared=is_spared))
 
     def later(self, catalog: Catalog, delete: Callable[[Catalog], None]) -> None:
-        catalog = catalog.without_timeout()
+        catalog, earlier = catalog.without_timeout(), self._running[-1:]
 
         def run() -> None:
-            with self._one_at_a_time:
-                try:
-                    delete(catalog)
-                except Exception as error:
-                    warn(f"could not delete old checkpoints in {catalog.run.path}: {describe(error)}")
+            concurrent.futures.wait(earlier)
+            try:
+                delete(catalog)
+            except Exception as error:
+                warn(f"could not delete old checkpoints in {catalog.run.path}: {describe(error)}")
 
         if not self._running:
             atexit.register(self.wait)
@@ -170,4 +169,4 @@ def _is_only_leftovers(checkup: Checkup) -> bool:
     ours = holds_shards(names) or all(
         name in (COMMON_FILE, FORMAT_FILE) or "fast-ckpt" in name for name in names
     )
-    return checkup.looks_unfinished and METADATA not in names and ours
+    return checkup.looks_unfinished and (checkup.found.kind is STEP or (METADATA not in names and ours))

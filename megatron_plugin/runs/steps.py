@@ -8,7 +8,7 @@ from ..util.paths import Location, absolute
 
 _WHOLE_NAME = re.compile(
     r"(?:tmp[_-])?(?:epoch[-_=]?[0-9]+[-_])?(?:global[_-]?step|step|checkpoint|iter)[-_=]?([0-9]{1,18})"
-    r"(?:\.ckpt|\.pth?)?"
+    r"(?:-v[0-9]+)?(?:\.ckpt|\.pth?)?"
 )
 # Lightning and NeMo join fields, as in `gpt--val_loss=0.12-step=99-last`.
 _FIELD = re.compile(r"(?:^|-|[0-9]_)(?:global_)?step=([0-9]{1,18})(?:$|[-_]|\.ckpt$)")

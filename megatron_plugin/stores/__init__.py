@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Iterator
 
-from ..util.paths import Location, absolute, is_url
+from ..util.paths import Location, absolute, is_url, parent_and_name
 from .base import Store
 from .objects.addresses import Unserved, address_of
 from .objects.store import ObjectStore
@@ -18,6 +18,9 @@ def store_at(path: Location, timeout: float | None = None) -> Store | None:
     """The store for a directory, or None for a URL that only the framework's own code can serve."""
     if is_url(path):
         return bucket_at(path, timeout)
+    folder, name = parent_and_name(path)
+    if folder in _read_through:
+        return _read_through[folder].child(name)
     return _read_through.get(absolute(path)) or PosixStore(path, timeout)
 
 
@@ -39,7 +42,7 @@ def why_unserved(url: Location) -> str:
 
 @contextlib.contextmanager
 def reading_through(store: Store) -> Iterator[None]:
-    """Meanwhile it serves its path, which is all that a framework passes on."""
+    """Meanwhile it serves its path and its subdirectories, as a path is all that a framework passes on."""
     _read_through[store.path] = store
     try:
         yield

@@ -20,6 +20,14 @@ class NodeStore(PosixStore):
         self.data_files: list[str] = []  # of all ranks, once the first has staged its commit
         self._elsewhere = elsewhere or {}
 
+    def child(self, name: str) -> "NodeStore":
+        inside = {
+            file.removeprefix(f"{name}/"): peer.child(name)
+            for file, peer in self._elsewhere.items()
+            if file.startswith(f"{name}/")
+        }
+        return NodeStore(self.path_of(name), self.timeout, inside)
+
     def make(self) -> Hashable:
         self._bounded("", make_private)
         return super().make()

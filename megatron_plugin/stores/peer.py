@@ -20,6 +20,9 @@ class PeerDirectory:
     def path_of(self, name: str) -> str:
         return f"{self._address.host}:{self._checkpoint}/{name}"
 
+    def child(self, name: str) -> "PeerDirectory":
+        return PeerDirectory(self._address, f"{self._checkpoint}/{name}", self._secret, self._timeout)
+
     def create(self, name: str, size: int, target: Target = PEER_TARGET) -> "_Upload":
         with naming(self.path_of(name)):
             link = self.connect()

@@ -40,6 +40,15 @@ def stages_in_background(stager: Any) -> bool | None:
     return getattr(getattr(stager, "_config", None), "use_async_staging", None)
 
 
+def create_optimizer_state(optimizer: torch.optim.Optimizer) -> None:
+    """Give a new optimizer its moments, by a step that changes no weight."""
+    from torch.distributed.checkpoint.state_dict import _init_optim_state
+
+    if not optimizer.state:
+        optimizer.zero_grad()  # Torch does nothing if there are gradients.
+        _init_optim_state(optimizer)
+
+
 def storage_info(name: str, offset: int, length: int) -> Any:
     """Where an item lies, as the stock reader expects it."""
     from torch.distributed.checkpoint.filesystem import _StorageInfo

@@ -164,7 +164,9 @@ def test_a_false_proof_is_dropped(unharmed, proof, verb):
         "{0}/..",
         "{0}/.",
         "{0}/",
-        "{0}/a/b",
+        "{0}/a/b/c",
+        "{0}/a/..",
+        "{0}/../a",
         "{0}/a\0",
         "{0}/a\n",
     ],
@@ -261,7 +263,7 @@ def test_any_frame_is_refused_or_names_a_file_inside_the_root():
             continue
         parsed += 1
         path = os.path.join("/root", found.name)
-        assert os.path.normpath(path) == path and os.path.dirname(os.path.dirname(path)) == "/root"
+        assert os.path.normpath(path) == path and path.startswith("/root/iter_") and path.count("/") in (3, 4)
         assert found.name.isprintable() and found.offset + found.length <= MAX_FILE_BYTES
         assert found.verb in list(Verb) and found.encode() == header + name
     assert 1000 < parsed < 29_000

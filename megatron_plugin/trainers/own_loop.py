@@ -1,0 +1,195 @@
+"""`Run`, the public adapter for a training loop of one's own."""
+
+import contextlib
+import functools
+import operator
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import torch.distributed.checkpoint as dcp
+
+from ..config import FastCkptConfig
+from ..dcp.writer import FastWriter
+from ..distributed.ranks import Ranks
+from ..errors import ConfigError, LoadError, SaveError
+from ..run.directory import RunOptions
+from ..run.members import StepMembers
+from ..run.step import Step
+from ..run.stored import DEFAULT_PART, StoredStep
+from ..run.trainer_run import TrainerRun
+from ..runs.choice import Choice
+from ..runs.namings import VersionedStepNaming
+from ..stores import store_at, why_unserved
+from ..timing.clock import Clock
+from ..util.paths import Location, absolute
+from ..util.torch_private import create_optimizer_state
+
+State = dict[str, Any]
+_LAST_STEP = 10**18 - 1
+
+
+class Run:
+    """One job's checkpoints: fast, timed saves, a resume that falls back, `keep` and the local tier.
+
+        state = {"model": model, "optimizer": optimizer}
+        with Run("checkpoints", keep=3) as run:
+            start = run.resume(lambda checkpoint: checkpoint.load(state))
+            for number in range(start + 1, 1001):
+                train_one_step()
+                if number % 100 == 0:
+                    with run.step(number) as step:
+                        step.save(state)
+
+    All ranks make each call, in the same order, once the process group exists.
+
+    Args:
+        directory: A directory that all ranks share, or a bucket's URL.
+        **settings: Those of `FastCkptConfig`, such as `keep`, `local_dir` and `local_interval`.
+    """
+
+    def __init__(self, directory: Location, **settings: Any) -> None:
+        config = FastCkptConfig(**settings)
+        if not store_at(directory):
+            raise ConfigError(why_unserved(directory))
+        self._options = options = RunOptions(absolute(directory), VersionedStepNaming())
+        self._run = TrainerRun(lambda: options, Clock(config), is_asked_for=True)
+        if not self._run.directory.catalog:
+            raise ConfigError(f"Run can't save to {absolute(directory)} with backend=stock")
+
+    def __enter__(self) -> "Run":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def resume(self, load: Callable[["Checkpoint"], object], step: int | None = None) -> int:
+        """Load the newest whole checkpoint, and return its step. Return 0 if there is none yet.
+
+        Args:
+            load: It is called with a checkpoint, and after damage again with the one before it.
+            step: Load this step from `directory`. If it is missing or damaged, no other is tried.
+
+        Raises:
+            DamagedCheckpointError: No checkpoint that may be taken is whole.
+        """
+
+        def load_choice(choice: Choice | None) -> int:
+            if not choice or not choice.path:
+                return 0
+            checkpoint = Checkpoint(self._run, choice)
+            load(checkpoint)
+            self._run.note_load(choice.path, 0)
+            return checkpoint.step
+
+        self._run.wait()
+        request = self._options.request(None if step is None else _checked(step), self._run.config)
+        return self._run.resume(load_choice, request)
+
+    def local_save_due(self, step: int) -> bool:
+        """Return whether to call `step(step, local=True)` now. Without `local_dir`, it never is."""
+        return self._run.local_save_due(_checked(step))
+
+    @contextlib.contextmanager
+    def step(self, number: int, *, local: bool = False, asynchronous: bool = False) -> Iterator["StepWriter"]:
+        """Save one checkpoint. All that the block saves is committed together, or not at all.
+
+        Args:
+            number: The step that has just been trained.
+            local: Save to the local tier. A failure there gives an alert, and training goes on.
+            asynchronous: Return once the tensors are copied. The next step waits for the commit and raises
+                its failure, as `wait` and `close` do.
+        """
+        if self._run.saving:
+            raise SaveError(f"step {number} can't begin inside the save of {self._run.saving.path}")
+        self._run.note_training()
+        with self._run.step(_checked(number), local=local) as step:
+            members = StepMembers(step)
+            yield StepWriter(step, members, asynchronous)
+            members.gather()
+
+    def wait(self) -> None:
+        """Wait until an asynchronous step is committed, and raise its failure."""
+        self._run.wait()
+
+    def close(self) -> None:
+        """Wait until every step is committed and old ones are deleted, and give back the memory."""
+        try:
+            self._run.close()
+        finally:
+            self._run.close_local_tier()
+
+
+class StepWriter:
+    """What `Run.step` yields."""
+
+    def __init__(self, step: Step, members: StepMembers, asynchronous: bool) -> None:
+        self._step, self._members, self._asynchronous = step, members, asynchronous
+
+    def save(self, state: State, name: str = DEFAULT_PART) -> None:
+        """Save what `dcp.save` or Megatron's `dist_checkpointing.save` takes, as the subdirectory `name`."""
+        step, config = self._open_step(), self._step.timed.config
+        self._members.add_part(name)
+        if _has_megatron_shards(state):
+            from ..mcore.whole_state import save_part
+
+            save_part(step, state, name, asynchronous=self._asynchronous)
+        elif config.backend == "stock":
+            dcp.save(state, storage_writer=FastWriter(step.store.path_of(name), config))
+        else:
+            step.save_state(state, name, asynchronous=self._asynchronous)
+
+    def write(self, name: str, content: bytes) -> None:
+        """Add a file of up to 64 MiB. Only the rank that has the content calls this."""
+        self._open_step()
+        self._members.add_file(name, content)
+
+    def _open_step(self) -> Step:
+        if self._step.has_ended:
+            raise SaveError(f"the block that saves {self._step.path} has ended")
+        return self._step
+
+
+class Checkpoint:
+    """What `Run.resume` passes to `load`. `step` is its number."""
+
+    def __init__(self, run: TrainerRun, choice: Choice) -> None:
+        self.step, self._run, self._path = run.step_of(choice), run, choice.path or ""
+
+    def load(self, state: State, name: str = DEFAULT_PART) -> State:
+        """Load the save `name` in place, as `dcp.load` does. For Megatron's shards, use what is returned."""
+        path = Ranks().on_each(lambda: self._stored.path_of_part(name), doing="resuming", raises=LoadError)
+        if _has_megatron_shards(state):
+            from ..mcore.whole_state import load_part
+
+            return load_part(self._run, state, path)
+        for value in state.values():
+            if isinstance(value, torch.optim.Optimizer):  # DCP would silently load none of its moments.
+                create_optimizer_state(value)
+        self._run.load_state(state, path)
+        return state
+
+    def read(self, name: str) -> bytes:
+        """Return the file that `write` saved. Any rank may call this alone."""
+        return self._stored.read(name)
+
+    @functools.cached_property
+    def _stored(self) -> StoredStep:
+        store = store_at(self._path, self._run.config.timeout)
+        assert store
+        return StoredStep(store)
+
+
+def _checked(step: int) -> int:
+    if not 0 <= (number := operator.index(step)) <= _LAST_STEP:
+        raise ValueError(f"a step is a whole number from 0 to {_LAST_STEP}, not {step}")
+    return number
+
+
+def _has_megatron_shards(value: object) -> bool:
+    if not (mapping := sys.modules.get("megatron.core.dist_checkpointing.mapping")):
+        return False
+    if isinstance(value, dict | list):
+        return any(map(_has_megatron_shards, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, mapping.ShardedBase)
