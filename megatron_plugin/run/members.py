@@ -25,6 +25,7 @@ class StepMembers:
         self._parts: list[str] = []
         self._files: dict[str, bytes] = {}
         if not step.is_local:
+            assert step.directory.catalog
             begin = functools.partial(begin_version, step.directory.catalog, step.timed.step)
             step.timed.path = step.timed.ranks.on_first(begin, doing=self._doing)
         # A local step's own commit follows, and copies the manifest like any other small file.

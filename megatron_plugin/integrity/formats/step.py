@@ -1,6 +1,7 @@
 """A directory with a step manifest: DCP subdirectories and small files that were committed as one."""
 
 import functools
+from collections.abc import Callable
 
 from ...errors import DamagedCheckpointError
 from ...format.manifest import (
@@ -35,7 +36,9 @@ class _Step(CheckpointFormat):
         if not manifest:
             checkup.problems.append(_NOT_COMMITTED)
             return
-        checks = {name: functools.partial(read_small_file, store, manifest, name) for name in manifest.files}
+        checks: dict[str, Callable[[], object]] = {
+            name: functools.partial(read_small_file, store, manifest, name) for name in manifest.files
+        }
         for name, mark in manifest.parts.items():
             part = Checkup(DetectedCheckpoint(DCP, store.child(name), store.child(name).entries() or {}))
             DCP.check(part, request._replace(run=store, name=name))
