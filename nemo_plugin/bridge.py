@@ -5,6 +5,7 @@ Import this module, which lets Bridge build the class, and set
 """
 
 import dataclasses
+import functools
 import inspect
 import os
 from typing import Any
@@ -15,20 +16,24 @@ from megatron.bridge.utils.instantiate_utils import register_allowed_target_pref
 from megatron_plugin.config import FastCkptConfig
 from megatron_plugin.distributed.ranks import Ranks
 from megatron_plugin.errors import LoadError
-from megatron_plugin.mcore.publishing import TrackerWriter
 from megatron_plugin.mcore.run import MegatronRun
 from megatron_plugin.patching import switch_state
-from megatron_plugin.patching.patch import patch, require
-from megatron_plugin.patching.rebind import check_can_rebind, rebound
+from megatron_plugin.patching.arguments import by_name
+from megatron_plugin.patching.patch import patch
+from megatron_plugin.patching.rebind import rebound
 from megatron_plugin.run.directory import RunOptions
 from megatron_plugin.run.step import Step
 from megatron_plugin.runs.catalog import NON_PERSISTENT
 from megatron_plugin.runs.choice import NAMED, ResumeRequest
 from megatron_plugin.runs.namings import MegatronNaming
 from megatron_plugin.timing.clock import Clock
+from megatron_plugin.timing.wandb_service import survive_service_exit
+from megatron_plugin.timing.wandb_sink import active_run
 from megatron_plugin.util.notices import logger
 from megatron_plugin.util.paths import absolute
 from megatron_plugin.util.threads import within
+
+from .bridge_needs import check_bridge
 
 __all__ = ["FastCheckpointManager"]
 
@@ -49,6 +54,7 @@ class FastCheckpointManager(checkpointing.DefaultCheckpointManager):
     """
 
     def __init__(self, checkpoint_config: Any) -> None:
+        check_bridge()
         super().__init__(checkpoint_config)
         if checkpoint_config.custom_manager_class:
             switch_state.asked = True
@@ -57,7 +63,6 @@ class FastCheckpointManager(checkpointing.DefaultCheckpointManager):
         self._run = MegatronRun(
             lambda: self._run_options(self.checkpoint_config.save), Clock(FastCkptConfig())
         )
-        check_can_rebind(checkpointing.save_checkpoint, checkpointing)
         sources = [checkpoint_config.load, checkpoint_config.pretrained_checkpoint]
         self._run.reach_buckets(_CHECKPOINT_MODULES, sources, saves=True)
         # Bridge calls these by name, several calls down, and for PEFT's base model without its manager.
@@ -77,12 +82,9 @@ class FastCheckpointManager(checkpointing.DefaultCheckpointManager):
         with self._run.step(ctx.state.train_state.step) as step:
             if step.is_local:
                 ctx = dataclasses.replace(ctx, non_persistent_ckpt=False)
-            publishing = self._run.publishing(vars(checkpointing))
-            save = rebound(
-                checkpointing.DefaultCheckpointManager.save,
-                save_checkpoint=self._save_checkpoint(step, publishing),
-            )
-            with publishing.sharing_failures():
+            schedule = functools.partial(self._schedule, step)
+            with self._run.publishing(checkpointing.save_checkpoint, schedule) as ours:
+                save = rebound(checkpointing.DefaultCheckpointManager.save, save_checkpoint=ours)
                 save(self, ctx, callback_manager)
 
     def load(self, ctx: Any) -> tuple[int, int]:
@@ -93,11 +95,13 @@ class FastCheckpointManager(checkpointing.DefaultCheckpointManager):
 
     def _attach_sinks(self, state: Any) -> None:
         _ = state.wandb_logger  # Bridge starts its run on first use.
+        survive_service_exit(active_run())
         self._run.log_to(state.tensorboard_logger)
 
     def _train(self, original: Any, *args: Any, **kwargs: Any) -> Any:
-        options, given = self.checkpoint_config, inspect.signature(original).bind(*args, **kwargs).arguments
+        options, given = self.checkpoint_config, by_name(original, args, kwargs)
         if given["checkpoint_manager"] is self and options.save:
+            self._attach_sinks(given["global_state"])
             self._job_config = given["global_state"].cfg
             self._run.prepare_for(
                 given["model"], with_adam=options.save_optim, asynchronous=options.async_save
@@ -105,7 +109,7 @@ class FastCheckpointManager(checkpointing.DefaultCheckpointManager):
         return original(*args, **kwargs)
 
     def _after_step(self, original: Any, *args: Any, **kwargs: Any) -> bool:
-        given = inspect.signature(original).bind(*args, **kwargs).arguments
+        given = by_name(original, args, kwargs)
         if given["checkpoint_manager"] is not self:
             return original(*args, **kwargs)
         self._job_config = given["state"].cfg
@@ -114,7 +118,9 @@ class FastCheckpointManager(checkpointing.DefaultCheckpointManager):
         if not exits and self._run.local_save_due(step):
             given.pop("callback_manager", None)  # Its callbacks expect a checkpoint in `save`.
             with self._run.step(step, local=True):
-                original.__globals__["save_checkpoint_and_time"](**given, non_persistent_ckpt=True)
+                inspect.unwrap(original).__globals__["save_checkpoint_and_time"](
+                    **given, non_persistent_ckpt=True
+                )
         return exits
 
     def _should_load(self, original: Any, config: Any, *more: Any) -> bool:
@@ -128,7 +134,7 @@ class FastCheckpointManager(checkpointing.DefaultCheckpointManager):
             return original(load_dir, *args, **kwargs)
         loaded = original(local, *args, **kwargs)
         # The data loader's state is in the shared directory.
-        require(checkpointing, "_record_dataloader_state_dir")(kwargs.get("checkpointing_context"), load_dir)
+        checkpointing._record_dataloader_state_dir(kwargs.get("checkpointing_context"), load_dir)
         return loaded
 
     def _run_options(self, directory: str | None, non_persistent: str | None = None) -> RunOptions:
@@ -144,27 +150,13 @@ class FastCheckpointManager(checkpointing.DefaultCheckpointManager):
             last_step=job and job.train.train_iters,
         )
 
-    def _save_checkpoint(self, step: Step, publishing: TrackerWriter) -> Any:
-        """A copy of Bridge's `save_checkpoint` for this one save."""
-        queue = self._run.queue
-
-        def schedule(state: Any, request: Any) -> None:
-            # In NVRx's queue, the first poll of our request would wait for the whole write.
-            if (stock := require(state, "_async_calls_queue")) is not queue:
-                queue.take_over(stock)
-                state._async_calls_queue = queue
-            step.finish_with(request)
-            queue.schedule_async_request(request)
-
-        return rebound(
-            checkpointing.save_checkpoint,
-            schedule_async_save=schedule,
-            get_checkpoint_run_config_filename=publishing.run_config_aside(
-                checkpointing.get_checkpoint_run_config_filename
-            ),
-            dist_checkpointing=self._run.dist_checkpointing,
-            **publishing.replacements(),
-        )
+    def _schedule(self, step: Step, state: Any, request: Any) -> None:
+        """In NVRx's queue, the first poll of our request would wait for the whole write."""
+        if state._async_calls_queue is not (queue := self._run.queue):
+            queue.take_over(state._async_calls_queue)
+            state._async_calls_queue = queue
+        step.finish_with(request)
+        queue.schedule_async_request(request)
 
     def _source(self) -> tuple[RunOptions, ResumeRequest]:
         """The run that Bridge is about to load from, and what it asks of it."""
@@ -184,7 +176,7 @@ class FastCheckpointManager(checkpointing.DefaultCheckpointManager):
     def _find_source(self) -> tuple[Any, bool, str | None]:
         """The directory, whether it is one checkpoint, and where the newest non-persistent one is."""
         options, exists = self.checkpoint_config, checkpointing.checkpoint_exists
-        has_non_persistent = require(checkpointing, "_has_global_non_persistent_checkpoint")
+        has_non_persistent = checkpointing._has_global_non_persistent_checkpoint
         is_hf, directory = checkpointing.is_hf_checkpoint_dir, options.load
         resumable = exists(directory) or is_hf(directory) or has_non_persistent(directory, options)
         if options.pretrained_checkpoint is not None and not resumable:
@@ -196,8 +188,7 @@ class FastCheckpointManager(checkpointing.DefaultCheckpointManager):
         return directory, checkpointing.is_checkpoint_iteration_directory(directory), newest
 
     def _tracked_in(self, directory: str) -> str:
-        catalog = RunOptions(directory, MegatronNaming()).catalog(self._run.config.timeout)
-        return (catalog and catalog.tracked().newest) or ""
+        return self._run.trackers.newest(RunOptions(directory, MegatronNaming())) or ""
 
     def _persistent_position(self, original: Any, load_dir: Any, ckpt_step_override: Any) -> tuple[int, bool]:
         position = self._run.loading.position(load_dir) if self._run.loading and load_dir else None

@@ -1,7 +1,6 @@
 """Everything in Megatron Bridge that the manager replaces or reads, for saving and for loading."""
 
-import functools
-
+from megatron_plugin.mcore.publishing import SAVE_CHECKPOINT
 from megatron_plugin.patching.fit import Need, check, names_in
 
 _TRAINING = "megatron.bridge.training"
@@ -13,7 +12,6 @@ _OPTIONS = (
 )
 
 
-@functools.cache  # the first manager wraps some of these functions
 def check_bridge() -> None:
     check("this Megatron Bridge", needs())
 
@@ -29,14 +27,6 @@ def needs() -> list[Need]:
 
 def _of_saving() -> list[Need]:
     saver = ("save_checkpoint",)
-    writing = ("dist_checkpointing", "schedule_async_save", "get_checkpoint_name")
-    publishing = (
-        "torch",
-        "shutil",
-        "ensure_directory_exists",
-        "cleanup_old_non_persistent_checkpoint",
-        "get_checkpoint_run_config_filename",
-    )
     return [
         Need(_CHECKPOINTING, "DefaultCheckpointManager.__init__", ("self", "checkpoint_config"), closed=True),
         Need(
@@ -47,7 +37,8 @@ def _of_saving() -> list[Need]:
             mentions=saver,
             rebinds=saver,
         ),
-        Need(_CHECKPOINTING, "save_checkpoint", mentions=writing, rebinds=writing + publishing),
+        Need(_CHECKPOINTING, "save_checkpoint", **SAVE_CHECKPOINT),
+        Need(_CHECKPOINTING, "get_checkpoint_run_config_filename"),
         Need(f"{_TRAINING}.state", "GlobalState.__init__", mentions=("_async_calls_queue",)),
         *names_in(f"{_TRAINING}.state", "GlobalState.wandb_logger", "GlobalState.tensorboard_logger"),
         Need(f"{_TRAINING}.pretrain", "train", parameters=("model", "checkpoint_manager", "global_state")),

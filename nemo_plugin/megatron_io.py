@@ -7,15 +7,11 @@ from typing import Any
 
 from megatron_plugin.errors import FastCkptError
 from megatron_plugin.format.names import NEMO_WEIGHTS
-from megatron_plugin.integrity.kinds import says_zarr
 from megatron_plugin.mcore import compat
 from megatron_plugin.mcore.run import MegatronRun
 from megatron_plugin.run.step import Step
-from megatron_plugin.saving.repeats import DuplicateSaves
-from megatron_plugin.stores import store_at
 from megatron_plugin.timing.clock import Clock
 from megatron_plugin.trainers.lightning.saver import Saver
-from megatron_plugin.util.notices import warn_once
 
 from . import nemo_hooks
 
@@ -27,11 +23,10 @@ class MegatronIO(Saver):
 
     def __init__(self, trainer: Any, clock: Clock) -> None:
         super().__init__(trainer, clock)
-        self._repeats = self.run.checkpointer.repeats = DuplicateSaves(self.run.checkpointer.resources)
         self._known = False
 
     def _new_run(self, clock: Clock) -> MegatronRun:
-        return MegatronRun(self.options, clock)
+        return MegatronRun(self.options, clock, repeats_steps=True)
 
     def attach(self) -> None:
         """Nothing yet: PEFT replaces the IO object during set-up, so each save and load looks for itself."""
@@ -48,7 +43,6 @@ class MegatronIO(Saver):
             self.run.prepare_for(model, with_adam=True, asynchronous=asynchronous)
 
     def after_step(self) -> None:
-        self._repeats.forget()
         if self.run.local_save_due(number := self.trainer.global_step):
             with self.run.step(number, local=True) as step:
                 # NeMo makes this directory on every rank, and would fail alone.
@@ -57,7 +51,6 @@ class MegatronIO(Saver):
                     self.trainer.save_checkpoint(f"{step.path}.ckpt")
 
     def finish(self) -> None:
-        self._repeats.forget()
         self.run.wait()
 
     def location(self, path: Any) -> str:
@@ -114,10 +107,7 @@ class MegatronIO(Saver):
         self, sharded_state_dict: Any, checkpoint_dir: str, sharded_strategy: Any, **options: Any
     ) -> Any:
         """Stands in for `dist_checkpointing.load`."""
-        if (store := store_at(checkpoint_dir, self.config.timeout)) and says_zarr(store):
-            warn_once(f"{checkpoint_dir} is in the zarr format; Megatron's own reader loads it, unchecked")
-            return compat.stock_load(sharded_state_dict, checkpoint_dir, sharded_strategy, **options)
-        return self.run.load_shards(sharded_state_dict, checkpoint_dir, sharded_strategy, **options)
+        return self.run.load_shards_or_zarr(sharded_state_dict, checkpoint_dir, sharded_strategy, **options)
 
 
 def _make_weights_directory(step: Step) -> None:

@@ -129,18 +129,14 @@ def watch_exp_manager() -> None:
 
 def watch_auto_resume() -> None:
     """Where it finds nothing, `AutoResume` leaves no sign of having looked, so note it on the trainer."""
-    kind: Any = getattr(sys.modules.get("nemo.lightning.resume"), "AutoResume", None)
-    if not kind or hasattr(getattr(kind, "setup", None), _LOOKED):
-        return
-    check("this NeMo", _needs_of_auto_resume())
 
-    @functools.wraps(original := kind.setup)
-    def setup(resume: Any, trainer: Any, *args: Any, **kwargs: Any) -> Any:
+    def setup(original: Any, resume: Any, trainer: Any, *args: Any, **kwargs: Any) -> Any:
         setattr(trainer, _LOOKED, resume.resume_if_exists)
         return original(resume, trainer, *args, **kwargs)
 
-    setattr(setup, _LOOKED, True)
-    kind.setup = setup
+    if kind := getattr(sys.modules.get("nemo.lightning.resume"), "AutoResume", None):
+        check("this NeMo", _needs_of_auto_resume())
+        patch(kind, "setup", setup)
 
 
 def wants_to_resume(trainer: Any) -> bool:

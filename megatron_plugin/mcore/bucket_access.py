@@ -8,6 +8,7 @@ from typing import Any
 from ..config import FastCkptConfig
 from ..dcp.reader import FastReader
 from ..errors import ConfigError, LoadError, SaveError, describe
+from ..patching.patch import substitute
 from ..patching.rebind import Overlay
 from ..stores import bucket_at, why_unserved
 from ..util.paths import Location, is_url
@@ -56,15 +57,14 @@ def check_saving_to(directory: Location | None, config: FastCkptConfig, *, write
 
 def _open(modules: Iterable[str], config: FastCkptConfig) -> None:
     client = client_like(compat.msc_client, config.timeout)
-
     stand_ins = {
         "maybe_msc": client,
         "MultiStorageClientFeature": Overlay(None, is_enabled=lambda: True, import_package=lambda: client),
     }
     for name in (set(modules) - _opened) & sys.modules.keys():
         _opened.add(name)
-        names = vars(sys.modules[name])
-        names.update({key: stand_in for key, stand_in in stand_ins.items() if key in names})
+        for key in stand_ins.keys() & vars(sys.modules[name]).keys():
+            substitute(sys.modules[name], key, stand_ins[key])
 
 
 def _reader(config: FastCkptConfig, original: Any, directory: Location, *args: Any, **kwargs: Any) -> Any:

@@ -9,8 +9,9 @@ from ..engine.resources import IoResources
 from ..saving.checkpointer import Checkpointer, is_inside_a_save
 from ..saving.repeats import DuplicateSaves
 from ..saving.serving import served_store
-from ..stores import Store
+from ..stores import Store, store_at
 from ..timing.clock import Clock
+from ..util.notices import warn_once
 from ..util.paths import Location
 from . import compat
 from .bucket_access import open_core
@@ -37,6 +38,10 @@ class MegatronCheckpointer(Checkpointer):
         """
         if not (store := served_store(directory, self.config)):
             return compat.stock_save(state, directory, strategy, **options)
+        if unknown := compat.unknown_option(options):
+            text = f"fast-ckpt does not know the argument {unknown} of a save, so Megatron's own code saves"
+            warn_once(text, key="stock writer")
+            return self.save_as_stock(state, directory, strategy, **options)
         ranks, asynchronous = Ranks(options.get("process_group")), bool(options.get("async_sharded_save"))
         take = functools.partial(of_whole_state, state, strategy, options, ranks)
         write_manifest = functools.partial(compat.write_integrity_manifest, store.path)
@@ -49,6 +54,12 @@ class MegatronCheckpointer(Checkpointer):
             after_commit=write_manifest if options.get("verify_integrity") else None,
             hand_out=request_for,
         )
+
+    def save_as_stock(self, state: dict[str, Any], directory: Location, strategy: Any, **options: Any) -> Any:
+        """Megatron's own save expects the directory, which our callers leave to our writer to make."""
+        if store := store_at(directory, self.config.timeout):
+            Ranks(options.get("process_group")).on_each(store.make, doing=f"saving {store.path}")
+        return compat.stock_save(state, directory, strategy, **options)
 
     def save_shards(self, state: dict[str, Any], store: Store, *, asynchronous: bool) -> Any:
         """A strategy's part of `dist_checkpointing.save`."""

@@ -7,9 +7,9 @@ import inspect
 import io
 import json
 import re
-import sys
 import traceback
 from collections.abc import Callable, Sequence
+from types import FrameType
 from typing import Any, NamedTuple
 
 from torch.distributed.checkpoint import Metadata, SavePlan, WriteItem
@@ -17,6 +17,7 @@ from torch.distributed.checkpoint.metadata import MetadataIndex
 
 from ..errors import DamagedCheckpointError, FastCkptError
 from ..patching.fit import Need, check, names_in
+from ..patching.patch import Hook, caller, patch
 from ..patching.rebind import rebound
 from ..util.notices import warn_once
 
@@ -99,8 +100,8 @@ def _needs() -> list[Need]:
         Need(serialization, "save", call, ("async_sharded_save",), found=stock_save),
         Need(serialization, "load", call, ("strict",), mentions=steps, rebinds=steps, found=stock_load),
         Need(serialization, "load_common_state_dict"),
-        Need(stock, "TorchDistLoadShardedStrategy.load", rebinds=("_get_filesystem_reader",)),
-        *names_in(stock, "_get_filesystem_reader", "mcore_to_pyt_state_dict"),
+        *names_in(stock, "TorchDistLoadShardedStrategy.load", "_get_filesystem_reader"),
+        *names_in(stock, "checkpoint.load", "checkpoint.load_state_dict", "mcore_to_pyt_state_dict"),
         Need(validation, "validate_sharding_integrity", parameters=("common_state_dict",)),
         *names_in(validation, *steps[1:], "StrictHandling.requires_global_app_metadata"),
         *names_in(mapping, "ShardedBase", "ShardedTensor", "ShardedObject", "ShardedTensorFactory"),
@@ -200,61 +201,53 @@ def special_option(strategy: Any) -> str | None:
 
 
 @functools.cache
-def before_each_load(callback: Callable[[Any, Any], None]) -> None:
-    """`callback(strategy, directory)` as `dist_checkpointing.load` begins, before it reads anything."""
-    module, name = dist_checkpointing.serialization, _first_step_of_a_load()
-    verify = getattr(module, name)
-
-    @functools.wraps(verify)
-    def call_back_and_verify(directory: Any, *args: Any, **kwargs: Any) -> Any:
-        if (caller := sys._getframe(1)).f_code is inspect.unwrap(stock_load).__code__:
-            callback(caller.f_locals["sharded_strategy"], directory)
-        return verify(directory, *args, **kwargs)
-
-    setattr(module, name, call_back_and_verify)
-
-
-@functools.cache
-def shorten_loads(
+def patch_loads(
+    on_start: Callable[[Any, Any], None],
     serves: Callable[[Any], bool],
     read_common: Callable[[Any, Any], Any],
     validate_state: Callable[[Any], None],
 ) -> None:
-    """Replaces two slow steps of `dist_checkpointing.load`, where `serves(strategy)`. Others see no change.
+    """Replace two slow steps of `dist_checkpointing.load`, where `serves(strategy)`. Others see no change.
 
+    `on_start(strategy, directory)` is called before any load reads anything.
     `read_common(strategy, directory)` may return None, to leave it to Megatron.
     """
-    module = dist_checkpointing.serialization
 
-    def short_cut(name: str, step: Callable[[dict[str, Any]], Any]) -> None:
-        original = getattr(module, name)
-
-        @functools.wraps(original)
-        def either(*args: Any, **kwargs: Any) -> Any:
-            caller = sys._getframe(1)
-            is_load = caller.f_code is inspect.unwrap(stock_load).__code__
-            result = (
-                step(caller.f_locals) if is_load and serves(caller.f_locals["sharded_strategy"]) else None
-            )
-            return original(*args, **kwargs) if result is None else result
-
-        setattr(module, name, either)
-
-    def validate_instead(call: dict[str, Any]) -> tuple[None, list[Any]] | None:
+    def validate_instead(strategy: Any, call: dict[str, Any]) -> tuple[None, list[Any]] | None:
         # Our validation falls back on one that spans the world, so a subgroup's stays with Megatron.
-        if call.get("process_group") or validation.StrictHandling.requires_global_app_metadata(
-            call["strict"]
-        ):
+        if not serves(strategy) or call.get("process_group"):
+            return None
+        if validation.StrictHandling.requires_global_app_metadata(call["strict"]):
             return None
         validate_state(call["sharded_state_dict"])
-        return None, []  # leaves Megatron nothing to validate
+        return None, []  # This leaves Megatron nothing to validate.
 
-    short_cut("determine_global_metadata", validate_instead)
+    def common_state(strategy: Any, call: dict[str, Any]) -> Any:
+        return read_common(strategy, call["checkpoint_dir"]) if serves(strategy) else None
+
+    _patch_step(_first_step_of_a_load(), lambda strategy, call: on_start(strategy, call["checkpoint_dir"]))
+    _patch_step("determine_global_metadata", validate_instead)
     if common_state_is_in_dcp():
-        short_cut(
-            "load_common_state_dict",
-            lambda call: read_common(call["sharded_strategy"], call["checkpoint_dir"]),
-        )
+        _patch_step("load_common_state_dict", common_state)
+
+
+def _patch_step(name: str, step: Callable[[Any, dict[str, Any]], Any]) -> None:
+    """`step` gets the strategy and the locals of `load`. If it returns None, Megatron's own function runs."""
+
+    def hook(original: Any, /, *args: Any, **kwargs: Any) -> Any:
+        frame = caller()
+        result = step(frame.f_locals["sharded_strategy"], frame.f_locals) if _runs_stock_load(frame) else None
+        return original(*args, **kwargs) if result is None else result
+
+    patch(dist_checkpointing.serialization, name, hook)
+
+
+def is_inside_stock_load() -> bool:
+    return any(_runs_stock_load(frame) for frame, _ in traceback.walk_stack(inspect.currentframe()))
+
+
+def _runs_stock_load(frame: FrameType) -> bool:
+    return frame.f_code is inspect.unwrap(stock_load).__code__
 
 
 def msc_client() -> Any:
@@ -263,19 +256,9 @@ def msc_client() -> Any:
     return feature.import_package() if feature.is_enabled() else None
 
 
-def wrap_reader_choice(hook: Callable[..., Any]) -> None:
+def wrap_reader_choice(hook: Hook) -> None:
     """`hook(original, directory, ...)` gives the DCP reader, also in modules that have imported the name."""
-    original = stock._get_filesystem_reader
-    for module in list(sys.modules.values()):
-        if getattr(module, "__dict__", {}).get("_get_filesystem_reader") is original:
-            vars(module)["_get_filesystem_reader"] = functools.partial(hook, original)
-
-
-def is_inside_stock_load() -> bool:
-    return any(
-        frame.f_code is inspect.unwrap(stock_load).__code__
-        for frame, _ in traceback.walk_stack(sys._getframe())
-    )
+    patch(stock, "_get_filesystem_reader", hook, everywhere=True, stacks=True)
 
 
 def format_file_content() -> bytes:
@@ -342,11 +325,6 @@ def unpickle_objects(key: str, content: memoryview) -> list[Any]:
 
 class _BytesItem(NamedTuple):
     dest_index: MetadataIndex
-
-
-def stock_load_with(reader: object) -> Callable[..., Any]:
-    """Stock's `load` method reading through `reader`. It has no parameter for that."""
-    return rebound(StockLoadStrategy.load, _get_filesystem_reader=lambda *args, **kwargs: reader)
 
 
 def load_with(read_common: Callable[[], Any], inspect_state: Callable[[Any], None]) -> Callable[..., Any]:

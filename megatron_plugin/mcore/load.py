@@ -71,8 +71,7 @@ class FastLoadStrategy(compat.StockLoadStrategy):
     ) -> None:
         super().__init__(**stock_options)
         self.cache_metadata = False  # which would need NVRx, for a reader that we replace
-        compat.before_each_load(_note_start)
-        compat.shorten_loads(_is_ours, _common_state_for, _validate)
+        compat.patch_loads(_note_start, _is_ours, _common_state_for, _validate)
         self.config = config or FastCkptConfig()
         open_core(self.config)
         self.nbytes = 0  # read by this rank so far
@@ -176,6 +175,24 @@ def load_checked(state: dict[str, Any], directory: Location, given: Any, **optio
             return load(state, directory, given, **options)
         finally:
             _call.opened = None
+
+
+def load_in_place_of(
+    given: Any, ours: FastLoadStrategy, state: dict[str, Any], directory: Location, **options: Any
+) -> tuple[Any, int]:
+    """Load with `ours` where the caller gave a stock strategy. Returns the state and this rank's bytes.
+
+    A fully parallel wrapper around the stock strategy stays in use.
+    """
+    base, before = getattr(given, "base_strategy", given), ours.nbytes
+    ours.stream_ckpt_dequant = getattr(base, "stream_ckpt_dequant", False)
+    if base is given:
+        return load_checked(state, directory, ours, **options), ours.nbytes - before
+    given.base_strategy = ours
+    try:
+        return load_checked(state, directory, given, **options), ours.nbytes - before
+    finally:
+        given.base_strategy = base
 
 
 def load_common_state(directory: Location, config: FastCkptConfig) -> Any:

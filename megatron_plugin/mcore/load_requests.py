@@ -13,6 +13,7 @@ from torch.distributed.checkpoint.planner_helpers import create_read_items_for_c
 
 from ..engine.read_job import Request
 from ..format.index import Index, TensorEntry
+from ..patching.patch import substitute
 from ..patching.rebind import Overlay
 from . import compat
 from .plan import stored_shape
@@ -95,4 +96,4 @@ def _attach() -> None:
         return getattr(dcp, name)(*args, **kwargs | alone)
 
     loads = {name: functools.partial(load, name) for name in ("load", "load_state_dict")}
-    compat.stock.checkpoint = Overlay(dcp, **loads)
+    substitute(compat.stock, "checkpoint", Overlay(dcp, **loads))

@@ -21,17 +21,17 @@ _UPLOADERS = ("wandb_utils", "mlflow_utils", "comet_utils")
 class LocalTrackerWriter(TrackerWriter):
     """It moves no tracker and deletes nothing."""
 
-    def __init__(self, step: Step, names: dict[str, Any]) -> None:
-        super().__init__(step, names)
+    def __init__(self, step: Step, save_checkpoint: Any) -> None:
+        super().__init__(step, save_checkpoint)
         self._checkpoint = step.store
 
-    def replacements(self) -> dict[str, Any]:
+    def _replacements(self) -> dict[str, Any]:
         names = self._names
         silent = {name: _nothing for name in _FUNCTIONS if name in names}
         uploaders = {
             n: Overlay(names[n], on_save_checkpoint_success=_nothing) for n in _UPLOADERS if n in names
         }
-        return super().replacements() | silent | uploaders
+        return super()._replacements() | silent | uploaders
 
     def _checkpoint_name(self, *args: Any, **kwargs: Any) -> str:
         return self._timed.path

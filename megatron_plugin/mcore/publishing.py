@@ -4,7 +4,10 @@ Both write their trackers in place and never sync. Here each file is written asi
 tracker only once all that it names is on storage and in the run's lineage.
 """
 
+import builtins
 import contextlib
+import functools
+import inspect
 import io
 import os
 import shutil
@@ -18,27 +21,39 @@ from ..errors import DamagedCheckpointError, FastCkptError
 from ..format import tensors
 from ..format.names import TRAIN_STATE
 from ..format.trackers import MAX_TRACKER_BYTES, STATE_TRACKER, TEXT_TRACKER
-from ..patching.rebind import Overlay
+from ..patching.rebind import Overlay, rebound
 from ..run.step import Step
 from ..runs.catalog import read_tracker
 from ..stores import Store, store_at
 from ..stores.files import temporary_name
 from ..util.notices import warn_once
 from ..util.paths import is_url
+from . import compat
+
+_NVRX_REQUESTS = "nvidia_resiliency_ext.checkpointing.async_ckpt.core"
+_RUN_CONFIG_NAME = "get_checkpoint_run_config_filename"
+_WRITING = ("dist_checkpointing", "schedule_async_save", "get_checkpoint_name")
+_PUBLISHING = ("torch", "shutil", "ensure_directory_exists", "cleanup_old_non_persistent_checkpoint")
+# What an adapter's start-up check asks of its `save_checkpoint`, as fields of a `Need`.
+SAVE_CHECKPOINT: dict[str, Any] = {"mentions": _WRITING, "rebinds": _WRITING + _PUBLISHING}
 
 
 class TrackerWriter:
-    """Serves one call of `save_checkpoint`, whose globals are `names`, and the finalizers that it defines."""
+    """Serves one call of `save_checkpoint`, and the finalizers that it defines."""
 
-    def __init__(self, step: Step, names: dict[str, Any]) -> None:
-        self._timed, self._run, self._names = step.timed, step.directory, names
+    def __init__(self, step: Step, save_checkpoint: Any) -> None:
+        self._timed, self._run, self._function = step.timed, step.directory, save_checkpoint
+        self._names = inspect.unwrap(save_checkpoint).__globals__
         self._checkpoint: Store | None = None  # stays None for a URL that is left to the framework
         self._is_named = self._is_recorded = self._others_wait = False
         self._previous: tuple[str, int] | None = None  # its path and step, if it is ours to delete
         self._run_config: tuple[str, str] | None = None  # its temporary name and its real one
 
-    def replacements(self) -> dict[str, Any]:
-        """For the globals of `save_checkpoint`."""
+    def copy(self, **more: Any) -> Any:
+        """Return a copy of `save_checkpoint` that writes through this object, with `more` of its globals."""
+        return rebound(self._function, importer=self._import, **self._replacements(), **more)
+
+    def _replacements(self) -> dict[str, Any]:
         names, distributed = self._names, Overlay(torch.distributed, barrier=self._barrier)
         replaced: dict[str, Any] = {
             "torch": Overlay(torch, save=self._torch_save, distributed=distributed),
@@ -56,9 +71,32 @@ class TrackerWriter:
             replaced["maybe_msc"] = Overlay(maybe_msc, open=self._opener(maybe_msc.open))
         if "open_file" in names:
             replaced["open_file"] = self._opener(names["open_file"])
+        if _RUN_CONFIG_NAME in names:
+            replaced[_RUN_CONFIG_NAME] = self._run_config_aside(names[_RUN_CONFIG_NAME])
+        if "wandb_utils" in names:
+            replaced["wandb_utils"] = Overlay(names["wandb_utils"], on_save_checkpoint_success=self._upload)
         return replaced
 
-    def run_config_aside(self, real_name: Callable[[str], str]) -> Callable[[str], str]:
+    def _import(self, name: str, *args: Any, **kwargs: Any) -> Any:
+        """Megatron-LM imports some names inside the function. Only this one call of it sees the changes."""
+        try:
+            module = builtins.__import__(name, *args, **kwargs)
+        except ImportError:
+            if name != _NVRX_REQUESTS:  # It is imported even where it is not used.
+                raise
+            return Overlay(None, AsyncRequest=compat.Request)
+        if module.__name__ != "megatron.training.utils.checkpoint_utils":
+            return module
+        return Overlay(
+            module, **{_RUN_CONFIG_NAME: self._run_config_aside(getattr(module, _RUN_CONFIG_NAME))}
+        )
+
+    def _upload(self, *args: Any, **kwargs: Any) -> None:
+        """Up to 0.20 the last rank uploads the tracker, which the first may not have written yet."""
+        upload = self._names["wandb_utils"].on_save_checkpoint_success
+        self._timed.last_steps.append(functools.partial(upload, *args, **kwargs))
+
+    def _run_config_aside(self, real_name: Callable[[str], str]) -> Callable[[str], str]:
         """Stands in for the function that names `run_config.yaml`."""
 
         def name(directory: str) -> str:
@@ -84,7 +122,8 @@ class TrackerWriter:
                     self._timed.ranks.agree(error, doing=f"saving {self._timed.path}")
                 raise
             if self._timed.watch.phases.backend == "stock" and self._timed.config.backend != "stock":
-                warn_once("this kind of checkpoint is written by the framework's own code, and only timed")
+                text = "this kind of checkpoint is written by the framework's own code, and only timed"
+                warn_once(text, key="stock writer")
 
     def _checkpoint_name(self, *args: Any, **kwargs: Any) -> str:
         name = self._names["get_checkpoint_name"](*args, **kwargs)

@@ -1,28 +1,35 @@
 """`MegatronRun`: a `TrainerRun` for the trainers that save through Megatron Core."""
 
+import contextlib
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
+from ..distributed.ranks import on_every_rank
+from ..errors import SaveError
+from ..integrity.kinds import says_zarr
 from ..patching.rebind import Overlay, rebound
 from ..run.directory import RunOptions
 from ..run.trainer_run import TrainerRun
+from ..saving.repeats import DuplicateSaves
 from ..stores import store_at
 from ..stores.node import NodeStore
 from ..timing.clock import Clock
 from ..timing.reporter import reporter
 from ..timing.sinks import to_tensorboard
+from ..util.notices import warn_once
 from ..util.paths import Location
 from . import compat
 from .bucket_access import check_saving_to, open_trainer
 from .checkpointer import MegatronCheckpointer
 from .contents import of_whole_state
 from .estimate import expected_bytes
-from .load import FastLoadStrategy, load_checked, load_common_state
+from .load import FastLoadStrategy, load_common_state, load_in_place_of
 from .local_publishing import LocalTrackerWriter
 from .publishing import TrackerWriter
 from .queue import request_for
+from .trackers import TrackerReader
 
 _LOAD_STRATEGY = "TorchDistLoadShardedStrategy"
 
@@ -33,9 +40,14 @@ class MegatronRun(TrainerRun):
     _checkpointer_class = MegatronCheckpointer
     checkpointer: MegatronCheckpointer
 
-    def __init__(self, options: Callable[[], RunOptions], clock: Clock) -> None:
+    def __init__(
+        self, options: Callable[[], RunOptions], clock: Clock, *, repeats_steps: bool = False
+    ) -> None:
+        """A trainer that `repeats_steps` saves one step under several names, whose files we then link."""
         super().__init__(options, clock)
-        self.queue = self.checkpointer.queue
+        self.queue, self.trackers = self.checkpointer.queue, TrackerReader(self.config)
+        if repeats_steps:
+            self.checkpointer.repeats = DuplicateSaves(self.checkpointer.resources)
         self.dist_checkpointing = Overlay(
             compat.dist_checkpointing,
             save=self.save_shards,
@@ -60,15 +72,23 @@ class MegatronRun(TrainerRun):
         if tensorboard_writer:
             reporter.attach("TensorBoard", functools.partial(to_tensorboard, writer=tensorboard_writer))
 
-    def publishing(self, names: dict[str, Any]) -> TrackerWriter:
-        """For the current step, and the `save_checkpoint` whose globals are `names`."""
+    @contextlib.contextmanager
+    def publishing(self, save_checkpoint: Any, schedule: Callable[..., Any]) -> Iterator[Any]:
+        """Inside `step`, give a copy of the trainer's `save_checkpoint` that saves through this run.
+
+        The copy passes its async requests to `schedule`. Call it inside the block.
+        """
         assert self.saving
-        return (LocalTrackerWriter if self.saving.is_local else TrackerWriter)(self.saving, names)
+        writer = (LocalTrackerWriter if self.saving.is_local else TrackerWriter)(self.saving, save_checkpoint)
+        with writer.sharing_failures():
+            yield writer.copy(dist_checkpointing=self.dist_checkpointing, schedule_async_save=schedule)
 
     def save_shards(self, state: dict[str, Any], directory: Any, strategy: Any = None, **options: Any) -> Any:
         """Stands in for `dist_checkpointing.save`."""
         if not ((step := self.saving) and step.is_local):
             return self.checkpointer.save(state, directory, strategy, **options)
+        if unknown := compat.unknown_option(options):
+            raise on_every_rank(SaveError(f"fast-ckpt does not know the argument {unknown} of a save"))
         take = functools.partial(of_whole_state, state, strategy, options, step.timed.ranks)
         return step.start(take, asynchronous=bool(options.get("async_sharded_save")), hand_out=request_for)
 
@@ -79,17 +99,18 @@ class MegatronRun(TrainerRun):
         if options.get("verify_integrity") and isinstance(store_at(directory), NodeStore):
             # Megatron's check needs all files on one node. A local step's CRCs are checked instead.
             options["verify_integrity"] = False
-        ours = getattr(strategy, "base_strategy", strategy)
-        if not isinstance(ours, FastLoadStrategy):
-            ours = self._load_strategy(stream_ckpt_dequant=getattr(ours, "stream_ckpt_dequant", False))
-        if hasattr(strategy, "base_strategy"):
-            strategy.base_strategy = ours
-        else:
-            strategy = ours
-        before = ours.nbytes
-        loaded = load_checked(state, directory, strategy, **options)
-        self.note_load(directory, ours.nbytes - before)
+        base = getattr(strategy, "base_strategy", strategy)
+        ours = base if isinstance(base, FastLoadStrategy) else self._load_strategy()
+        loaded, nbytes = load_in_place_of(strategy, ours, state, directory, **options)
+        self.note_load(directory, nbytes)
         return loaded
+
+    def load_shards_or_zarr(self, state: Any, directory: Location, strategy: Any, **options: Any) -> Any:
+        """Like `load_shards`, for a trainer whose older checkpoints may be in the zarr format."""
+        if (store := store_at(directory, self.config.timeout)) and says_zarr(store):
+            warn_once(f"{directory} is in the zarr format; Megatron's own reader loads it, unchecked")
+            return compat.stock_load(state, directory, strategy, **options)
+        return self.load_shards(state, directory, strategy, **options)
 
     def load_base(self, original: Any, *args: Any, **kwargs: Any) -> Any:
         """Stands in for the function that builds a load strategy by name, and has no hook for another."""
@@ -99,8 +120,17 @@ class MegatronRun(TrainerRun):
             replacements[_LOAD_STRATEGY] = self._load_strategy
         return rebound(original, **replacements)(*args, **kwargs)
 
+    def note_training(self) -> None:
+        self._forget_repeats()
+        super().note_training()
+
     def wait(self) -> None:
+        self._forget_repeats()
         self.checkpointer.poll(blocking=True)
+
+    def _forget_repeats(self) -> None:
+        if self.checkpointer.repeats:
+            self.checkpointer.repeats.forget()
 
     def _is_saving_to_shared(self) -> bool:
         self.checkpointer.poll()

@@ -7,7 +7,6 @@ from typing import Any
 
 from ..distributed.ranks import Ranks
 from ..errors import SaveError, describe
-from ..stores import store_at
 from ..timing.record import SaveRecord
 from ..timing.timed_save import TimedSave
 from ..util.paths import Location
@@ -128,6 +127,4 @@ def _save(
     is_ours = isinstance(getattr(strategy, "base_strategy", strategy), FastSaveStrategy)
     if is_ours and checkpointer.config.backend != "stock":
         return checkpointer.save(state, path, strategy, **options)
-    if store := store_at(path, checkpointer.config.timeout):  # stock expects the directory to exist
-        _ranks(options).on_each(store.make, doing=f"saving {path}")
-    return compat.stock_save(state, path, strategy, **options)
+    return checkpointer.save_as_stock(state, path, strategy, **options)

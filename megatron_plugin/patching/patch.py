@@ -32,7 +32,7 @@ def patch(owner: Any, name: str, hook: Hook, *, everywhere: bool = False, stacks
 
 
 def substitute(module: ModuleType, name: str, stand_in: object) -> None:
-    """Give a module another object under `name`, where that is not a function that a hook could wrap."""
+    """Give a module another object under `name`, where a hook can't serve, as for a module that it uses."""
     require(module, name)
     setattr(module, name, stand_in)
 

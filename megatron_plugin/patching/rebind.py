@@ -28,15 +28,6 @@ def rebound(function: Any, *, importer: Callable[..., Any] | None = None, **repl
     return _copy(function, names, function.__closure__)
 
 
-def check_can_rebind(function: Any, module: types.ModuleType) -> None:
-    """Fails now if `rebound` would later not reach the module's own code in `function`."""
-    while hasattr(function, "__wrapped__"):
-        _closure_of(function)
-        function = function.__wrapped__
-    if getattr(function, "__globals__", None) is not vars(module):
-        raise _cannot_attach(function)
-
-
 def _closure_of(decorated: Any) -> tuple[list[types.CellType], int]:
     """Its cells, and which of them holds the function that it wraps."""
     cells = list(decorated.__closure__ or ()) if type(decorated) is types.FunctionType else []

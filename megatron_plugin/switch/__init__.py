@@ -11,6 +11,7 @@ from typing import Any
 
 from ..patching import switch_state
 from ..patching.imports import after_import
+from ..patching.patch import caller, patch
 
 _OFF = ("", "0", "off", "false", "no")
 # These call DCP as a part of a save or a load that is already somebody's.
@@ -137,34 +138,19 @@ def _route(module_name: str, name: str, target: str, *, known: frozenset[str] | 
     """
     is_late = module_name in sys.modules
 
-    def patch(module: ModuleType) -> None:
-        *classes, function_name = name.split(".")
-        owner = functools.reduce(getattr, classes, module)
-        original = getattr(owner, function_name)
-
-        @functools.wraps(original)
-        def routed(*args: Any, **kwargs: Any) -> Any:
-            caller = sys._getframe(1).f_globals.get("__name__", "")
-            if not switch_state.on or caller.startswith(_INNER_CALLERS):
-                return original(*args, **kwargs)
-            if known and (unknown := kwargs.keys() - known):
-                _leave(f"fast-ckpt does not know the argument {min(unknown)} of {name}", target)
-                return original(*args, **kwargs)
-            stand_in = _stand_in(target, original)
-            return stand_in(original, *args, **kwargs) if stand_in else original(*args, **kwargs)
-
-        routed.stock_function = original  # type: ignore[attr-defined]
-        setattr(owner, function_name, routed)
-        for holder in list(sys.modules.values()) if is_late else [module]:
-            names = getattr(holder, "__dict__", {})
-            if not str(names.get("__name__")).startswith("megatron_plugin"):
-                names_of_it = [key for key, value in list(names.items()) if value is original]
-                for key in names_of_it:
-                    setattr(holder, key, routed)
+    def hook(original: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if not switch_state.on or caller().f_globals.get("__name__", "").startswith(_INNER_CALLERS):
+            return original(*args, **kwargs)
+        if known and (unknown := kwargs.keys() - known):
+            _leave(f"fast-ckpt does not know the argument {min(unknown)} of {name}", target)
+            return original(*args, **kwargs)
+        stand_in = _stand_in(target, original)
+        return stand_in(original, *args, **kwargs) if stand_in else original(*args, **kwargs)
 
     def patch_if_it_fits(module: ModuleType) -> None:
+        *classes, function = name.split(".")
         try:
-            patch(module)
+            patch(functools.reduce(getattr, classes, module), function, hook, everywhere=is_late)
         except Exception as error:
             _leave(error, target)
 

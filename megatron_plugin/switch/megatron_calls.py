@@ -6,7 +6,7 @@ from ..distributed.ranks import Ranks
 from ..format.metadata import METADATA
 from ..mcore import compat
 from ..mcore.checkpointer import MegatronCheckpointer
-from ..mcore.load import FastLoadStrategy, load_checked
+from ..mcore.load import FastLoadStrategy, load_checked, load_in_place_of
 from ..mcore.save import FastSaveStrategy
 from ..patching.arguments import by_name
 from ..saving.checkpointer import is_part_of_a_save
@@ -60,19 +60,10 @@ def load(original: Any, *args: Any, **kwargs: Any) -> Any:
 
     # Without validation, Megatron lets a rank load by itself.
     collective = options.get("validate_access_integrity", True)
-    ours = FastLoadStrategy(clock.config, collective=collective)
-    ours.stream_ckpt_dequant = getattr(base, "stream_ckpt_dequant", False)
-    if is_wrapped := base is not strategy:
-        strategy.base_strategy = ours
-    try:
-        with saves.timing_a_load(
-            directory, Ranks(options.get("process_group")) if collective else None
-        ) as nbytes:
-            loaded = load_checked(state, directory, strategy if is_wrapped else ours, **options)
-            nbytes.append(ours.nbytes)
-    finally:
-        if is_wrapped:
-            strategy.base_strategy = base
+    with saves.timing_a_load(directory, Ranks(options.get("process_group")) if collective else None) as read:
+        ours = FastLoadStrategy(clock.config, collective=collective)
+        loaded, nbytes = load_in_place_of(strategy, ours, state, directory, **options)
+        read.append(nbytes)
     return loaded
 
 

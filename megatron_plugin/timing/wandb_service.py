@@ -7,6 +7,7 @@ trainer's next call to W&B would raise before the trainer has made its last save
 import functools
 from typing import Any
 
+from ..patching.patch import patch
 from ..util.notices import warn_once
 
 
@@ -18,8 +19,8 @@ def survive_service_exit(run: Any) -> None:
     # Rows, config, summary and alerts all go through `_publish`. The other two wait for an answer.
     # Guarding `run.log` would not do, because `wandb.log` is already bound to the original.
     for owner, name in ((interface, "_publish"), (run, "_log_artifact"), (run, "_finish")):
-        if method := getattr(owner, name, None):
-            setattr(owner, name, functools.partial(_call_unless_service_ended, interface, method))
+        if hasattr(owner, name):
+            patch(owner, name, functools.partial(_call_unless_service_ended, interface), stacks=True)
 
 
 def _call_unless_service_ended(interface: Any, method: Any, /, *args: Any, **kwargs: Any) -> Any:

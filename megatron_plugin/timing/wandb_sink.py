@@ -13,6 +13,7 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
+from ..patching.patch import patch
 from ..util.notices import warn, warn_once
 from .record import (
     PREFIX,
@@ -71,15 +72,12 @@ class WandbSink:
         thread.submit(self._define_metrics)
 
         # `finish()` and leaving a `with` block both end in this private method.
-        name = "_finish" if hasattr(run, "_finish") else "finish"
-        finish = getattr(run, name)
-
-        def drain_and_finish(*args: Any, **kwargs: Any) -> Any:
-            self.drain()
-            return finish(*args, **kwargs)
-
-        setattr(run, name, drain_and_finish)
+        patch(run, "_finish" if hasattr(run, "_finish") else "finish", self._drain_and_finish, stacks=True)
         atexit.register(self.drain)  # after wandb.init, so that it runs before W&B's own
+
+    def _drain_and_finish(self, finish: Any, /, *args: Any, **kwargs: Any) -> Any:
+        self.drain()
+        return finish(*args, **kwargs)
 
     def configure(self, settings: dict[str, Any]) -> None:
         if settings != self._settings:

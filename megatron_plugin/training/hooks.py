@@ -1,7 +1,6 @@
 """Every patch of megatron.training's modules. Until the plugin is asked for, each only passes through."""
 
 import atexit
-import functools
 import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -12,6 +11,7 @@ from ..mcore import compat
 from ..patching import switch_state
 from ..patching.arguments import by_position
 from ..patching.fit import NO_ADAPTER, check, leave_to_framework
+from ..patching.patch import Hook, patch
 from ..timing.wandb_service import survive_service_exit
 from ..timing.wandb_sink import active_run
 from ..util.notices import logger, warn_once
@@ -134,7 +134,7 @@ class Hooks:
     def _route(self, module: Any, name: str, method: Callable[..., Any], *, everywhere: bool = True) -> None:
         """Once the plugin is asked for, `method`, of `Saving` or `Loading`, takes a function's place."""
 
-        def hook(original: Any, *args: Any, **kwargs: Any) -> Any:
+        def hook(original: Any, /, *args: Any, **kwargs: Any) -> Any:
             if switch_state.on and not (self._active or self._is_unfit):  # as in a worker that never parses
                 self._activate_by_switch(saves=name.startswith("save_"))
             if not self._active:
@@ -147,17 +147,8 @@ class Hooks:
 
         self._wrap(module, name, hook, everywhere=everywhere)
 
-    def _wrap(self, module: Any, name: str, hook: Callable[..., Any], *, everywhere: bool = True) -> None:
-        """Send calls to `hook(original, ...)`, also from modules that have imported the function already."""
-        original = self._originals[module.__name__, name] = getattr(module, name)
-
-        @functools.wraps(original)
-        def wrapper(*args: Any, **kwargs: Any) -> Any:
-            return hook(original, *args, **kwargs)
-
-        for holder in list(sys.modules.values()) if everywhere else [module]:
-            if getattr(holder, "__dict__", {}).get(name) is original:
-                setattr(holder, name, wrapper)
+    def _wrap(self, module: Any, name: str, hook: Hook, *, everywhere: bool = True) -> None:
+        self._originals[module.__name__, name] = patch(module, name, hook, everywhere=everywhere)
 
     def _parse_args(self, original: Any, *args: Any, **kwargs: Any) -> Any:
         if not self._active and not switch_state.by_variable:  # a script may fill sys.argv after install()

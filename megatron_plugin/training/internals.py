@@ -9,6 +9,7 @@ from megatron.training import async_utils, checkpointing, global_vars
 
 from ..format.trackers import STATE_TRACKER, TEXT_TRACKER
 from ..mcore import compat
+from ..patching.patch import substitute
 from ..run.directory import RunOptions
 from ..runs.namings import MegatronNaming
 
@@ -60,7 +61,7 @@ def current_queue() -> Any:
 
 
 def set_queue(queue: Any) -> None:
-    async_utils._async_calls_queue = queue
+    substitute(async_utils, "_async_calls_queue", queue)
 
 
 def new_stock_queue() -> Any:

@@ -4,6 +4,7 @@ import inspect
 
 from megatron.training import checkpointing, training
 
+from ..mcore.publishing import SAVE_CHECKPOINT
 from ..patching.fit import Need, names_in
 from .internals import HAS_STATE_TRACKER
 
@@ -23,16 +24,12 @@ def _of_arguments() -> list[Need]:
 
 
 def _of_saving() -> list[Need]:
-    writing = ("dist_checkpointing", "schedule_async_save", "get_checkpoint_name")
-    publishing = ("torch", "shutil", "ensure_directory_exists", "cleanup_old_non_persistent_checkpoint")
     listed = [
         Need(training, "train", parameters=("model", "optimizer")),
         Need(training, "save_checkpoint_and_time", leading=("iteration",)),
         Need(training, "checkpoint_and_decide_exit"),
         Need(training, "get_wandb_writer", closed=True),
-        Need(
-            checkpointing, "save_checkpoint", ("iteration",), mentions=writing, rebinds=writing + publishing
-        ),
+        Need(checkpointing, "save_checkpoint", ("iteration",), **SAVE_CHECKPOINT),
         Need(f"{_PACKAGE}.one_logger_utils", "on_save_checkpoint_end", ("save_checkpoint_duration",)),
         *names_in(
             f"{_PACKAGE}.async_utils",

@@ -1,23 +1,15 @@
 """Megatron's `save_checkpoint`, run with our writer, our queue and our clock."""
 
-import builtins
 import functools
-import inspect
 from collections.abc import Callable
 from typing import Any
 
 from megatron.training import async_utils, training
 
-from ..mcore import compat
-from ..mcore.publishing import TrackerWriter
 from ..patching.arguments import by_name
-from ..patching.rebind import Overlay, rebound
-from ..run.step import Step
+from ..patching.rebind import Overlay
 from . import internals
 from .job import Job
-
-_NVRX_REQUESTS = "nvidia_resiliency_ext.checkpointing.async_ckpt.core"
-_CHECKPOINT_UTILS = "megatron.training.utils.checkpoint_utils"
 
 
 class Saving:
@@ -41,7 +33,7 @@ class Saving:
         self._run.note_training()
         exits = original(*args, **kwargs)
         if self._run.has_local_tier and not exits:
-            given = inspect.signature(original).bind(*args, **kwargs).arguments
+            given = by_name(original, args, kwargs)
             given.pop("callback_manager", None)  # Its callbacks expect a checkpoint in --save.
             if self._run.local_save_due(given["iteration"]):
                 with self._run.step(given["iteration"], local=True):
@@ -58,9 +50,8 @@ class Saving:
         with self._job.begin_call().step(iteration) as step:
             if step.is_local:
                 kwargs["non_persistent_ckpt"] = False
-            publishing = self._run.publishing(inspect.unwrap(original).__globals__)
-            with publishing.sharing_failures():
-                result = self._ours(original, step, publishing, requests)(iteration, *args, **kwargs)
+            with self._run.publishing(original, requests.append) as save:
+                result = save(iteration, *args, **kwargs)
             if requests:
                 step.finish_with(requests[-1])
                 internals.set_queue(self._queue)
@@ -108,33 +99,3 @@ class Saving:
             self._deferred_finish = functools.partial(writer.finish, *args, **kwargs)
 
         return Overlay(writer, finish=finish_later)
-
-    def _ours(self, original: Any, step: Step, publishing: TrackerWriter, requests: list[Any]) -> Any:
-        """A copy of `save_checkpoint` for this one save, which leaves its async requests in `requests`."""
-        names = inspect.unwrap(original).__globals__
-
-        def importer(name: str, *args: Any, **kwargs: Any) -> Any:
-            try:
-                module = builtins.__import__(name, *args, **kwargs)
-            except ImportError:
-                if name != _NVRX_REQUESTS:
-                    raise
-                # Imported even where it is not used. Only this one call of this one function sees it.
-                return Overlay(None, AsyncRequest=compat.Request)
-            if module.__name__ != _CHECKPOINT_UTILS:
-                return module
-            aside = publishing.run_config_aside(module.get_checkpoint_run_config_filename)
-            return Overlay(module, get_checkpoint_run_config_filename=aside)
-
-        def upload_last(*args: Any, **kwargs: Any) -> None:
-            """Up to 0.20 the last rank uploads the tracker, which the first may not have written yet."""
-            upload = names["wandb_utils"].on_save_checkpoint_success
-            step.timed.last_steps.append(functools.partial(upload, *args, **kwargs))
-
-        replacements = {"dist_checkpointing": self._run.dist_checkpointing}
-        if "wandb_utils" in names:
-            replacements["wandb_utils"] = Overlay(
-                names["wandb_utils"], on_save_checkpoint_success=upload_last
-            )
-        replacements |= publishing.replacements()
-        return rebound(original, importer=importer, schedule_async_save=requests.append, **replacements)

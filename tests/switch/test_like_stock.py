@@ -186,3 +186,24 @@ def test_memory_that_another_thread_lets_go_is_unpinned_by_the_one_that_pinned_i
         other.join()
         resources.reserve(1 << 20, pinned=True)
     assert threads == [threading.current_thread()]
+
+
+def load_with_own_reader(rank, path, ours):
+    begin(ours)
+    dcp.save({"w": torch.ones(2)}, checkpoint_id=path)
+    reader = dcp.FileSystemReader(path.parent)
+    first_id, planner = reader.load_id, NotingLoadId()
+    dcp.load({"w": torch.zeros(2)}, checkpoint_id=path, storage_reader=reader, planner=planner)
+    assert first_id != reader.load_id == planner.load_id
+    assert reader.path == path and reader.storage_data == reader.read_metadata().storage_data
+
+
+class NotingLoadId(dcp.DefaultLoadPlanner):
+    def set_up_planner(self, state_dict, metadata=None, is_coordinator=False):
+        self.load_id = metadata.storage_meta.load_id
+        super().set_up_planner(state_dict, metadata, is_coordinator)
+
+
+@both
+def test_a_load_leaves_its_id_and_storage_data_on_the_callers_reader(tmp_path, ours):
+    on_ranks(load_with_own_reader, 1, tmp_path / "step-1", ours)

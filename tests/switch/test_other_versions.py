@@ -9,7 +9,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 from megatron.core import dist_checkpointing
 
-from megatron_plugin import FastCkptError, install
+from megatron_plugin import FastCkptError, FastSaveStrategy, install
 from megatron_plugin.mcore import compat
 from tests.support import faults
 from tests.support.ranks import on_ranks
@@ -22,8 +22,8 @@ CORE_NAMES = {
     "validate_integrity_and_strict_load",
     "validation": "determine_global_metadata validate_sharding_integrity validate_integrity_and_strict_load "
     "StrictHandling",
-    "strategies.torch": "_get_filesystem_reader mcore_to_pyt_state_dict MCoreSavePlanner MCoreLoadPlanner "
-    "TorchDistSaveShardedStrategy TorchDistLoadShardedStrategy",
+    "strategies.torch": "checkpoint _get_filesystem_reader mcore_to_pyt_state_dict MCoreSavePlanner "
+    "MCoreLoadPlanner TorchDistSaveShardedStrategy TorchDistLoadShardedStrategy",
     "mapping": "ShardedBase ShardedTensor ShardedObject ShardedTensorFactory LocalNonpersistentObject "
     "is_main_replica",
 }
@@ -139,3 +139,24 @@ def test_a_save_with_an_unknown_argument_is_passed_on_to_the_framework(tmp_path)
     assert received == ["for Megatron", "for torch"]
     assert ["argument note" in warning for warning in warnings] == [True, True]
     faults.assert_our_writer_ran(tmp_path / "plain")
+
+
+def with_a_new_argument_and_our_strategy(rank, run):
+    """The trainers' adapters come to the same checkpointer as `save_and_time` does."""
+    received, save, warnings = [], compat.stock_save, collect_warnings()
+
+    def later_save(state, directory, strategy, note=None):
+        received.append(note)
+        return save(state, directory, compat.StockSaveStrategy("torch_dist", 1))
+
+    compat.stock_save, checkpointer = later_save, FastSaveStrategy()._checkpointer
+    with without_gpu():
+        for step in (1, 2):
+            checkpointer.save(whole(model(step)), str(run / f"step-{step}"), note=step)
+        assert_same_bits(compat.stock_load(whole(model(0)), str(run / "step-2")), model(2))
+    return received, warnings
+
+
+def test_our_checkpointer_leaves_a_save_with_an_unknown_argument_to_megatron(tmp_path):
+    ((received, (warning,)),) = on_ranks(with_a_new_argument_and_our_strategy, 1, tmp_path)
+    assert received == [1, 2] and "argument note" in warning

@@ -1,9 +1,11 @@
 """`patch`, the one way in which the plugin changes a framework."""
 
+import ast
 import copy
 import functools
 import pickle
 import sys
+from pathlib import Path
 from types import ModuleType
 
 import pytest
@@ -86,3 +88,52 @@ def test_a_hook_can_see_who_called():
 def test_a_missing_name_is_an_error_that_names_it():
     with pytest.raises(FastCkptError, match="Trainer has no load"):
         patch(Trainer(), "load", tagging("ours"))
+
+
+NOT_FRAMEWORKS = {"megatron_plugin", *sys.stdlib_module_names}
+
+
+def other_ways_of_patching(source):
+    """Calls of `setattr` and `wraps`, and assignments into `vars()` or into an imported framework.
+
+    A note of ours on an object is no patch. Its name is a constant, such as `_ADAPTER`.
+    """
+    nodes = list(ast.walk(ast.parse(source)))
+    imported = {
+        alias.asname or alias.name.partition(".")[0]
+        for node in nodes
+        if isinstance(node, ast.Import | ast.ImportFrom) and not getattr(node, "level", 0)
+        for alias in node.names
+        if (getattr(node, "module", None) or alias.name).partition(".")[0] not in NOT_FRAMEWORKS
+    }
+    for node in nodes:
+        is_assigned = isinstance(getattr(node, "ctx", None), ast.Store)
+        if isinstance(node, ast.Call) and ast.unparse(node.func) == "setattr":
+            is_patch = not ast.unparse(node.args[1]).isupper()
+        elif isinstance(node, ast.Call):
+            is_patch = ast.unparse(node.func) in ("wraps", "functools.wraps")
+        elif is_assigned and isinstance(node, ast.Attribute):
+            is_patch = ast.unparse(node).partition(".")[0] in imported
+        else:
+            is_patch = is_assigned and ast.unparse(node).startswith("vars(")
+        if is_patch:
+            yield ast.unparse(node)
+
+
+@pytest.mark.parametrize(
+    "source", ["setattr(trainer, name, ours)", "import torch; torch.save = ours", "vars(module)[name] = ours"]
+)
+def test_another_way_of_patching_is_noticed(source):
+    assert list(other_ways_of_patching(source))
+
+
+def test_only_patch_py_changes_a_framework():
+    root = Path(__file__).parents[2]
+    found = [
+        f"{path.relative_to(root)}: {code}"
+        for package in ("megatron_plugin", "nemo_plugin")
+        for path in (root / package).rglob("*.py")
+        if path.name != "patch.py" and path.parent.name != "format"  # which builds objects of DCP's
+        for code in other_ways_of_patching(path.read_text())
+    ]
+    assert not found, "use `patch` or `substitute`"

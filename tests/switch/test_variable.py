@@ -41,7 +41,7 @@ def test_without_the_variable_nothing_is_imported_and_with_it_next_to_nothing(tm
     idle = python(tmp_path, MODULES, FAST_CKPT="1", FAST_CKPT_WRITERS="plenty")
     assert not idle.stderr and {name.split(".")[1] for name in idle.stdout.split()[1:]} == {
         "switch",
-        "switch_state",
+        "patching",
     }
 
 

@@ -87,7 +87,7 @@ def test_sigterm_to_one_node_during_a_local_save_ends_all_with_a_shared_one(
 
 @pytest.mark.parametrize(
     ("arguments", "variables", "saved"),
-    [("--fast-ckpt --num-workers 1", {}, [2]), (ASYNC, {"FAST_CKPT": "1"}, [3, 4])],
+    [("--fast-ckpt", {}, [2]), (ASYNC, {"FAST_CKPT": "1"}, [3, 4])],
     ids=["before the first save", "under the switch, with a save in flight"],
 )
 def test_sigterm_to_every_process_ends_wandbs_service_and_the_job_still_saves(
@@ -100,7 +100,7 @@ def test_sigterm_to_every_process_ends_wandbs_service_and_the_job_still_saves(
 ) -> None:
     run = pretrain(
         tmp_path,
-        f"{DATA_PARALLEL} {arguments} --exit-signal-handler",
+        f"{DATA_PARALLEL} {arguments} --exit-signal-handler --num-workers 1",
         plugin=not variables,
         script=Path(__file__).with_name("preempted_whole.py"),
         variables=variables | {"PREEMPTED_STEP": str(saved[-1])},

@@ -13,6 +13,7 @@ from typing import Any
 
 from torch.utils.data._utils import worker
 
+from ...patching.patch import substitute
 from ...util.notices import warn_once
 
 _stock_loop: Any = getattr(worker, "_worker_loop", None)
@@ -23,7 +24,8 @@ def survive_preemption_signal(trainer: Any) -> None:
     signals = {callback.sig for callback in trainer.callbacks if _is_preemption_callback(callback)}
     if signals and _stock_loop:
         # A `worker_init_fn` would not do: Lightning seeds only the workers of a loader that has none.
-        worker._worker_loop = functools.partial(_run_worker, signals)
+        # Nor would a hook, which is pickled by the original's name, and so is lost in a spawned worker.
+        substitute(worker, "_worker_loop", functools.partial(_run_worker, signals))
     elif signals:
         warn_once("this version of torch has no _worker_loop, so loader workers die of a preemption's signal")
 
