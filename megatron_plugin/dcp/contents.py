@@ -11,13 +11,14 @@ from torch.distributed.tensor import DTensor
 
 from ..format import tensors
 from ..format.metadata import MetadataImage
-from ..saving.plan import Plan, Planning, file_count, locate
+from ..saving.plan import Plan, Planning, file_count
+from .files import InDcpDirectory, locate
 
 _tensor_traits = operator.attrgetter("__class__", "shape", "dtype", "layout")
 _PLANNER_OPTIONS = ("flatten_state_dict", "flatten_sharded_tensors", "dedup_save_to_lowest_rank")
 
 
-class DcpContents:
+class DcpContents(InDcpDirectory):
     """`given` only supplies options: a planner that caches plans would send none."""
 
     def __init__(self, state: dict[str, Any], given: DefaultSavePlanner | None, *, is_first: bool) -> None:
@@ -27,9 +28,6 @@ class DcpContents:
         state = {key: v.state_dict() if _is_stateful(v) else v for key, v in state.items()}
         self._planner.set_up_planner(state, is_coordinator=is_first)
         self._signature = self._structure()
-
-    def companions(self) -> dict[str, bytes | None]:
-        return {}
 
     def sources(self, plan: Plan) -> list[torch.Tensor] | None:
         if plan.signature != self._signature:
@@ -62,14 +60,14 @@ class DcpContents:
             for theirs, (order, places) in zip(shares, gathered, strict=True)
         ]
         plan.file_counts = [file_count(places) for _, places in placed]
-        # On every rank, as `dcp.save` returns it.
+        # Every rank needs it, because `dcp.save` returns it.
         plan.metadata = ranks.from_first(
             planning.together(lambda: MetadataImage(metadata, locate(placed)) if metadata else None)
         )
         return plan, sources
 
     def _structure(self) -> list[Any]:
-        """All that the plan depends on, and no tensor."""
+        """Return all that the plan depends on, and no tensor."""
         traits: list[Any] = []
         for key, value in self._planner.state_dict.items():
             if type(value) is torch.Tensor or type(value) is torch.nn.Parameter:
@@ -91,11 +89,19 @@ class DcpContents:
         ]
 
     def _is_raw(self, item: WriteItem) -> bool:
-        return bool(item.tensor_data) and tensors.kind_of(*self._tensors([item])) is tensors.Kind.PLAIN
+        return bool(item.tensor_data) and is_raw_data(*self._tensors([item]))
 
     def _serialize(self, item: WriteItem) -> bytes:
-        data = self._planner.resolve_data(item)
-        return data.getvalue() if isinstance(data, io.BytesIO) else tensors.serialize_opaque(data, data.shape)
+        return serialize_data(self._planner.resolve_data(item))
+
+
+def is_raw_data(data: torch.Tensor | io.BytesIO) -> bool:
+    """Whether what a planner has resolved is copied as bytes. Only Megatron dequantizes."""
+    return not isinstance(data, io.BytesIO) and tensors.kind_of(data) is tensors.Kind.PLAIN
+
+
+def serialize_data(data: torch.Tensor | io.BytesIO) -> bytes:
+    return data.getvalue() if isinstance(data, io.BytesIO) else tensors.serialize_opaque(data, data.shape)
 
 
 def _is_stateful(value: object) -> bool:

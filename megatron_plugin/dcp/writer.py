@@ -1,14 +1,16 @@
-"""Our writer as a `StorageWriter` for plain `torch.distributed.checkpoint`."""
+"""Our writer as a `StorageWriter` for plain `torch.distributed.checkpoint`.
 
-import concurrent.futures
+Here torch's `dcp.save` plans and makes the collectives, in place of `Checkpointer`. Each rank runs a
+`WriteJob`, and the coordinator has a `RunningSave` of its own that claims, commits and undoes `DcpFiles`.
+"""
+
 import contextlib
 import dataclasses
-import io
+import functools
 import os
 import threading
 from collections.abc import Iterator
-from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch.distributed.checkpoint import FileSystemWriter, Metadata, SavePlan, SavePlanner, StorageWriter
@@ -17,17 +19,21 @@ from torch.distributed.checkpoint.storage import WriteResult
 from torch.futures import Future
 
 from ..config import FastCkptConfig
+from ..distributed.ranks import Ranks
 from ..engine.resources import shared_resources
 from ..engine.write_job import WriteJob, write_now
 from ..errors import ConfigError, SaveError, describe
 from ..format import metadata as names
 from ..format import tensors
 from ..format.container import Frame, bare_frame, tensor_frame
-from ..saving.committer import Committer
+from ..saving.files import SaveSite
+from ..saving.running import RunningSave
 from ..saving.serving import one_directory, served_store
 from ..stores import Store, store_at
 from ..util.paths import Location, is_url
 from ..util.torch_private import storage_info, url_writer
+from .contents import is_raw_data, serialize_data
+from .files import DcpFiles, data_file_names, storage_meta_for
 from .leftovers import Leftovers
 
 
@@ -57,13 +63,13 @@ class FastWriter(StorageWriter):
         self._stands_in_for: FileSystemWriter | None = None
         self._may_lack_files = False  # whether ranks may have directories of their own
         self._own_files: list[str] = []
-        self._committer: Committer | None = None
+        self._save: RunningSave | None = None  # on the coordinator
         self._is_first_save = False  # of its directory; only the coordinator knows
         self._is_coordinator, self._thread = False, threading.get_ident()
         self.reset(directory)
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"job": None, "_committer": None}
+        return vars(self) | {"job": None, "_save": None}
 
     @property
     def checkpoint_id(self) -> str:
@@ -77,9 +83,7 @@ class FastWriter(StorageWriter):
         if checkpoint_id:
             self._directory = os.fspath(checkpoint_id)
         self._store = served_store(self._directory, self._config)
-        self._storage_meta = names.new_storage_meta(
-            self._directory if is_url(self._directory) else Path(self._directory)
-        )
+        self._storage_meta = storage_meta_for(self._directory)
         self._stock: StorageWriter | None = None
         if not self._store:
             self._stock = (url_writer if is_url(self._directory) else FileSystemWriter)(
@@ -97,7 +101,7 @@ class FastWriter(StorageWriter):
         return self._stock.storage_meta() if self._stock else dataclasses.replace(self._storage_meta)
 
     def _stand_in_for(self, writer: FileSystemWriter | None) -> "FastWriter":
-        """For the switch. The caller's own writer keeps naming the save."""
+        """The switch calls this. The caller's own writer keeps naming the save."""
         self._stands_in_for, self._may_lack_files = writer, True
         return self
 
@@ -114,11 +118,12 @@ class FastWriter(StorageWriter):
         assert self._store
         if not self._stock_options.get("overwrite", True):
             refuse_to_overwrite(self._store)
-        if self._is_coordinator:  # Before any rank writes.
-            self._committer = Committer(self._store, may_lack_files=self._may_lack_files)
+        if self._is_coordinator:  # Torch calls this before any rank writes.
+            self._save = RunningSave(self._store, Ranks(alone=True), self._config.timeout)
+            files = DcpFiles(SaveSite(self._store, may_lack_files=self._may_lack_files), self.companions)
             with _as_save_error(f"saving {self._directory}"):
                 self._store.make()
-                self._is_first_save = self._committer.claim()
+                self._is_first_save = self._save.claim(files)
         return plan
 
     def prepare_global_plan(self, plans: list[SavePlan]) -> list[SavePlan]:
@@ -136,11 +141,11 @@ class FastWriter(StorageWriter):
         try:
             with _as_save_error(f"saving {self._directory}"):
                 results = self._write(plan, planner)
-            leftovers.add([*self._own_files, *(self._committer.claims if self._committer else ())])
-        except BaseException:
+            leftovers.add([*self._own_files, *(self._files.claims if self._save else ())])
+        except BaseException as error:
             leftovers.remove_all()
-            if self._committer:
-                self._committer.undo(self._config.timeout, with_data_files=False)
+            if self._save:
+                self._save.abort(error)
             raise
         future: Future[list[WriteResult]] = Future()
         future.set_result(results)
@@ -150,30 +155,22 @@ class FastWriter(StorageWriter):
         if self._stock:
             return self._stock.finish(metadata, results)
         locations = [(result.index, result.storage_data) for rank in results for result in rank]
-        storage_meta, committer = self.storage_meta(), self._committer
-        assert storage_meta and committer and self._leftovers
-        image = names.MetadataImage(metadata, locations)
+        storage_meta, files = self.storage_meta(), self._files
+        assert storage_meta and self._save and self._leftovers
+        files.metadata = functools.partial(names.MetadataImage(metadata, locations).content, storage_meta)
         metadata.storage_meta = storage_meta
         self._leftovers.forget()
         data_files = {place.relative_path for _, place in locations} | set(self._own_files)
         if self._is_first_save:  # Then a rank with nothing to write has made an empty file.
             data_files.update(names.data_file_name(rank, 0) for rank, its in enumerate(results) if not its)
-        try:
-            committer.stage(
-                lambda: {**self.companions, names.METADATA: image.content(storage_meta)},
-                data_files,
-                self._own_files,
-            )
-            committer.commit()
-            assert committer.ended
-            if not concurrent.futures.wait([committer.ended], self._config.timeout).done:
-                raise SaveError(f"no progress within the timeout committing {self._directory}")
-        except BaseException as error:
-            # This waits for a commit that has begun, which would remove the next save's files.
-            committer.undo(0 if isinstance(error, SaveError) else self._config.timeout, with_data_files=True)
-            raise
-        with _as_save_error(f"committing {self._directory}"):
-            committer.ended.result()
+        files.names, files.data_files = self._own_files, data_files
+        save, self._save = self._save, None
+        save.commit_written()
+
+    @property
+    def _files(self) -> DcpFiles:
+        assert self._save
+        return cast(DcpFiles, self._save.files)
 
     def _write(self, plan: SavePlan, planner: SavePlanner) -> list[WriteResult]:
         resources, store, rank = shared_resources(self._config), self._store, plan.storage_data[0]
@@ -184,7 +181,7 @@ class FastWriter(StorageWriter):
         sources = [source for _, source in framed]
 
         def write(tag: int | None) -> list[str]:
-            files = [names.data_file_name(rank, file, tag) for file in range(len(layout.file_sizes))]
+            files = data_file_names(rank, len(layout.file_sizes), tag)
             # Torch's `async_save` calls this on a thread of its own, with the copies that it has made.
             is_staged = threading.get_ident() != self._thread
             self.job = write_now(resources, layout, sources, store, target, files, is_staged=is_staged)
@@ -204,7 +201,7 @@ class FastWriter(StorageWriter):
 
 
 def special_option(writer: FileSystemWriter) -> str | None:
-    """The option, if a stock writer has one, that changes what it writes."""
+    """Return the option, if a stock writer has one, that changes what it writes."""
     if getattr(getattr(writer, "transforms", None), "extensions", None):
         return "_extensions"
     is_usual = getattr(getattr(writer, "serialization_format", None), "name", "TORCH_SAVE") == "TORCH_SAVE"
@@ -224,11 +221,9 @@ def _as_save_error(doing: str) -> Iterator[None]:
         raise SaveError(f"{doing} failed: {describe(error)}") from error
 
 
-def _framed(data: torch.Tensor | io.BytesIO) -> tuple[Frame, torch.Tensor]:
-    if isinstance(data, io.BytesIO):
-        content = data.getvalue()
-    elif tensors.kind_of(data) is not tensors.Kind.PLAIN:  # only Megatron dequantizes
-        content = tensors.serialize_opaque(data, data.shape)
-    else:
+def _framed(data: Any) -> tuple[Frame, torch.Tensor]:
+    """No plan is kept, so a pickle needs no room to grow."""
+    if is_raw_data(data):
         return tensor_frame(data.dtype, tuple(data.shape)), data
+    content = serialize_data(data)
     return bare_frame(len(content)), tensors.from_bytes(content)

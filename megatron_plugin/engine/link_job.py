@@ -1,9 +1,8 @@
-"""Takes the place of a `WriteJob` whose files another job writes too, byte for byte."""
+"""A job that takes the place of a `WriteJob` whose files another job writes too, byte for byte."""
 
 import concurrent.futures
 import time
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
 
 from ..errors import SaveError, describe
 from ..stores.base import Store
@@ -15,27 +14,26 @@ _LOOK_AGAIN_S = 0.2
 _CLEANUP_WAIT_S = 5.0
 
 
-class Files(NamedTuple):
-    """One rank's data files of one save, which may still be being written."""
-
-    store: Store
-    names: Sequence[str]
-    job: WriteJob
-
-
 class LinkJob:
-    """Links `source` into `store` as `names`, in the background, once it is durable. Fails if that does.
+    """Makes the files `names` in the background, once `source` has made its own durable, or fails with it.
 
-    `snapshot` is the finished one that showed the files to be the same.
+    `snapshot` is the finished one that showed the files to be the same. `link` gets each number and size.
     """
 
-    def __init__(self, source: Files, snapshot: Snapshot, store: Store, names: Sequence[str]) -> None:
+    def __init__(
+        self,
+        source: WriteJob,
+        snapshot: Snapshot,
+        store: Store,
+        names: Sequence[str],
+        link: Callable[[int, int], None],
+    ) -> None:
         self.snapshot = snapshot
         self.error: BaseException | None = None
         self.write_s, self.finished_at = 0.0, time.monotonic()
-        self._store, self._names = store, names
+        self._store, self._names, self._link = store, names, link
         self._linked: list[str] = []
-        self._source: Files | None = source
+        self._source: WriteJob | None = source
         self._task = in_thread(self._run)
 
     @property
@@ -58,30 +56,27 @@ class LinkJob:
         concurrent.futures.wait([in_thread(self._remove_links)], _CLEANUP_WAIT_S)
 
     def _run(self) -> None:
-        source, self._source = self._source, None  # which holds a snapshot's memory
+        source, self._source = self._source, None  # It holds a snapshot's memory.
         try:
             assert source
-            while not (source.job.done or self.error):
-                if cause := source.job.error:
-                    raise SaveError(f"it shares the files of {source.store.path}: {describe(cause)}")
-                source.job.wait(_LOOK_AGAIN_S)
-            self._link(source)
+            while not (source.done or self.error):
+                if cause := source.error:
+                    raise SaveError(f"the save whose files it shares has failed: {describe(cause)}")
+                source.wait(_LOOK_AGAIN_S)
+            self._link_all()
         except FileExistsError as error:
             self._linked.pop()  # That name is another save's.
             self.fail(error)
         except BaseException as error:
             self.fail(error)
 
-    def _link(self, source: Files) -> None:
+    def _link_all(self) -> None:
         started = time.monotonic()
-        for name, old, size in zip(self._names, source.names, self.snapshot.layout.file_sizes, strict=True):
+        for number, size in enumerate(self.snapshot.layout.file_sizes):
             if self.error:
                 return
-            self._linked.append(name)
-            if not self._store.link(name, source.store, old):
-                raise SaveError(f"a hard link to {source.store.path_of(old)} was refused")
-            if self._store.size(name) != size:
-                raise SaveError(f"{source.store.path_of(old)} has changed since it was written")
+            self._linked.append(self._names[number])
+            self._link(number, size)
         self.finished_at = time.monotonic()
         self.write_s = self.finished_at - started
 

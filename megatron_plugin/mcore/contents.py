@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from ..dcp.files import InDcpDirectory
 from ..distributed.ranks import Ranks
 from ..errors import DamagedCheckpointError
 from ..format import tensors
@@ -19,7 +20,7 @@ from .shards import Shards, split
 
 
 @dataclass
-class MegatronContents:
+class MegatronContents(InDcpDirectory):
     shards: Shards
     common_file: bytes | None = None  # on the first rank, for releases that keep the common state in a file
     common: Any = None

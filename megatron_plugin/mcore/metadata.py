@@ -15,10 +15,11 @@ from torch.distributed.checkpoint import SavePlan, WriteItem
 from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, MetadataIndex, TensorProperties
 from torch.distributed.checkpoint.planner import TensorWriteData, WriteItemType
 
+from ..dcp.files import locate
 from ..format.index import Chunk, Extent, TensorEntry
 from ..format.metadata import MetadataImage, data_file_name
 from ..format.table import Form, form_of
-from ..saving.plan import Place, locate
+from ..saving.plan import Place
 from . import compat
 
 Point = tuple[int, ...]

@@ -1,4 +1,4 @@
-"""One job's saving, whatever its framework."""
+"""The one save driver: it plans and starts a job's saves, whatever their framework and format."""
 
 import contextlib
 import functools
@@ -6,7 +6,6 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
 import torch
@@ -19,7 +18,7 @@ from ..engine.resources import IoResources
 from ..engine.snapshot import FullSnapshot, streaming_snapshot
 from ..engine.write_job import WriteJob
 from ..errors import FastCkptError, SaveError
-from ..format.metadata import data_file_name, new_storage_meta, new_tag
+from ..format.metadata import new_tag
 from ..format.unpickle import gc_paused
 from ..patching import switch_state
 from ..stores import Store
@@ -28,8 +27,8 @@ from ..stores.peer import PEER_TARGET
 from ..timing.clock import Clock, timing_now
 from ..timing.reporter import reporter
 from ..timing.stopwatch import Phases
-from ..util.paths import is_url
 from ..util.threads import is_called_from
+from .files import SaveSite
 from .plan import Contents, Plan, PlanContext, Planning
 from .repeats import DuplicateSaves, PendingWrite
 from .running import RunningSave, State
@@ -46,12 +45,12 @@ class _Prepared(NamedTuple):
     context: PlanContext
     plan: Plan | None  # a kept one that fits
     sources: list[torch.Tensor] | None
-    same_directory: list[RunningSave]
+    same_path: list[RunningSave]
     needs_tag: bool  # because the directory holds, or may get, another save's files
 
 
 def is_inside_a_save() -> bool:
-    """Whether a signal handler has interrupted one. A `state_dict()` that saves by itself has not."""
+    """Whether a signal handler has interrupted a save. A `state_dict()` that saves by itself has not."""
     waits = (Checkpointer._begin, RunningSave.poll, RunningSave.commit, RunningSave.abort)
     return is_called_from(*waits) and not is_called_from(Checkpointer._prepare)
 
@@ -62,7 +61,7 @@ def is_part_of_a_save() -> bool:
 
 
 def turn_at(store: Store, ranks: Ranks) -> contextlib.AbstractContextManager[Any]:
-    """Threads that save one directory take turns. With several ranks, each might get another order."""
+    """Make threads that save to one path take turns. Several ranks can't, as their orders might differ."""
     if ranks.size > 1:
         return contextlib.nullcontext()
     return _turns.setdefault(store.path, threading.RLock())
@@ -120,24 +119,23 @@ class Checkpointer:
         after_commit: Callable[[], object] | None = None,
         hand_out: Callable[[RunningSave], Any] = lambda save: save,
     ) -> Any:
-        """Returns `hand_out(save)`, once a sync save is committed or an async one has copied the tensors.
+        """Return `hand_out(save)`, once a sync save is committed or an async one has copied the tensors.
 
-        `copies` get this rank's files too. Instead of those it may have `repeats`: saves whose data files it
-        shares if they are the same. If this raises, whatever the cause, the save is committed or undone.
+        `store` has the checkpoint's path, and `copies` get this rank's files too. A save without copies may
+        have `repeats`, and then shares the data files of an earlier save that had the same bytes.
+        If this raises, whatever the cause, the save is committed or undone.
         """
         if is_inside_a_save():
             self._make_way(store, ranks)
         timed, may_lack_files = timing_now(), switch_state.is_unasked() and not self.is_asked_for
-        save = RunningSave(
-            store, ranks, self.config.timeout, timed, self._forget, may_lack_files=may_lack_files
-        )
+        site = SaveSite(store, ranks.rank, may_lack_files, storage_meta)
+        save = RunningSave(store, ranks, self.config.timeout, timed, self._forget)
         save.after_commit = after_commit
-        meta = storage_meta or new_storage_meta(store.path if is_url(store.path) else Path(store.path))
         try:
             if timed:
                 timed.on_failure.append(save.abort_unless_owned)
             with turn_at(store, ranks):
-                self._begin(save, take, ranks, asynchronous, copies, repeats, meta)
+                self._begin(save, take, site, asynchronous, copies, repeats)
                 if not asynchronous:
                     save.commit()
             return hand_out(save)
@@ -151,15 +149,16 @@ class Checkpointer:
         self,
         save: RunningSave,
         take: Callable[[], Contents],
-        ranks: Ranks,
+        site: SaveSite,
         asynchronous: bool,
         copies: Sequence[Destination],
         repeats: DuplicateSaves | None,
-        storage_meta: StorageMeta,
     ) -> None:
-        started, timed, store, doing = time.monotonic(), timing_now(), save.store, f"saving {save.store.path}"
-        prepared, error = attempt(functools.partial(self._prepare, take, save, ranks))
-        failed = max((n for n, other in enumerate(self.in_flight, 1) if other.local_error), default=0)
+        started, timed, ranks, doing = time.monotonic(), timing_now(), save.ranks, f"saving {save.store.path}"
+        prepared, error = attempt(functools.partial(self._prepare, take, save, site))
+        # A rank that saves alone can't poll a save of all ranks.
+        failures = (other.ranks.size == ranks.size and other.local_error for other in self.in_flight)
+        failed = max((number for number, failure in enumerate(failures, 1) if failure), default=0)
         number = prepared.plan.number if prepared and prepared.plan else 0
         needs_tag = bool(prepared and prepared.needs_tag)
         tag, failed, highest, negated_lowest, any_needs_tag = ranks.agree(
@@ -168,7 +167,7 @@ class Checkpointer:
         if failed:
             self.in_flight[failed - 1].poll(blocking=True)
         assert prepared
-        waited_s = self._finish_first(prepared.same_directory)
+        waited_s = self._finish_first(prepared.same_path)
         save.number = tag
         self.in_flight.append(save)
 
@@ -187,39 +186,30 @@ class Checkpointer:
         phases.backend, phases.wait_s = prepared.context.target.backend, phases.wait_s + waited_s
         phases.plan_s += time.monotonic() - started - waited_s
 
-        outgoing = PendingWrite(
-            plan.layout,
-            sources,
-            store,
-            plan.context.target,
-            ranks.rank,
-            tag if any_needs_tag else None,
-            asynchronous,
-        )
+        save.files.assign_names(plan, tag if any_needs_tag else None)
+        write = PendingWrite(plan.layout, sources, save.files, plan.context.target, asynchronous)
         links, comparing_since = None, time.monotonic()
         if repeats:
-            links, were_given_up = repeats.link(outgoing, ranks)
+            links, were_given_up = repeats.link(write, ranks)
             save.compared_s = time.monotonic() - comparing_since
             if were_given_up:  # Their removal must never hit a file that is written instead.
-                outgoing = outgoing._replace(tag=tag ^ 1)
-        save.start(*attempt(lambda: [links] if links else self._write_jobs(outgoing, copies, repeats)))
+                save.files.assign_names(plan, tag ^ 1)
+        save.start(*attempt(lambda: [links] if links else self._write_jobs(write, copies, repeats)))
         if asynchronous:
             save.wait_until_tensors_are_free()
-        save.stage(plan, outgoing, prepared.contents.companions(), storage_meta)
+        save.stage()
         if asynchronous and not self.config.keep_staging:
             self.release()
 
-    def _prepare(self, take: Callable[[], Contents], save: RunningSave, ranks: Ranks) -> _Prepared:
-        contents, store = take(), save.store
-        context = PlanContext(self.resources.target(store), ranks.rank, ranks.size, contents.grouping)
+    def _prepare(self, take: Callable[[], Contents], save: RunningSave, site: SaveSite) -> _Prepared:
+        contents = take()
+        files, ranks = contents.files(site), save.ranks
+        target = self.resources.target(files.directory)
+        context = PlanContext(target, ranks.rank, ranks.size, contents.grouping)
         # Another thread's save with other ranks is a rival, like another job's.
-        same = [other for other in self._saving_to(store) if other.has_owner or other.thread is save.thread]
-        if same or not store.takes_claims:
-            needs_tag = True
-        elif save.committer:
-            needs_tag = not save.committer.claim()
-        else:  # This rank's directory may be another than the first rank's.
-            needs_tag = store.exists(data_file_name(ranks.rank, 0))
+        others = self._saving_to(save.store)
+        same = [other for other in others if other.has_owner or other.thread is save.thread]
+        needs_tag = not save.claim(files, is_busy=bool(same))
         for plan in self.plans:
             if plan.context == context and (sources := contents.sources(plan)) is not None:
                 return _Prepared(contents, context, plan, sources, same, needs_tag)
@@ -231,20 +221,18 @@ class Checkpointer:
         return [save for save in running if save.store.identity() == identity]
 
     def _make_way(self, store: Store, ranks: Ranks) -> None:
-        """For a signal handler's save. The interrupted one can't move until the handler returns."""
+        """Prepare for a signal handler's save. The interrupted one can't move until the handler returns."""
         if ranks.size > 1:
             raise SaveError(
                 f"{store.path} is not saved: a signal handler has interrupted another save, so the ranks "
                 "can't meet. Let the handler set a flag, and save after the step"
             )
         for save in self._saving_to(store):
-            save.abort(
-                SaveError(f"saving {store.path} gave way to a signal handler's save to that directory")
-            )
+            save.abort(SaveError(f"saving {store.path} gave way to a signal handler's save to that path"))
         self.resources.release()
 
     def _finish_first(self, saves: list[RunningSave]) -> float:
-        """Their commit would remove the next save's files as leftovers. Returns the seconds that it took."""
+        """Commit them now, or they would remove the next save's files. Return the seconds that it took."""
         started = time.monotonic()
         for save in saves:
             for queued in (list(owner.in_flight) for owner in list(self._in_process)):
@@ -256,7 +244,7 @@ class Checkpointer:
     def _write_jobs(
         self, save: PendingWrite, copies: Sequence[Destination], repeats: DuplicateSaves | None
     ) -> list[WriteJob]:
-        resources, store, target, names = self.resources, save.store, save.target, save.names
+        resources, store, target, names = self.resources, save.files.directory, save.target, save.files.names
         snapshot = (
             FullSnapshot(resources, save.layout, save.sources, target, self._slots_in_use())
             if save.asynchronous

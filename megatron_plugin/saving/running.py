@@ -17,21 +17,17 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 
-from torch.distributed.checkpoint.metadata import StorageMeta
-
 from ..distributed.ranks import LATEST_ARRIVAL_S, Ranks, attempt, on_every_rank
 from ..engine.link_job import LinkJob
 from ..engine.staging import unpin_released
 from ..engine.write_job import WriteJob
 from ..errors import FastCkptError, SaveError, describe, printable
-from ..format.metadata import DATA_SUFFIX, METADATA
 from ..stores.base import Store
 from ..timing.stopwatch import Phases
 from ..timing.timed_save import TimedSave
 from ..util.notices import logger
 from .committer import Committer
-from .plan import Plan
-from .repeats import PendingWrite
+from .files import SaveFiles
 
 # A blocking wait meets the other ranks this often, so that a slow save trips no collective's watchdog.
 _LONGEST_TURN_S = 15.0
@@ -48,19 +44,19 @@ class State(enum.Enum):
 class RunningSave:
     """Waiting, polling and committing are collective. Calling the object commits it, as a finalizer."""
 
+    files: SaveFiles  # from `claim` on
+
     def __init__(
         self,
         store: Store,
         ranks: Ranks,
         timeout: float,
-        timed: TimedSave | None,
-        on_end: Callable[["RunningSave"], None],
-        *,
-        may_lack_files: bool,
+        timed: TimedSave | None = None,
+        on_end: Callable[["RunningSave"], None] = lambda save: None,
     ) -> None:
         self.store, self.timeout, self.state = store, timeout, State.WRITING
         self.number = 0  # the same on all ranks, once they have agreed on one
-        self.committer = Committer(store, may_lack_files=may_lack_files) if ranks.is_first else None
+        self.committer: Committer | None = None  # on the first rank
         self.after_commit: Callable[[], object] | None = None  # on the first rank, and may take long
         self.compared_s = 0.0  # with earlier saves, whose files it might share
         self.thread = threading.current_thread()
@@ -68,7 +64,7 @@ class RunningSave:
         self.was_interrupted = False
         self._phases = timed.watch.phases if timed else Phases()
         self._blocking = timed.blocking if timed else contextlib.nullcontext
-        self._ranks, self._on_end = ranks, on_end
+        self.ranks, self._on_end = ranks, on_end
         self._turn_s, self._pid = min(_LONGEST_TURN_S, timeout / 8), os.getpid()
         self._doing = f"saving {store.path}"
         self._verdict: dict[None, State] = {}  # `setdefault` decides atomically, for any thread
@@ -77,9 +73,7 @@ class RunningSave:
         self._interruption: BaseException | None = None
         self._has_said_written = False
         self._jobs: Sequence[WriteJob | LinkJob] = []  # the store's, and then one for each copy
-        self._own_files: list[str] = []
         self._waiting_since = time.monotonic()  # for the committer
-        self.metadata: Callable[[], bytes] = bytes
 
     @property
     def local_error(self) -> BaseException | None:
@@ -89,8 +83,13 @@ class RunningSave:
         ]
         return self._own_error or next(filter(None, errors), None)
 
+    def claim(self, files: SaveFiles, *, is_busy: bool = False) -> bool:
+        """Call `files.claim` so that `abort` undoes it."""
+        self.files, self.committer = files, Committer(files) if self.ranks.is_first else None
+        return files.claim(is_busy=is_busy)
+
     def start(self, jobs: Sequence[WriteJob | LinkJob] | None, error: BaseException | None) -> None:
-        """With this rank's jobs, or with what kept them from being made."""
+        """Take this rank's jobs, or the error that kept them from being made."""
         self._jobs, self._own_error = jobs or [], error
         atexit.register(self._name_as_unusable)
 
@@ -107,32 +106,21 @@ class RunningSave:
         call_if_last()
 
     def hand_over(self, ranks: Ranks) -> None:
-        """To a background thread, which will commit it with these ranks."""
+        """Give the save to a background thread, which will commit it with these ranks."""
         self._on_end(self)
-        self._ranks, self._blocking = ranks, contextlib.nullcontext
+        self.ranks, self._blocking = ranks, contextlib.nullcontext
 
     def wait_until_tensors_are_free(self) -> None:
         self._take_turns(self._advance_snapshot, blocking=True)
 
-    def stage(
-        self,
-        plan: Plan,
-        outgoing: PendingWrite,
-        companions: dict[str, bytes | None],
-        storage_meta: StorageMeta,
-    ) -> None:
+    def stage(self) -> None:
         """Let the first rank prepare the commit while the data is being written."""
-        tag, self._own_files = outgoing.tag, outgoing.names
-        if image := plan.metadata:
-            self.metadata = metadata = lambda: image.content(storage_meta, tag)
         if self.committer:
             self._waiting_since = time.monotonic()
-            self.committer.stage(
-                lambda: {**companions, METADATA: metadata()}, plan.data_files(tag), self._own_files
-            )
+            self.committer.stage()
 
     def poll(self, *, blocking: bool) -> bool:
-        """Whether all ranks have their data on storage. Raises on every rank if one has failed."""
+        """Return whether all ranks have their data on storage. If one has failed, every rank raises."""
         try:
             if self.state is State.WRITING and self._take_turns(self._advance_writing, blocking=blocking):
                 self.state = State.UNDONE if self._failure else State.WRITTEN
@@ -154,6 +142,16 @@ class RunningSave:
 
     __call__ = commit
 
+    def commit_written(self) -> None:
+        """Commit files that torch's `dcp.save` has had written, and of which it has heard from all ranks."""
+        try:
+            self.state = State.WRITTEN
+            self.stage()
+            self.commit()
+        except BaseException as error:
+            self.abort(error)
+            raise
+
     def abort(self, cause: BaseException | None = None) -> None:
         """Undo the save, or wait for a commit that has begun. It makes no collective, and may be repeated."""
         if self.state in (State.COMMITTED, State.UNDONE):
@@ -171,23 +169,27 @@ class RunningSave:
 
     def _commit(self) -> None:
         self.poll(blocking=True)
-        self._ranks.check_alive(self._doing)  # The poll may have been an earlier one.
+        self.ranks.check_alive(self._doing)  # The poll may have been an earlier one.
         if self._verdict.setdefault(None, State.COMMITTING) is State.UNDONE:
             raise self._failure or SaveError(f"{self._doing} was cancelled")
         jobs, started = self._jobs, time.monotonic()
         self.state, self._waiting_since = State.COMMITTING, started
-        if self.committer:
-            self.committer.commit()
+        self._let_committer_publish()
         self._take_turns(self._commit_has_ended, blocking=True)
         self.state = State.COMMITTED
         self._end()
         if self.after_commit:
-            self._ranks.on_each(self._run_after_commit, doing=self._doing)
+            self.ranks.on_each(self._run_after_commit, doing=self._doing)
         if jobs:
             self._note_times(jobs, started)
 
+    def _let_committer_publish(self) -> None:
+        if self.committer:
+            jobs = self._jobs
+            self.committer.commit(jobs[0].snapshot.crcs if jobs else ())
+
     def _run_after_commit(self) -> None:
-        if self.after_commit and self._ranks.is_first:
+        if self.after_commit and self.ranks.is_first:
             self.after_commit()
 
     def _note_times(self, jobs: Sequence[WriteJob | LinkJob], commit_started: float) -> None:
@@ -195,6 +197,7 @@ class RunningSave:
             self._phases.write_s += job.write_s
         else:
             self._phases.note(job)
+            self._phases.bytes += self.files.trailer_bytes
         self._phases.stage_s += self.compared_s
         self._phases.written_at = max(job.finished_at for job in jobs)
         self._phases.commit_s += time.monotonic() - commit_started
@@ -210,19 +213,20 @@ class RunningSave:
             for job in jobs:
                 job.discard()
         if self.committer:
-            self.committer.undo(self._turn_s, with_data_files=self._ranks.size > 1 and not is_known_to_all)
+            has_other_writers = self.ranks.size > 1 or not jobs
+            self.committer.undo(self._turn_s, with_data_files=has_other_writers and not is_known_to_all)
 
     def _settle_commit(self, cause: BaseException | None) -> None:
-        """Or the commit would go on beside the next save, and remove its files as leftovers."""
+        """Wait for the commit, which would otherwise remove the next save's files as leftovers."""
         if self.committer and (ended := self.committer.ended):
-            self.committer.commit()
+            self._let_committer_publish()
             if concurrent.futures.wait([ended], self.timeout).done and not ended.exception():
                 self.state = State.COMMITTED
                 return self._end()
         self._give_up(cause)
 
     def _give_up(self, cause: BaseException | None) -> BaseException:
-        """What later calls raise is never the interrupt itself."""
+        """Note the failure that later calls will raise, which is never the interrupt itself."""
         self.was_interrupted = cause is not None and not isinstance(cause, FastCkptError)
         if isinstance(cause, FastCkptError):
             self._failure = cause
@@ -289,18 +293,18 @@ class RunningSave:
         return not is_busy
 
     def _take_turn(self, work: Callable[[float], bool], blocking: bool) -> bool:
-        """Returns whether any rank is still busy."""
+        """Return whether any rank is still busy."""
         is_done, is_committing = False, self.state is State.COMMITTING
         try:
             if is_committing or not self._interruption:
                 is_done = work(self._turn_s if blocking else 0.0)
         except BaseException as error:
-            if not blocking or self._ranks.size == 1:
+            if not blocking or self.ranks.size == 1:
                 raise
             self._put_off(error)
         if self._failure:  # A signal handler, or another thread, has undone the save meanwhile.
             raise self._failure
-        is_busy, lacks_files, highest, negated_lowest = self._ranks.agree(
+        is_busy, lacks_files, highest, negated_lowest = self.ranks.agree(
             self.local_error or (None if is_committing else self._interruption),
             not is_done,
             is_done and is_committing and self._lacks_files(),
@@ -313,7 +317,7 @@ class RunningSave:
         if highest != -negated_lowest:
             raise on_every_rank(SaveError(f"{self._doing} failed: another rank has left it for another save"))
         if lacks_files and not self.committer:
-            attempt(self._remove_own_earlier_files)
+            attempt(self.files.remove_earlier)
         return bool(is_busy)
 
     def _put_off(self, interruption: BaseException) -> None:
@@ -325,15 +329,9 @@ class RunningSave:
         ended = self.committer and self.committer.ended
         return bool(ended and not ended.exception() and ended.result())
 
-    def _remove_own_earlier_files(self) -> None:
-        """The first rank can't, if this rank's directory is another than its own."""
-        for name in set(self.store.entries() or ()) - set(self._own_files):
-            if name.startswith(f"__{self._ranks.rank}_") and name.endswith(DATA_SUFFIX):
-                self.store.remove(name)
-
     def _name_as_unusable(self) -> None:
-        """At exit. Committing needs a collective, and the other ranks may be gone by now."""
-        if self._pid == os.getpid() and (self._ranks.is_first or self.local_error):
+        """Log at exit that the save is lost. A commit needs the other ranks, which may be gone by now."""
+        if self._pid == os.getpid() and (self.ranks.is_first or self.local_error):
             error = self.local_error
             cause = f"it failed with {describe(error)}" if error else "its save was never waited for"
             logger.error(

@@ -9,11 +9,10 @@ import functools
 import os
 import re
 import struct
+import threading
 import time
-from collections.abc import Iterator
 from pathlib import Path
 
-from ..util.threads import within
 from . import descriptors, files
 
 _CLAIM = re.compile(rf"(?P<stem>\..+)\.claim-(?P<boot>\w+){re.escape(files.TEMPORARY_SUFFIX)}", re.DOTALL)
@@ -22,36 +21,43 @@ _SILENCE_S = 3600.0
 _WRITE_LOCK = struct.pack("hhqqi4x", fcntl.F_WRLCK, os.SEEK_SET, 0, 0, 0)
 
 
-@contextlib.contextmanager
-def claimed_temporary(path: str, timeout: float | None) -> Iterator[str]:
-    """A new hidden name beside `path`. First, the files of killed writers in that directory are removed."""
+class ClaimedTemporary:
+    """A new hidden name beside a file. Its methods may hang, so callers run them on other threads."""
 
-    def claim() -> _Claim:
-        _remove_unclaimed(os.path.dirname(path))
-        return _Claim(path)
+    def __init__(self, beside: str) -> None:
+        self.path = files.temporary_name(beside)
+        stem = self.path.removesuffix(files.TEMPORARY_SUFFIX)
+        self.claim_path = f"{stem}.claim-{_boot()}{files.TEMPORARY_SUFFIX}"
+        self._fd, self._is_released, self._changing = -1, False, threading.Lock()
 
-    held = within(timeout, path, claim, undo=_Claim.release)
-    try:
-        yield held.temporary
-    finally:
-        with contextlib.suppress(OSError):  # A later save removes what stays.
-            within(timeout, path, held.release)
+    def claim(self) -> None:
+        """This first removes the files of killed writers from the directory."""
+        _remove_unclaimed(os.path.dirname(self.path))
+        with self._changing:
+            if self._is_released:  # The caller has been interrupted, or has stopped waiting.
+                return
+            self._fd = descriptors.open_unshared(self.claim_path, os.O_WRONLY | os.O_CREAT | os.O_EXCL)
+            with contextlib.suppress(OSError):  # The filesystem has no locks.
+                fcntl.fcntl(self._fd, fcntl.F_OFD_SETLKW, _WRITE_LOCK)
 
-
-class _Claim:
-    def __init__(self, path: str) -> None:
-        self.temporary = files.temporary_name(path)
-        stem = self.temporary.removesuffix(files.TEMPORARY_SUFFIX)
-        self._path = f"{stem}.claim-{_boot()}{files.TEMPORARY_SUFFIX}"
-        self._fd = descriptors.open_unshared(self._path, os.O_WRONLY | os.O_CREAT | os.O_EXCL)
-        with contextlib.suppress(OSError):  # The filesystem has no locks.
-            fcntl.fcntl(self._fd, fcntl.F_OFD_SETLKW, _WRITE_LOCK)
+    def clone(self, source: int, nbytes: int) -> None:
+        """Make the file by a reflink, but never after `release`, because nothing would remove it then."""
+        with self._changing:
+            if not self._is_released:
+                files.clone(source, self.path, nbytes)
 
     def release(self) -> None:
+        """Remove the temporary file, if it is still there, and the claim. A later save removes what stays."""
+        with self._changing:
+            fd, self._fd, self._is_released = self._fd, -1, True
+        if fd < 0:
+            return
+        files.remove(self.path)
         with contextlib.suppress(OSError):
-            descriptors.close(self._fd)
-        if not files.exists(self.temporary):
-            files.remove(self._path)
+            descriptors.close(fd)
+        with contextlib.suppress(OSError):
+            if not files.exists(self.path):
+                files.remove(self.claim_path)
 
 
 def _remove_unclaimed(directory: str) -> None:

@@ -10,6 +10,7 @@ from typing import Any
 import torch.distributed.checkpoint as dcp
 
 from ..dcp.contents import DcpContents
+from ..dcp.files import metadata_of
 from ..dcp.reader import FastReader
 from ..dcp.stock_errors import like_stock
 from ..dcp.writer import FastWriter, refuse_to_overwrite, special_option
@@ -40,7 +41,7 @@ def save(original: Any, *args: Any, **options: Any) -> Any:
         if store := call.store_for_a_kept_plan():
             with like_stock(), turn_at(store, call.ranks):
                 _wait_for_earlier_saves(timed)
-                return call.start(store, False, lambda running: _SavedMetadata(running.metadata))
+                return call.start(store, False, lambda running: _SavedMetadata(metadata_of(running)))
         _wait_for_earlier_saves(timed)
         writer, started = call.writer(), time.monotonic()
         metadata = original(call.state, **{**call.options, "storage_writer": writer})
@@ -57,7 +58,9 @@ def async_save(original: Any, *args: Any, **options: Any) -> Any:
         timed.watch.asynchronous, future = True, background.SaveFuture(timed)
 
         def commit_later(running: RunningSave) -> Future[Any]:
-            return background.commit([running], timed, future, _SavedMetadata(running.metadata), like_stock)
+            return background.commit(
+                [running], timed, future, _SavedMetadata(metadata_of(running)), like_stock
+            )
 
         # A stager that copies beside training blocks for less than our copy would, so it keeps that job.
         if (in_background := stages_in_background(stager)) is None:

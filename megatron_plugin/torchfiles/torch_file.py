@@ -1,25 +1,36 @@
-"""`torch.save` of a whole object through our writer: one file, bounded memory, atomic."""
+"""The zip that `torch.save` writes, as contents for the save driver."""
 
-import contextlib
+import functools
 import io
-import os
 import pickle
 import sys
+import time
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
-from ..engine.resources import IoResources
-from ..engine.write_job import WriteJob, write_now
+from ..distributed.ranks import Ranks
 from ..format import tensors
 from ..format.container import Member, member_frame, zip_ending
-from ..format.layout import lay_out
-from ..stores import files
-from ..stores.claims import claimed_temporary
-from ..stores.posix import PosixStore
+from ..format.layout import Layout, lay_out
+from ..saving.checkpointer import Checkpointer
+from ..saving.files import SaveSite
+from ..saving.plan import Plan, Planning
+from ..saving.repeats import DuplicateSaves
+from ..stores import Store
 from ..util import torch_private
-from ..util.threads import within
+from .one_file import OneFile
+
+
+def save_torch_file(
+    checkpointer: Checkpointer, value: object, store: Store, repeats: DuplicateSaves | None = None
+) -> None:
+    """Save as `torch.save(value, store.path)` does, on this rank alone, but atomically and durably."""
+    started = time.monotonic()
+    contents = TorchFileContents(value)  # Out here, what can't be pickled raises what it does under torch.
+    checkpointer.clock.phases.plan_s += time.monotonic() - started
+    checkpointer.start(lambda: contents, store, Ranks(alone=True), asynchronous=False, repeats=repeats)
 
 
 class _Pickler(pickle.Pickler):
@@ -46,62 +57,36 @@ class _Pickler(pickle.Pickler):
         return ("storage", storage_class, key, torch.serialization.location_tag(storage), count)
 
 
-class TorchFile:
-    """What `torch.save(value, path)` would write. The pickle comes last, so the rest suits a clone too."""
+class TorchFileContents:
+    """Each storage is a frame. The pickle is in the trailer, so saves of the same tensors share the rest."""
 
-    def __init__(self, value: object, path: str, resources: IoResources) -> None:
-        self._pickle = io.BytesIO()
-        pickler = _Pickler(self._pickle)
+    grouping = "torch.save"
+
+    def __init__(self, value: object) -> None:
+        pickler = _Pickler(pickled := io.BytesIO())
         pickler.dump(value)
         small = {"byteorder": sys.byteorder.encode(), "version": b"3\n"}
         members = {name: tensors.from_bytes(content) for name, content in small.items()}
         for key, storage in enumerate(pickler.storages):
             members[f"data/{key}"] = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
-        self._names, self.sources, self.resources = list(members), list(members.values()), resources
-        self.store = PosixStore(os.path.dirname(path) or ".", resources.config.timeout)
-        self.path, self.target = self.store.path_of(os.path.basename(path)), resources.target(self.store)
-        frames = [member_frame(name, len(source)) for name, source in members.items()]
-        self.layout = lay_out(frames, 1, resources.block_size)
-        self.status: os.stat_result | None = None  # once it is published
+        self._names, self._sources, self._pickle = list(members), list(members.values()), pickled.getvalue()
+        self._sizes = [source.nbytes for source in self._sources]
 
-    def write(self) -> WriteJob:
-        """Durably. An old file stays until the new one is whole."""
-        with self.temporary() as temporary:
-            names = [os.path.basename(temporary)]
-            job = write_now(self.resources, self.layout, self.sources, self.store, self.target, names)
-            self.publish(temporary, job.snapshot.crcs)
-        return job
+    def files(self, site: SaveSite) -> OneFile:
+        return OneFile(site.store, functools.partial(_trailer, self._names, self._pickle))
 
-    def temporary(self) -> contextlib.AbstractContextManager[str]:
-        """A name to write to before `publish`. If this process is killed, a later save removes the file."""
-        return claimed_temporary(self.path, self.store.timeout)
+    def sources(self, plan: Plan) -> list[torch.Tensor] | None:
+        return self._sources if plan.signature == self._sizes else None
 
-    def publish(self, temporary: str, crcs: Sequence[int]) -> None:
-        """Complete a file that holds all of `layout`, and give it its name."""
-        members = [
-            Member(name, offset, frame.nbytes, crc)
-            for name, (_, offset), frame, crc in zip(
-                self._names, self.layout.places, self.layout.frames, crcs, strict=True
-            )
-        ]
-        ending = zip_ending(members, self.layout.nbytes, "data.pkl", self._pickle.getvalue())
-        self.status = within(self.store.timeout, self.path, lambda: _publish(temporary, ending, self.path))
+    def make_plan(self, planning: Planning) -> tuple[Plan, list[torch.Tensor] | None]:
+        frames = list(map(member_frame, self._names, self._sizes))
+        layout = lay_out(frames, 1, planning.resources.block_size)
+        return Plan(self._sizes, planning.context, [], [], layout), self._sources
 
 
-def _publish(temporary: str, ending: bytes, path: str) -> os.stat_result:
-    try:
-        # Not "ab", which would make a file that is gone anew, with nothing but its ending.
-        with files.naming(temporary), open(temporary, "r+b") as file:
-            file.seek(0, os.SEEK_END)
-            file.write(ending)
-            file.flush()
-            with contextlib.suppress(OSError):
-                file.truncate()  # XFS would keep as much again in reserve behind an append
-            os.fsync(file.fileno())
-            status = os.fstat(file.fileno())
-        files.publish(temporary, path)
-    except BaseException:
-        files.remove(temporary)
-        raise
-    files.sync_ancestors(path)
-    return status
+def _trailer(names: list[str], pickled: bytes, layout: Layout, crcs: Sequence[int]) -> bytes:
+    members = [
+        Member(name, offset, frame.nbytes, crc)
+        for name, (_, offset), frame, crc in zip(names, layout.places, layout.frames, crcs, strict=True)
+    ]
+    return zip_ending(members, layout.nbytes, "data.pkl", pickled)

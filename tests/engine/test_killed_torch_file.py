@@ -11,14 +11,12 @@ from unittest import mock
 import pytest
 import torch
 
-from megatron_plugin import FastCkptConfig
-from megatron_plugin.engine.resources import IoResources
-from megatron_plugin.torchfiles.torch_file import TorchFile
 from tests.support import faults
+from tests.support.checkpoints import save_file
 
 
 def save(path):
-    TorchFile({"w": torch.ones(1000)}, str(path), IoResources(FastCkptConfig())).write()
+    save_file({"w": torch.ones(1000)}, path)
 
 
 @contextlib.contextmanager

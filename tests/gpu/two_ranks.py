@@ -23,10 +23,9 @@ from megatron.core import dist_checkpointing
 
 from megatron_plugin import FastLoadStrategy, async_save_and_time, save_and_time
 from megatron_plugin.distributed.ranks import Ranks
-from megatron_plugin.engine.resources import IoResources
 from megatron_plugin.errors import SaveError
-from megatron_plugin.torchfiles.torch_file import TorchFile
 from tests.support import faults
+from tests.support.checkpoints import save_file
 from tests.support.sharded import UNVALIDATED, model, small_blocks, split, whole, without_gpu
 from tests.support.tensors import Quantized, assert_same_bits, awkward_tensors, blank_like, random_bits
 
@@ -119,7 +118,7 @@ def streams(directory: Path, device: torch.device) -> str:
 
 def single_file(directory: Path, device: torch.device) -> str:
     state, path = awkward_on(device), directory / f"{dist.get_rank()}.ckpt"
-    TorchFile(state, str(path), IoResources(small_blocks().config)).write()
+    save_file(state, path)
     loaded = torch.load(path, weights_only=True)
     assert {tensor.device for tensor in loaded.values()} == {device}
     assert_same_bits(loaded, state)

@@ -15,19 +15,17 @@ from torch.distributed.checkpoint._extension import ExtensionRegistry, StreamTra
 from torch.distributed.checkpoint.filesystem import SerializationFormat
 
 from megatron_plugin import (
-    FastCkptConfig,
     FastLoadStrategy,
     FastReader,
     FastSaveStrategy,
     FastWriter,
     save_and_time,
 )
-from megatron_plugin.engine.resources import IoResources
 from megatron_plugin.errors import ConfigError, LoadError
 from megatron_plugin.mcore import compat
 from megatron_plugin.mcore.load import load_checked
-from megatron_plugin.torchfiles.torch_file import TorchFile
 from tests.support import faults
+from tests.support.checkpoints import save_file
 from tests.support.ranks import on_ranks
 from tests.support.sharded import (
     load,
@@ -130,7 +128,7 @@ def test_handlers_for_a_missing_key_catch_ours_too(tmp_path, kind):
 def test_any_name_that_the_filesystem_takes_works(tmp_path, name, capsys):
     (run := tmp_path / name).mkdir()
     torch.save(model(1), open(run / name, "wb"))  # noqa: SIM115
-    TorchFile(model(2), str(run / name), IoResources(FastCkptConfig())).write()
+    save_file(model(2), run / name)
     with open(run / name, "rb") as file:
         assert_same_bits(torch.load(file), model(2))
     (run / name).unlink()

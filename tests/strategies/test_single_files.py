@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import os
+import sys
 import time
 import zipfile
 
@@ -10,11 +11,12 @@ import pytest
 import torch
 
 from megatron_plugin import FastCkptConfig
-from megatron_plugin.engine.resources import IoResources
+from megatron_plugin.errors import SaveError
+from megatron_plugin.saving import repeats
+from megatron_plugin.saving.checkpointer import Checkpointer
+from megatron_plugin.stores.posix import PosixStore
 from megatron_plugin.timing.clock import Clock
-from megatron_plugin.torchfiles import single_files
-from megatron_plugin.torchfiles.single_files import SingleFiles
-from megatron_plugin.torchfiles.torch_file import TorchFile
+from megatron_plugin.torchfiles.torch_file import save_torch_file
 from tests.support import faults
 from tests.support.checkpoints import examine
 from tests.support.tensors import assert_same_bits, awkward_tensors
@@ -24,17 +26,20 @@ class Saves:
     def __init__(self, directory):
         self.directory = directory
         self.clock = Clock(FastCkptConfig(block_size="64KiB", log_file=os.devnull))
-        self.files = SingleFiles(self.clock)
+        self.checkpointer = Checkpointer(self.clock.config, self.clock)
+        self.repeats = repeats.DuplicateSaves(self.checkpointer.resources)
+
+    def save(self, name, state):
+        store = PosixStore(self.directory / name, self.clock.config.timeout)
+        with self.clock.timing(1, store.path) as timed:
+            save_torch_file(self.checkpointer, {"state": state, "name": name}, store, self.repeats)
+        return timed.record
 
     def wrote(self, name, state):
         """Whether the save wrote tensors, by the file layer's count. Its record must say the same."""
         path = self.directory / name
-        with (
-            faults.intercept("pwrite", lambda real, *given: real(*given), where=lambda p: name in p) as hits,
-            self.clock.timing(1, str(path)) as timed,
-        ):
-            self.files.save({"state": state, "name": name}, str(path))
-        record = timed.record
+        with faults.intercept("pwrite", lambda real, *given: real(*given), where=lambda p: name in p) as hits:
+            record = self.save(name, state)
         assert (record.bytes, record.is_linked) == ((path.stat().st_size, False) if hits else (0, True))
         assert min(record.plan_s, record.stage_s, record.write_s, record.commit_s) > 0
         return bool(hits)
@@ -108,7 +113,7 @@ def test_an_earlier_file_that_is_no_longer_as_it_was_saved_is_not_shared(saves, 
         while top.stat().st_mtime_ns == saved_at:  # the filesystem's clock is coarse
             faults.flip_bit(top, 200_000)
     else:
-        saves.files.forget()
+        saves.repeats.forget()
     assert saves.wrote("last.ckpt", state)
     saves.assert_holds("last.ckpt", state)
 
@@ -122,7 +127,8 @@ def test_a_file_can_be_saved_over_itself(saves):
 def test_a_failure_keeps_both_old_files_and_leaves_nothing_else(saves, call):
     saves.wrote("last.ckpt", weights(1))
     saves.wrote("top.ckpt", weights())
-    with faults.failing(call, errno.ENOSPC, where=lambda path: "last.ckpt" in path), pytest.raises(OSError):
+    full = faults.failing(call, errno.ENOSPC, where=lambda path: "last.ckpt" in path)
+    with full, pytest.raises(SaveError, match="ENOSPC"):
         saves.wrote("last.ckpt", weights())
     saves.assert_holds("last.ckpt", weights(1))
     saves.assert_holds("top.ckpt", weights())
@@ -138,28 +144,52 @@ def test_a_clone_that_stops_short_without_an_error_is_not_used(tmp_path, caplog)
 
 def test_a_file_that_is_gone_before_its_ending_replaces_nothing(saves):
     saves.wrote("last.ckpt", weights(1))
-    saves.wrote("top.ckpt", weights())
-    file = TorchFile(weights(), str(saves.directory / "last.ckpt"), IoResources(FastCkptConfig()))
-    with pytest.raises(FileNotFoundError):
-        file.publish(str(saves.directory / ".gone"), [0] * len(file.sources))
+    gone = faults.intercept(
+        "fsync", lambda real, file: os.unlink(faults.path_of(file)), where=lambda path: "last.ckpt" in path
+    )
+    with gone, pytest.raises(SaveError, match="ENOENT"):
+        saves.save("last.ckpt", weights())
     saves.assert_holds("last.ckpt", weights(1))
 
 
 def test_the_record_counts_a_comparison_that_began_with_another_file(saves, monkeypatch):
     saves.wrote("top.ckpt", weights())
     saves.wrote("ema.ckpt", weights(1))
-    checksums = single_files._checksums
-    monkeypatch.setattr(single_files, "_checksums", lambda file: time.sleep(0.05) or checksums(file))
-    with saves.clock.timing(1, path := str(saves.directory / "last.ckpt")) as timed:
-        saves.files.save({"state": weights(1), "name": "last.ckpt"}, path)
-    assert timed.record.is_linked and timed.record.stage_s >= 0.05
+    checksum_now = repeats.checksum_now
+    monkeypatch.setattr(repeats, "checksum_now", lambda *given: time.sleep(0.05) or checksum_now(*given))
+    record = saves.save("last.ckpt", weights(1))
+    assert record.is_linked and record.stage_s >= 0.05
 
 
-def test_without_reflinks_it_is_written_again_and_one_warning_says_so(tmp_path, caplog):
+def test_a_plan_is_kept_while_the_storages_have_the_same_sizes(saves):
+    states, plans = [weights(), {"other": weights(1)["w"].view(torch.int32)}, {"w": torch.ones(7)}], []
+    for state in states:
+        saves.save("last.ckpt", state)
+        saves.assert_holds("last.ckpt", state)
+        plans.append(saves.checkpointer.plans[0])
+    assert plans[0] is plans[1] is not plans[2]
+
+
+def test_a_save_that_cuts_into_another_in_the_same_directory_leaves_both_whole(saves):
+    def as_a_signal_handler(frame, *_):
+        if frame.f_code.co_name == "_fill":
+            sys.setprofile(None)
+            saves.save("preempted.ckpt", weights(1))
+
+    sys.setprofile(as_a_signal_handler)
+    saves.save("last.ckpt", weights())
+    saves.assert_holds("last.ckpt", weights())
+    saves.assert_holds("preempted.ckpt", weights(1))
+
+
+def test_without_reflinks_it_is_written_again_uncompared_and_one_warning_says_so(
+    tmp_path, caplog, monkeypatch
+):
     def refuse(target, source):
         raise OSError(errno.EOPNOTSUPP, os.strerror(errno.EOPNOTSUPP))
 
     saves = Saves(tmp_path)
+    monkeypatch.delattr(repeats, "checksum_now")
     with faults.reflinks_through(refuse):
         assert all(saves.wrote(name, weights()) for name in ("a.ckpt", "b.ckpt", "c.ckpt"))
     saves.assert_holds("b.ckpt", weights())

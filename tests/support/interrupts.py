@@ -10,6 +10,7 @@ import os
 import random
 import shutil
 import sys
+import zipfile
 from pathlib import Path
 
 import torch
@@ -17,10 +18,13 @@ import torch.distributed.checkpoint as dcp
 from megatron.core import dist_checkpointing
 
 import megatron_plugin
-from megatron_plugin import async_save_and_time, install, save_and_time
+from megatron_plugin import FastCkptConfig, async_save_and_time, install, save_and_time
 from megatron_plugin.mcore import compat
 from megatron_plugin.saving import background
 from megatron_plugin.saving.checkpointer import Checkpointer
+from megatron_plugin.saving.repeats import DuplicateSaves
+from megatron_plugin.stores.posix import PosixStore
+from megatron_plugin.torchfiles.torch_file import save_torch_file
 
 from . import faults
 from .buckets import Bucket
@@ -51,6 +55,8 @@ def at_each_line(action, on_line):
 class Timed:
     """Each front saves one version of the model, and loads it with stock's reader."""
 
+    last_file = ".metadata"  # whose existence says that a save was committed
+
     def __init__(self):
         self.strategy = small_blocks(timeout=20)
 
@@ -67,6 +73,9 @@ class Timed:
     def load(self, path):
         loaded = load(whole(blank_like(model(0))), path)
         return loaded.pop("version"), loaded
+
+    def assert_our_writer_ran(self, path):
+        faults.assert_our_writer_ran(path)
 
 
 class TimedAsync(Timed):
@@ -110,7 +119,38 @@ class OwnPlanner(Dcp):
         dcp.save({**model(version), "version": version}, checkpoint_id=path, planner=self.Planner())
 
 
-FRONTS = {front.__name__: front for front in (Timed, TimedAsync, MegatronAsync, Dcp, DcpAsync, OwnPlanner)}
+class SingleFile(Timed):
+    """As Lightning does, it saves a step as two `torch.save` files, of which the second is a reflink."""
+
+    last_file = "last.ckpt"
+
+    def __init__(self):
+        self.checkpointer = Checkpointer(FastCkptConfig())
+        self.repeats = DuplicateSaves(self.checkpointer.resources)
+        faults.imitate_reflinks().start()
+
+    def save(self, version, path):
+        self.repeats.forget()
+        state = {**model(version), "version": version}
+        for name in ("top.ckpt", self.last_file):
+            store = PosixStore(os.path.join(path, name), self.checkpointer.config.timeout)
+            with self.checkpointer.clock.timing(version, store.path):
+                save_torch_file(self.checkpointer, state, store, self.repeats)
+
+    def load(self, path):
+        loaded = torch.load(path / self.last_file)
+        return loaded.pop("version"), loaded
+
+    def assert_our_writer_ran(self, path):
+        """Torch's zip starts with the pickle. No hidden file may be left either."""
+        assert zipfile.ZipFile(path / self.last_file).namelist()[-1] == "archive/data.pkl"
+        assert sorted(os.listdir(path)) == [self.last_file, "top.ckpt"]
+
+
+FRONTS = {
+    front.__name__: front
+    for front in (Timed, TimedAsync, MegatronAsync, Dcp, DcpAsync, OwnPlanner, SingleFile)
+}
 
 
 def sweep(rank, front_name, scratch, endpoint=None):
@@ -129,11 +169,11 @@ def sweep(rank, front_name, scratch, endpoint=None):
         if bucket:
             shutil.rmtree(copy, ignore_errors=True)
             bucket.download(name, copy)
-        if not (copy / ".metadata").exists():
+        if not (copy / front.last_file).exists():
             return None
         version, tensors = front.load(copy)
         assert_same_bits(tensors, model(version))
-        faults.assert_our_writer_ran(copy)
+        front.assert_our_writer_ran(copy)
         return version
 
     def prepare(replaces):

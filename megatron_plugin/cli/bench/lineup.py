@@ -8,8 +8,9 @@ from collections.abc import Callable, Iterable, Iterator
 
 import torch
 
-from ...engine.resources import IoResources
-from ...torchfiles.torch_file import TorchFile
+from ...saving.checkpointer import Checkpointer
+from ...stores.posix import PosixStore
+from ...torchfiles.torch_file import save_torch_file
 from . import busy_loop, floors, limits, local, peers, pytorch_peer, switched
 from .apis import Action, Megatron, PlainDcp
 from .contender import Absent, Contender, State, blank, input_directory, rank_file, state_bytes
@@ -119,11 +120,16 @@ def local_tier(state: State, api: PlainDcp, scratch: str) -> Lineup:
 
 
 def single_file(state: State, api: PlainDcp, scratch: str) -> Lineup:
-    resources = IoResources(api.config)
+    checkpointer = Checkpointer(api.config)
+
+    def ready(directory: str) -> Callable[[], None]:
+        store = PosixStore(rank_file(directory, ".ckpt"), api.config.timeout)
+        return lambda: save_torch_file(checkpointer, state, store)
+
     ours = Contender(
         "file",
         "ours",
-        lambda directory: lambda: TorchFile(state, rank_file(directory, ".ckpt"), resources).write(),
+        ready,
         lambda directory: torch.load(rank_file(directory, ".ckpt"), weights_only=True),
     )
     return {"ours": lambda: [ours], "lightning": lambda: peers.lightning(state)}
