@@ -11,9 +11,11 @@ from ..local.save import LocalSave
 from ..saving import background
 from ..saving.checkpointer import Checkpointer
 from ..saving.plan import Contents
+from ..saving.repeats import DuplicateSaves
 from ..saving.running import RunningSave
 from ..stores import Store, store_at, why_unserved
 from ..timing.timed_save import TimedSave
+from ..torchfiles.torch_file import save_torch_file
 from .directory import RunDirectory
 
 
@@ -74,6 +76,10 @@ class Step:
             return self._local.start(take, name, asynchronous, **more)
         store = self.store.child(name) if name else self.store
         return self._checkpointer.start(take, store, self.timed.ranks, asynchronous, **more)
+
+    def save_file(self, value: object, repeats: DuplicateSaves | None = None) -> None:
+        """Save as `torch.save` does, for a step that is one file. Only the rank that writes it calls this."""
+        save_torch_file(self._checkpointer, value, self.store, repeats)
 
     def finish_with(self, request: Any) -> None:
         """The step is committed when the trainer's queue finalizes this async request."""

@@ -5,10 +5,7 @@ from typing import Any
 
 from lightning.pytorch.strategies import ModelParallelStrategy
 
-from ...engine.resources import shared_resources
 from ...patching.fit import inherits
-from ...saving.repeats import DuplicateSaves
-from ...timing.clock import Clock
 from ...util.paths import absolute
 from . import hooks, shards
 from .single_file import SingleFile, has_stock_io
@@ -16,7 +13,7 @@ from .single_file import SingleFile, has_stock_io
 
 class Fsdp(SingleFile):
     sharded = True
-    _repeats: DuplicateSaves | None = None
+    _links_shards = False
 
     @staticmethod
     def fits(strategy: Any) -> bool:
@@ -29,11 +26,6 @@ class Fsdp(SingleFile):
             hooks.write_shards_with(self.trainer.strategy, self._save_shards)
         else:
             super().attach()
-
-    def after_step(self) -> None:
-        super().after_step()
-        if self._repeats:
-            self._repeats.forget()
 
     def loader(self, original: Any, path: Any) -> Any:
         if not self.writes(path):
@@ -51,7 +43,7 @@ class Fsdp(SingleFile):
             save = type(strategy).save_checkpoint
             if checkpoint := shards.collect(save, strategy, state, path, *args, **kwargs):
                 step.timed.path = absolute(checkpoint.path)  # Lightning gives all ranks the first one's path.
-                checkpoint.save_in(step, self._repeats)
+                checkpoint.save_in(step, self._repeats if self._links_shards else None)
 
 
 class LinkingFsdp(Fsdp):
@@ -61,6 +53,4 @@ class LinkingFsdp(Fsdp):
     the other checkpoint too.
     """
 
-    def __init__(self, trainer: Any, clock: Clock) -> None:
-        super().__init__(trainer, clock)
-        self._repeats = DuplicateSaves(shared_resources(self.config))
+    _links_shards = True

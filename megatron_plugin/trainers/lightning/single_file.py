@@ -8,11 +8,10 @@ from lightning.pytorch.strategies import Strategy
 
 from ...distributed.ranks import Ranks
 from ...engine.resources import shared_resources
-from ...errors import SaveError, describe
 from ...patching.fit import inherits
+from ...saving.repeats import DuplicateSaves
 from ...saving.reserving import pin_for_sync_saves
 from ...timing.clock import Clock
-from ...torchfiles.single_files import SingleFiles
 from . import hooks
 from .saver import Saver
 
@@ -20,7 +19,7 @@ from .saver import Saver
 class SingleFile(Saver):
     def __init__(self, trainer: Any, clock: Clock) -> None:
         super().__init__(trainer, clock)
-        self._files = SingleFiles(clock)
+        self._repeats = DuplicateSaves(shared_resources(self.config))
 
     @staticmethod
     def fits(strategy: Any) -> bool:
@@ -34,7 +33,7 @@ class SingleFile(Saver):
             pin_for_sync_saves(shared_resources(self.config), [self.trainer.lightning_module])
 
     def after_step(self) -> None:
-        self._files.forget()
+        self._repeats.forget()
 
     def knows(self, location: str) -> bool:
         return os.path.isfile(location)
@@ -52,16 +51,13 @@ class SingleFile(Saver):
 
     def _write(self, original: Any, checkpoint: Any, path: Any, /, *args: Any, **kwargs: Any) -> None:
         location = self.location(path)
-        with self.step(location, alone=True):
+        with self.step(location, alone=True) as step:
             has_options = any(option is not None for option in (*args, *kwargs.values()))
             if has_options:
                 self.leave_alone("a save with options of its own")
             if has_options or not self.writes(path):
                 return original(checkpoint, path, *args, **kwargs)
-            try:
-                self._files.save(checkpoint, location)
-            except OSError as error:
-                raise SaveError(f"saving {location} failed: {describe(error)}") from error
+            step.save_file(checkpoint, self._repeats)
 
 
 def has_stock_io(strategy: Any) -> bool:
