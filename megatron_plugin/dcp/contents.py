@@ -11,14 +11,15 @@ from torch.distributed.tensor import DTensor
 
 from ..format import tensors
 from ..format.metadata import MetadataImage
+from ..saving.files import SaveSite
 from ..saving.plan import Plan, Planning, file_count
-from .files import InDcpDirectory, locate
+from .files import DcpFiles, locate
 
 _tensor_traits = operator.attrgetter("__class__", "shape", "dtype", "layout")
 _PLANNER_OPTIONS = ("flatten_state_dict", "flatten_sharded_tensors", "dedup_save_to_lowest_rank")
 
 
-class DcpContents(InDcpDirectory):
+class DcpContents:
     """`given` only supplies options: a planner that caches plans would send none."""
 
     def __init__(self, state: dict[str, Any], given: DefaultSavePlanner | None, *, is_first: bool) -> None:
@@ -28,6 +29,9 @@ class DcpContents(InDcpDirectory):
         state = {key: v.state_dict() if _is_stateful(v) else v for key, v in state.items()}
         self._planner.set_up_planner(state, is_coordinator=is_first)
         self._signature = self._structure()
+
+    def files(self, site: SaveSite) -> DcpFiles:
+        return DcpFiles(site, {})
 
     def sources(self, plan: Plan) -> list[torch.Tensor] | None:
         if plan.signature != self._signature:

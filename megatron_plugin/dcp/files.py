@@ -4,7 +4,7 @@ import contextlib
 import functools
 from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
-from typing import Self, cast
+from typing import Self
 
 from torch.distributed.checkpoint import WriteItem
 from torch.distributed.checkpoint.metadata import MetadataIndex, StorageMeta
@@ -13,7 +13,6 @@ from ..errors import SaveError
 from ..format.metadata import DATA_SUFFIX, METADATA, data_file_name, new_storage_meta, tag_in
 from ..saving.files import SaveFiles, SaveSite
 from ..saving.plan import Place, Plan
-from ..saving.running import RunningSave
 from ..stores import files
 from ..stores.base import CLAIM_SUFFIX, Commit, Store, Target
 from ..util.notices import warn_once
@@ -21,19 +20,11 @@ from ..util.paths import is_url
 from ..util.torch_private import storage_info
 
 
-class InDcpDirectory:
-    """The base of every `Contents` that is saved as a DCP directory."""
-
-    def companions(self) -> dict[str, bytes | None]:
-        """The first rank commits these files with `.metadata`. None stands for one that must not exist."""
-        return {}
-
-    def files(self, site: SaveSite) -> "DcpFiles":
-        return DcpFiles(site, self.companions())
-
-
 class DcpFiles(SaveFiles):
-    """Only a directory's first save uses torch's own names, so that no save overwrites another's files."""
+    """Only a directory's first save uses torch's own names, so that no save overwrites another's files.
+
+    The first rank commits `companions` with `.metadata`. None stands for a file that must not exist.
+    """
 
     def __init__(self, site: SaveSite, companions: Mapping[str, bytes | None]) -> None:
         self.path, self.directory = site.store.path, site.store
@@ -120,11 +111,6 @@ def data_file_names(rank: int, count: int, tag: int | None) -> list[str]:
 
 def storage_meta_for(path: str) -> StorageMeta:
     return new_storage_meta(path if is_url(path) else Path(path))
-
-
-def metadata_of(save: RunningSave) -> Callable[[], bytes]:
-    """Return what makes the `.metadata` of a save to a DCP directory."""
-    return cast(DcpFiles, save.files).metadata
 
 
 def locate(ranks: list[tuple[list[WriteItem], list[Place]]]) -> list[tuple[MetadataIndex, object]]:

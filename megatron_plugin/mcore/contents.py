@@ -7,11 +7,12 @@ from typing import Any
 
 import torch
 
-from ..dcp.files import InDcpDirectory
+from ..dcp.files import DcpFiles
 from ..distributed.ranks import Ranks
 from ..errors import DamagedCheckpointError
 from ..format import tensors
 from ..format.names import COMMON_FILE, FORMAT_FILE, INTEGRITY_FILE
+from ..saving.files import SaveSite
 from ..saving.plan import Plan, Planning
 from ..stores import Store
 from . import compat, validation
@@ -20,7 +21,7 @@ from .shards import Shards, split
 
 
 @dataclass
-class MegatronContents(InDcpDirectory):
+class MegatronContents:
     shards: Shards
     common_file: bytes | None = None  # on the first rank, for releases that keep the common state in a file
     common: Any = None
@@ -32,12 +33,9 @@ class MegatronContents(InDcpDirectory):
     def grouping(self) -> object:
         return "megatron", self.wrapper and self.wrapper.parallelization_group
 
-    def companions(self) -> dict[str, bytes | None]:
-        return {
-            FORMAT_FILE: compat.format_file_content(),
-            INTEGRITY_FILE: None,
-            COMMON_FILE: self.common_file,
-        }
+    def files(self, site: SaveSite) -> DcpFiles:
+        format_file = compat.format_file_content()
+        return DcpFiles(site, {FORMAT_FILE: format_file, INTEGRITY_FILE: None, COMMON_FILE: self.common_file})
 
     def sources(self, plan: Plan) -> list[torch.Tensor] | None:
         return megatron_plan.sources_for(plan, self.shards) if self.shards.match(plan.signature) else None

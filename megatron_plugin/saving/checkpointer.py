@@ -26,7 +26,6 @@ from ..stores.base import Destination
 from ..stores.peer import PEER_TARGET
 from ..timing.clock import Clock, timing_now
 from ..timing.reporter import reporter
-from ..timing.stopwatch import Phases
 from ..util.threads import is_called_from
 from .files import SaveSite
 from .plan import Contents, Plan, PlanContext, Planning
@@ -154,7 +153,7 @@ class Checkpointer:
         copies: Sequence[Destination],
         repeats: DuplicateSaves | None,
     ) -> None:
-        started, timed, ranks, doing = time.monotonic(), timing_now(), save.ranks, f"saving {save.store.path}"
+        started, ranks, phases, doing = time.monotonic(), save.ranks, save.phases, f"saving {save.store.path}"
         prepared, error = attempt(functools.partial(self._prepare, take, save, site))
         # A rank that saves alone can't poll a save of all ranks.
         failures = (other.ranks.size == ranks.size and other.local_error for other in self.in_flight)
@@ -182,7 +181,6 @@ class Checkpointer:
             plan.number = tag
         assert sources is not None
         self.plans = [plan, *(other for other in self.plans if other is not plan)]
-        phases = timed.watch.phases if timed else Phases()
         phases.backend, phases.wait_s = prepared.context.target.backend, phases.wait_s + waited_s
         phases.plan_s += time.monotonic() - started - waited_s
 
@@ -191,7 +189,7 @@ class Checkpointer:
         links, comparing_since = None, time.monotonic()
         if repeats:
             links, were_given_up = repeats.link(write, ranks)
-            save.compared_s = time.monotonic() - comparing_since
+            phases.stage_s += time.monotonic() - comparing_since
             if were_given_up:  # Their removal must never hit a file that is written instead.
                 save.files.assign_names(plan, tag ^ 1)
         save.start(*attempt(lambda: [links] if links else self._write_jobs(write, copies, repeats)))

@@ -58,11 +58,10 @@ class RunningSave:
         self.number = 0  # the same on all ranks, once they have agreed on one
         self.committer: Committer | None = None  # on the first rank
         self.after_commit: Callable[[], object] | None = None  # on the first rank, and may take long
-        self.compared_s = 0.0  # with earlier saves, whose files it might share
         self.thread = threading.current_thread()
         self.has_owner = False  # such as a queue, which will commit it after the call that started it
         self.was_interrupted = False
-        self._phases = timed.watch.phases if timed else Phases()
+        self.phases = timed.watch.phases if timed else Phases()
         self._blocking = timed.blocking if timed else contextlib.nullcontext
         self.ranks, self._on_end = ranks, on_end
         self._turn_s, self._pid = min(_LONGEST_TURN_S, timeout / 8), os.getpid()
@@ -194,13 +193,12 @@ class RunningSave:
 
     def _note_times(self, jobs: Sequence[WriteJob | LinkJob], commit_started: float) -> None:
         if isinstance(job := jobs[0], LinkJob):  # It copied and wrote nothing.
-            self._phases.write_s += job.write_s
+            self.phases.write_s += job.write_s
         else:
-            self._phases.note(job)
-            self._phases.bytes += self.files.trailer_bytes
-        self._phases.stage_s += self.compared_s
-        self._phases.written_at = max(job.finished_at for job in jobs)
-        self._phases.commit_s += time.monotonic() - commit_started
+            self.phases.note(job)
+            self.phases.bytes += self.files.trailer_bytes
+        self.phases.written_at = max(job.finished_at for job in jobs)
+        self.phases.commit_s += time.monotonic() - commit_started
 
     def _undo(self, cause: BaseException | None) -> None:
         jobs = self._jobs

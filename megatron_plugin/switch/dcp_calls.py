@@ -4,25 +4,22 @@ import pickle
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
-from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch.distributed.checkpoint as dcp
 
 from ..dcp.contents import DcpContents
-from ..dcp.files import metadata_of
+from ..dcp.files import DcpFiles, storage_meta_for
 from ..dcp.reader import FastReader
 from ..dcp.stock_errors import like_stock
 from ..dcp.writer import FastWriter, refuse_to_overwrite, special_option
 from ..distributed.ranks import Ranks
-from ..format.metadata import new_storage_meta
 from ..saving import background
 from ..saving.checkpointer import Checkpointer, is_part_of_a_save, turn_at
 from ..saving.running import RunningSave
 from ..saving.serving import served_store
 from ..stores import Store
 from ..timing.timed_save import TimedSave
-from ..util.paths import is_url
 from ..util.torch_private import stages_in_background
 from . import saves
 
@@ -41,7 +38,7 @@ def save(original: Any, *args: Any, **options: Any) -> Any:
         if store := call.store_for_a_kept_plan():
             with like_stock(), turn_at(store, call.ranks):
                 _wait_for_earlier_saves(timed)
-                return call.start(store, False, lambda running: _SavedMetadata(metadata_of(running)))
+                return call.start(store, False, _SavedMetadata)
         _wait_for_earlier_saves(timed)
         writer, started = call.writer(), time.monotonic()
         metadata = original(call.state, **{**call.options, "storage_writer": writer})
@@ -58,9 +55,7 @@ def async_save(original: Any, *args: Any, **options: Any) -> Any:
         timed.watch.asynchronous, future = True, background.SaveFuture(timed)
 
         def commit_later(running: RunningSave) -> Future[Any]:
-            return background.commit(
-                [running], timed, future, _SavedMetadata(metadata_of(running)), like_stock
-            )
+            return background.commit([running], timed, future, _SavedMetadata(running), like_stock)
 
         # A stager that copies beside training blocks for less than our copy would, so it keeps that job.
         if (in_background := stages_in_background(stager)) is None:
@@ -136,7 +131,7 @@ class _Call:
 
     def _storage_meta(self) -> Any:
         if not self.storage:
-            return new_storage_meta(self.path if is_url(self.path) else Path(self.path))
+            return storage_meta_for(self.path)
         self.storage.reset(self.options.get("checkpoint_id"))
         return self.storage.storage_meta()
 
@@ -171,8 +166,8 @@ def _wait_for_earlier_saves(timed: TimedSave, only_to: Store | None = None) -> N
 class _SavedMetadata(dcp.Metadata):
     """Unpickled when it is first looked at, which few callers do, and which takes longer than a save."""
 
-    def __init__(self, content: Callable[[], bytes]) -> None:
-        self._content = content
+    def __init__(self, save: RunningSave) -> None:
+        self._content = cast(DcpFiles, save.files).metadata
 
     def __getattribute__(self, name: str) -> Any:
         members = object.__getattribute__(self, "__dict__")

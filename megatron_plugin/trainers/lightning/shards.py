@@ -11,11 +11,13 @@ from typing import Any
 import torch
 
 from ...dcp.contents import DcpContents
+from ...dcp.files import DcpFiles
 from ...format import tensors
 from ...format.names import LIGHTNING_STATE
 from ...patching.fit import Need
 from ...patching.rebind import Overlay, rebound
 from ...run.step import Step
+from ...saving.files import SaveSite
 from ...saving.repeats import DuplicateSaves
 
 _SAVE_SHARDS = "_distributed_checkpoint_save"
@@ -38,8 +40,8 @@ class _WithLightningState(DcpContents):
         super().__init__(checkpoint.shards, None, is_first=is_first)
         self._rest = tensors.serialize(checkpoint.rest) if is_first else None
 
-    def companions(self) -> dict[str, bytes | None]:
-        return {LIGHTNING_STATE: self._rest}
+    def files(self, site: SaveSite) -> DcpFiles:
+        return DcpFiles(site, {LIGHTNING_STATE: self._rest})
 
 
 def needs(save: Any) -> list[Need]:

@@ -7,7 +7,6 @@ from lightning.pytorch.plugins.io import TorchCheckpointIO
 from lightning.pytorch.strategies import Strategy
 
 from ...distributed.ranks import Ranks
-from ...engine.resources import shared_resources
 from ...patching.fit import inherits
 from ...saving.repeats import DuplicateSaves
 from ...saving.reserving import pin_for_sync_saves
@@ -19,7 +18,7 @@ from .saver import Saver
 class SingleFile(Saver):
     def __init__(self, trainer: Any, clock: Clock) -> None:
         super().__init__(trainer, clock)
-        self._repeats = DuplicateSaves(shared_resources(self.config))
+        self._repeats = DuplicateSaves(self.run.checkpointer.resources)
 
     @staticmethod
     def fits(strategy: Any) -> bool:
@@ -30,7 +29,7 @@ class SingleFile(Saver):
 
     def reserve(self) -> None:
         if self.sharded or self.trainer.is_global_zero:
-            pin_for_sync_saves(shared_resources(self.config), [self.trainer.lightning_module])
+            pin_for_sync_saves(self.run.checkpointer, [self.trainer.lightning_module])
 
     def after_step(self) -> None:
         self._repeats.forget()
