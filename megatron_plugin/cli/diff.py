@@ -10,13 +10,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..config import FastCkptConfig
-from ..errors import DamagedCheckpointError
-from ..format.archive import in_memory
+from ..engine.reader import CheckedReader, Request
 from ..format.container import ALIGNMENT
 from ..format.layout import round_up
 from ..format.names import COMMON_KEY
-from ..integrity.readers import BLOCK_BYTES, OpenFiles, Readers
+from ..integrity.block_threads import BLOCK_BYTES, BlockThreads, OpenFiles
 from ..integrity.values import Span, ValueReader, WholeTensor
 from .source import Source, object_name
 from .terminal import progress, say, show_json, show_table
@@ -94,8 +92,8 @@ def _compare_values(a: Source, b: Source, pairs: list[Pair]) -> tuple[dict[str, 
             tensor.check_is_covered()
     differences: dict[str, _Difference] = {}
     done, total = 0, sum(x.nbytes for x, _ in pairs)
-    with Readers(FastCkptConfig(), a.data, b.data, blocks=3) as readers, progress("comparing") as report:
-        old, new = ValueReader(readers, a.data), ValueReader(readers, b.data)
+    with BlockThreads(a.data, b.data, blocks=3) as threads, progress("comparing") as report:
+        old, new = ValueReader(threads, a.data), ValueReader(threads, b.data)
 
         def compare(
             window: list[tuple[Span, Span]], left: memoryview, right: memoryview, memory: memoryview
@@ -104,7 +102,7 @@ def _compare_values(a: Source, b: Source, pairs: list[Pair]) -> tuple[dict[str, 
             new.fill(right, [y for _, y in window], memory)
             return [(x, _difference(_values(x, left), _values(y, right))) for x, y in window]
 
-        for results in readers.map(compare, _windows(pairs)):
+        for results in threads.map(compare, _windows(pairs)):
             for span, difference in results:
                 done += (span.stop - span.start) * span.tensor.dtype.itemsize
                 if difference.differing:
@@ -114,39 +112,28 @@ def _compare_values(a: Source, b: Source, pairs: list[Pair]) -> tuple[dict[str, 
 
 
 def _differing_objects(a: Source, b: Source, keys: list[str]) -> list[str]:
-    with Readers(FastCkptConfig(), a.data, b.data) as readers:
-        old, new = readers.files(a.data), readers.files(b.data)
+    with BlockThreads(a.data, b.data) as threads:
+        old, new = threads.files(a.data), threads.files(b.data)
 
-        def differs(key: str, memory: memoryview) -> bool:
-            return _digests(a, old, key, memory) != _digests(b, new, key, memory)
+        def differs(key: str, _: memoryview) -> bool:
+            return _digests(a, old, key) != _digests(b, new, key)
 
-        found = zip(keys, readers.map(differs, keys), strict=True)
+        found = zip(keys, threads.map(differs, keys), strict=True)
         return sorted({object_name(key) for key, is_different in found if is_different})
 
 
-def _digests(source: Source, files: OpenFiles, key: str, memory: memoryview) -> dict[str, bytes]:
-    """Of an object's pickle and storages. The container's other members depend on the writer."""
-    name, offset, length, _ = source.index.objects[key]
-    try:
-        with files.use(name) as file:
-            small = file.read_block(memory, offset, length) if 0 < length <= BLOCK_BYTES else None
-            archive = file.archive(offset, length) if small is None else in_memory(small)
-            archive.check()
-            digests = {}
-            for member, (at, nbytes, _) in archive.records.items():
-                if member == "data.pkl" or member.startswith("data/"):
-                    digest = hashlib.sha256()
-                    for start in range(at, at + nbytes, BLOCK_BYTES):
-                        count = min(BLOCK_BYTES, at + nbytes - start)
-                        digest.update(
-                            file.read(offset + start, count) if small is None else small[start:][:count]
-                        )
-                    digests[member] = digest.digest()
-            return digests
-    except DamagedCheckpointError as error:
-        raise DamagedCheckpointError(
-            f"{key} in {source.data.path_of(name)} can't be read: {error}"
-        ) from error
+def _digests(source: Source, files: OpenFiles, key: str) -> dict[str, bytes]:
+    """Hash an object's pickle and storages. The container's other members depend on the writer."""
+    reader, request, digests = CheckedReader(source.data), Request(key, source.index.objects[key], None), {}
+    with reader.naming(request), files.use(request.extent.file) as file:
+        archive = reader.check_alone(file, request)
+        for member in archive.records:
+            if member == "data.pkl" or member.startswith("data/"):
+                digest = hashlib.sha256()
+                for piece in archive.pieces(member):
+                    digest.update(piece)
+                digests[member] = digest.digest()
+    return digests
 
 
 def _windows(pairs: list[Pair]) -> Iterator[list[tuple[Span, Span]]]:

@@ -8,14 +8,12 @@ from dataclasses import dataclass, field
 
 from ..config import FastCkptConfig
 from ..errors import FastCkptError, LoadError
-from ..format.names import COMMON_FILE, LEGACY_RANK_PREFIX, NEMO_WEIGHTS
-from ..integrity.formats.dcp import DCP
+from ..format.names import LEGACY_RANK_PREFIX, NEMO_WEIGHTS
 from ..integrity.formats.torch_file import TORCH_SUFFIXES
 from ..integrity.kinds import MISSING, UNKNOWN, find, holds_shards
 from ..runs.namings import MegatronNaming
 from ..stores import Store, store_at, why_unserved
 from ..stores.base import Entry
-from ..stores.files import TEMPORARY_SUFFIX
 from ..util.paths import parent_and_name
 from .parts import Listing, parts_beside
 from .place import Place, natural_order
@@ -136,12 +134,9 @@ def _is_checkpoint(place: Place, entry: Entry) -> bool:
         found = find(place.parent, place.name)
         if found.kind is MISSING:
             return False
-        if found.marker or re.fullmatch("iter_[0-9]+", place.name) or holds_shards(found.names):
+        if found.marker or re.fullmatch("iter_[0-9]+", place.name):
             return True
-        if found.kind not in (DCP, UNKNOWN) or place.store.exists("context/io.json"):
-            return True
-        # A save may be killed before its first shard.
-        begun = any(name == COMMON_FILE or name.endswith(TEMPORARY_SUFFIX) for name in found.names)
-        return found.kind is DCP and begun
+        is_evident = found.kind is not UNKNOWN and found.kind.is_evident(found)
+        return is_evident or place.store.exists("context/io.json")
     except LoadError:  # the walk meets it again, and reports it
         return False

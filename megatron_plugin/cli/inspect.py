@@ -67,7 +67,7 @@ def _contents(verdict: survey.Verdict) -> dict[str, Any]:
             try:
                 with contextlib.closing(found.data.open(name)) as file:
                     file_sizes[name] = file.size
-                    listed = file_tensors(file, file.archive(0, file.size)).items()
+                    listed = file_tensors(file.archive(0, file.size)).items()
                 tensors += [_tensor(prefix + key, t.dtype, t.shape, 1) for key, t in listed]
             except Exception as error:
                 verdict.notes.append(f"the tensors of {name} can't be listed: {describe(error)[:200]}")

@@ -9,17 +9,16 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from ..format import safetensors
 from ..format.metadata import METADATA
 from ..format.names import NEMO_MARKER
 from ..format.trackers import STATE_TRACKER
 from ..integrity.formats.base import DetectedCheckpoint
-from ..integrity.formats.dcp import ASSETS, DCP, STATE_FILES
+from ..integrity.formats.dcp import ASSETS
 from ..integrity.formats.json_state import JSON_STATE_FILES
 from ..integrity.formats.torch_file import TORCH_SUFFIXES
-from ..integrity.formats.verl_fsdp import VERL_FSDP
 from ..runs.steps import step_directory, step_named
 from ..stores.base import Entry
+from ..torchfiles import safetensors
 from .place import Place, natural_order
 
 VERL_LOADER_STATE = re.compile(r"data(_[0-9]+)?\.pt")
@@ -28,8 +27,6 @@ _NO_STATE = (
     *(".json", ".jsonl", ".yaml", ".yml", ".toml", ".txt", ".md", ".py", ".log", ".csv"),
     *(".jinja", ".model", ".tiktoken", NEMO_MARKER, "latest", STATE_TRACKER),
 )
-# verl keeps a tokenizer there, and weights that only an export needs.
-_VERL_EXPORTS = ("huggingface", "lora_adapter")
 _LEVELS_INSIDE = 3
 
 
@@ -67,8 +64,7 @@ def parts_inside(place: Place, found: DetectedCheckpoint) -> list[Place]:
     """The checkpoints and the files with training state in a directory that its own format does not cover."""
     if not found.names or not found.kind.is_checkable:
         return []
-    own = [*found.torch_files, *ASSETS]
-    own += STATE_FILES if found.kind is DCP else _VERL_EXPORTS if found.kind is VERL_FSDP else ()
+    own = [*found.kind.covered(found), *ASSETS]
     covered = {found.data.path_of(name) for name in own} | {place.store.path_of(name) for name in ASSETS}
 
     def search(folder: Place, entries: Mapping[str, Entry], levels: int) -> Iterator[Place]:

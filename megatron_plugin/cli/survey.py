@@ -10,14 +10,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..errors import LoadError, printable
-from ..format.metadata import METADATA
-from ..format.names import LIGHTNING_STATE
 from ..format.trackers import MAX_TRACKER_BYTES, STATE_TRACKER, TEXT_TRACKER
 from ..integrity import kinds
 from ..integrity.checkup import Checkup, examine
-from ..integrity.formats.base import DetectedCheckpoint
-from ..integrity.formats.dcp import DCP
-from ..integrity.scan import Findings, Progress
+from ..integrity.formats.base import DetectedCheckpoint, ValueFindings, ValuesRequest
 from ..runs.catalog import Catalog
 from ..runs.namings import MegatronNaming
 from ..runs.steps import step_named
@@ -34,8 +30,6 @@ _CHECKS_OF_A_CHANGING_CHECKPOINT = 5
 _SETTLE_S = 0.05
 _VERL_STEP = "global_step_"
 
-ReadValues = Callable[[Checkup, Progress], Findings]
-
 
 @dataclass
 class Verdict:
@@ -43,18 +37,13 @@ class Verdict:
     checkup: Checkup
     status: str = WHOLE
     notes: list[str] = field(default_factory=list)
-    values: Findings = field(default_factory=Findings)
+    values: ValueFindings = field(default_factory=ValueFindings)
     label: str = ""
-
-    @property
-    def unchecked(self) -> int:
-        """How many items have no CRC."""
-        return self.values.unchecked + self.checkup.unchecked
 
     @property
     def passes(self) -> bool:
         """What was not checked does not pass."""
-        return self.status == WHOLE and not self.unchecked and not self.checkup.doubts
+        return self.status == WHOLE and not self.checkup.unchecked and not self.checkup.doubts
 
     def as_json(self) -> dict[str, Any]:
         problems = [problem._asdict() for problem in self.checkup.problems]
@@ -110,8 +99,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = "Exit status: 0 all whole, 1 damaged or unfinished, 2 could not check everything."
 
 
-def survey(paths: Sequence[str], read_values: ReadValues | None = None) -> Survey:
-    """The runs may be saving and deleting meanwhile."""
+def survey(paths: Sequence[str], reading: ValuesRequest | None = None) -> Survey:
+    """Check the structure, and with `reading` the values. The runs may be saving and deleting meanwhile."""
     found = [discover(path) for path in paths]
     result = Survey(is_of_one=len(found) == 1 and bool(found[0].single))
     directories = {d.store.path: d for discovery in found for d in discovery.directories}
@@ -134,7 +123,7 @@ def survey(paths: Sequence[str], read_values: ReadValues | None = None) -> Surve
             label = place.name if is_the_one else place.path.removeprefix(base) or place.path
             started.add(place.path)
             bar.reset(task, description=f"{len(started)}/{max(total, len(started))} {printable(label)}")
-            if not (verdict := _judge(place, read_values, show)):
+            if not (verdict := _judge(place, reading and reading._replace(progress=show))):
                 return None
             verdict.label, verdicts[place.path] = label, verdict
             try:
@@ -148,7 +137,7 @@ def survey(paths: Sequence[str], read_values: ReadValues | None = None) -> Surve
         for place in singles.values():
             if not judge(place):
                 raise LoadError(f"{place.path} was deleted while it was being checked")
-        runs = [_Run(result, directory, base, judge, verdicts) for directory in directories.values()]
+        runs = [_RunFiles(result, directory, base, judge, verdicts) for directory in directories.values()]
         for place in (*(p for d in directories.values() for p in d.checkpoints), *parts.values()):
             if not judge(place):
                 result.notes.append(f"{place.path.removeprefix(base)} was deleted while it was being checked")
@@ -176,7 +165,7 @@ def _base(paths: Sequence[str], found: list[Discovery]) -> str:
     return f"{usual}/" if [directory.path for directory in found[0].directories] == [usual] else top
 
 
-def _judge(place: Place, read_values: ReadValues | None, progress: Progress) -> Verdict | None:
+def _judge(place: Place, reading: ValuesRequest | None) -> Verdict | None:
     """None if it is gone. A flaw counts only if the checkpoint has not changed under the check."""
     store, name, _ = place
 
@@ -187,8 +176,7 @@ def _judge(place: Place, read_values: ReadValues | None, progress: Progress) -> 
         for _attempt in range(_CHECKS_OF_A_CHANGING_CHECKPOINT):
             before = state()
             checkup = examine(store, name, untrusted=True)
-            values = read_values(checkup, progress) if read_values else Findings()
-            checkup.problems += [new for new in dict.fromkeys(values.problems) if new not in checkup.problems]
+            values = checkup.check_values(reading) if reading else ValueFindings()
             if not checkup.problems:
                 return _verdict(place, checkup, WHOLE, values)
             unfinished = _is_unfinished(place, checkup)
@@ -204,17 +192,12 @@ def _judge(place: Place, read_values: ReadValues | None, progress: Progress) -> 
 
 def _is_unfinished(place: Place, checkup: Checkup) -> bool:
     """True if the save was interrupted before its commit; false if it was committed and damaged later."""
-    found = checkup.found
-    if not checkup.looks_unfinished:
-        return False
-    # Lightning writes its state last. NeMo keeps a marker until its save has ended.
-    is_nemos = found.data.path != place.store.path and place.store.exists("context")
-    if found.kind is DCP and METADATA not in found.names and (is_nemos or LIGHTNING_STATE in found.names):
+    if not checkup.looks_unfinished or checkup.found.kind.shows_that_save_ended(checkup.found, place.store):
         return False
     return Catalog(place.parent, MegatronNaming()).is_unfinished(place.name, checkup)
 
 
-def _verdict(place: Place, checkup: Checkup, status: str, values: Findings) -> Verdict:
+def _verdict(place: Place, checkup: Checkup, status: str, values: ValueFindings) -> Verdict:
     verdict, found = Verdict(place, checkup, status, list(checkup.doubts), values), checkup.found
     if not found.kind.is_checkable and not checkup.problems:
         verdict.status = UNKNOWN if found.kind is kinds.UNKNOWN else UNREADABLE
@@ -230,7 +213,7 @@ def _verdict(place: Place, checkup: Checkup, status: str, values: Findings) -> V
     return verdict
 
 
-class _Run:
+class _RunFiles:
     """The trackers and the lineage of one directory. `judge` adds to `verdicts`, which go by path."""
 
     def __init__(

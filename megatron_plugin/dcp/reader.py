@@ -23,7 +23,8 @@ from torch.futures import Future
 from ..config import FastCkptConfig
 from ..distributed.ranks import on_every_rank
 from ..engine import read_order
-from ..engine.read_job import ReadJob, Request
+from ..engine.read_job import ReadJob
+from ..engine.reader import Request
 from ..engine.resources import shared_resources
 from ..errors import DamagedCheckpointError, LoadError, describe
 from ..format import tensors

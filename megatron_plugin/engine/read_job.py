@@ -1,4 +1,4 @@
-"""One rank's reading for one load: read a block, check it, copy it."""
+"""One rank's reading for one load: read a block, have the reader check it, and copy it to its targets."""
 
 import collections
 import concurrent.futures
@@ -11,36 +11,24 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
-from zlib_ng.zlib_ng import crc32, crc32_combine
 
-from ..errors import DamagedCheckpointError, FastCkptError, LoadError
+from ..errors import FastCkptError, LoadError
 from ..format import tensors
-from ..format.archive import (
-    Archive,
-    RawTensor,
-    Templates,
-    compare_crc,
-    compare_shape,
-    descriptor_start,
-    in_memory,
-)
+from ..format.archive import Archive, RawTensor, RunningCrc, descriptor_start
 from ..format.container import ALIGNMENT, contiguous_strides
-from ..format.index import Extent
 from ..format.layout import PAGE, round_up
 from ..stores import filesystems
 from ..stores.base import Input, Storage, Store
 from ..util.notices import warn_once
 from ..util.torch_private import copy_all
+from .reader import CheckedReader, Request, batches, bounds
 from .resources import IoResources
 from .staging import Slot
 from .workers import Workers
 
-# Reading through a gap of this size is cheaper than another request.
-_MAX_GAP_BYTES = 64 << 10
 # Readers that decode items this small at once spend their time handing the GIL to each other.
 _SMALL_ITEM_BYTES = 256 << 10
 _LOOK_AGAIN_S = 0.25
@@ -48,32 +36,16 @@ Later = list[Callable[[], Any]]  # what a reader leaves for the calling thread
 Task = Callable[[Slot], Later]
 
 
-@dataclass(slots=True)
-class Request:
-    """One stored item: a tensor of `shape`, or a pickled object if that is None.
-
-    Each target is a plain tensor with the position of its first element relative to the item, or None if
-    it matches the item; what overlaps is copied. `deliver` gets the whole item, on the calling thread.
-    """
-
-    key: str
-    extent: Extent
-    shape: tuple[int, ...] | None
-    targets: list[tuple[torch.Tensor, tuple[int, ...] | None]] = field(default_factory=list)
-    deliver: Callable[[Any], None] | None = None
-    is_archive: bool = True
-
-
 class _Large(NamedTuple):
     """What the edges of an item that fills several blocks say."""
 
     raw: RawTensor | None  # None if it must be read whole
-    has_crcs: bool
     request: Request
+    crc: int | None = None  # of its values, if it has one
     head: bytes = b""  # all that comes before the values, if others may be recognized by it
 
 
-class _File(NamedTuple):
+class _OpenFile(NamedTuple):
     input: Input
     small: list[Request]
     large: list[Request]
@@ -83,7 +55,7 @@ class _File(NamedTuple):
 class _Running(NamedTuple):
     future: Future[Later]
     slot: Slot
-    file: _File
+    file: _OpenFile
 
 
 class _Copies:
@@ -180,10 +152,11 @@ class ReadJob:
         self._direct = filesystems.prefers_direct(resources.config.backend, storage) and not shared
         self._workers = resources.workers(storage)
         self._span = resources.block_size - 2 * PAGE
-        self._templates = Templates()
+        no_crcs = f"{store.path} was written without CRCs, so its values can't be checked"
+        self._reader = CheckedReader(store, lambda _: warn_once(no_crcs))
         self._one_decoder = threading.Lock()
-        self._opening = collections.deque[Future[_File]]()  # ahead of the file that is being read
-        self._open = collections.deque[_File]()
+        self._opening = collections.deque[Future[_OpenFile]]()  # ahead of the file that is being read
+        self._open = collections.deque[_OpenFile]()
         self._running = collections.deque[_Running]()
         self._hung = False
         # Reading a large item's edges takes two requests. One with another's length and shape is taken to be
@@ -229,7 +202,7 @@ class ReadJob:
             finally:
                 self._stop()
 
-    def _files(self, requests: Sequence[Request]) -> Iterator[_File]:
+    def _files(self, requests: Sequence[Request]) -> Iterator[_OpenFile]:
         """Each reader opens one ahead. Besides those, only files with a block in the ring are open."""
         ordered = sorted(requests, key=operator.attrgetter("extent"))
         groups = (list(group) for _, group in itertools.groupby(ordered, operator.attrgetter("extent.file")))
@@ -242,25 +215,25 @@ class ReadJob:
             self._opening.popleft()
             yield self._open[-1]
 
-    def _open_file(self, requests: list[Request]) -> _File:
+    def _open_file(self, requests: list[Request]) -> _OpenFile:
         """Runs on a reader."""
-        with self._naming(requests[0]):
+        with self._reader.naming(requests[0]):
             file = self._store.open(requests[0].extent.file, uncached=self._direct)
         try:
             for request in requests:
                 if request.extent.offset + request.extent.length > file.size:
-                    with self._naming(request):
+                    with self._reader.naming(request):
                         file.check_holds(request.extent.offset, request.extent.length)
         except BaseException:
             file.close()
             raise
-        opened = _File(file, [], [], [])
+        opened = _OpenFile(file, [], [], [])
         for request in requests:
             (opened.large if request.extent.length > self._span else opened.small).append(request)
         self._parse_ahead(opened, done=0)
         return opened
 
-    def _parse_ahead(self, file: _File, done: int) -> None:
+    def _parse_ahead(self, file: _OpenFile, done: int) -> None:
         """Not all at once, which would leave the storage idle before the first block."""
         for request in file.large[len(file.parsing) : done + self._workers.threads.writers]:
             known = {} if self._alike is None else self._alike
@@ -306,19 +279,8 @@ class ReadJob:
             self._hung = True
             self._resources.abandon()
 
-    @contextlib.contextmanager
-    def _naming(self, request: Request) -> Iterator[None]:
-        try:
-            yield
-        except DamagedCheckpointError as error:
-            raise self._damage(request, error) from error
-
-    def _damage(self, request: Request, error: Exception) -> DamagedCheckpointError:
-        path = self._store.path_of(request.extent.file)
-        return DamagedCheckpointError(f"{request.key} in {path} is damaged: {error}")
-
-    def _tasks(self, file: _File) -> Iterator[Task]:
-        for batch in self._batches(file.small):
+    def _tasks(self, file: _OpenFile) -> Iterator[Task]:
+        for batch in batches(file.small, self._span):
             yield functools.partial(self._read_batch, file.input, batch)
         for number, request in enumerate(file.large):
             large = self._result(file.parsing[number])
@@ -330,96 +292,53 @@ class ReadJob:
             else:
                 yield lambda _, request=request: [functools.partial(self._read_whole, file.input, request)]  # type: ignore[misc]
 
-    def _batches(self, requests: list[Request]) -> Iterator[list[Request]]:
-        batch: list[Request] = []
-        start = end = 0
-        for request in requests:
-            _, offset, length, _ = request.extent
-            if batch and (offset + length - start > self._span or offset - end > _MAX_GAP_BYTES):
-                yield batch
-                batch = []
-            if not batch:
-                start = offset
-            batch.append(request)
-            end = offset + length
-        if batch:
-            yield batch
-
     def _read_batch(self, file: Input, batch: list[Request], slot: Slot) -> Later:
-        start = batch[0].extent.offset
-        end = max(request.extent.offset + request.extent.length for request in batch)
-        with self._naming(batch[0]):
+        start, end = bounds(batch)
+        with self._reader.naming(batch[0]):
             block = file.read_block(slot.memory, start, end - start)
-        copies, later = _Copies(self._resources.device.is_host), Later()
+        return self._hand_out(batch, block, start)
+
+    def _read_whole(self, file: Input, request: Request) -> None:
+        with self._reader.naming(request):
+            content = file.read(request.extent.offset, request.extent.length)
+        for step in self._hand_out([request], content, request.extent.offset):
+            step()
+
+    def _hand_out(self, batch: list[Request], block: memoryview, start: int) -> Later:
+        """Check the items in `block`, and copy them. What `deliver` gets may be a view of `block`."""
+        copies, later, views = _Copies(self._resources.device.is_host), Later(), _Views(block)
         are_small = len(block) < len(batch) * _SMALL_ITEM_BYTES
         item: Any
-        views, match = _Views(block), self._templates.match
         with self._one_decoder if are_small else contextlib.nullcontext():
-            for request in batch:
-                _, offset, length, _ = request.extent
-                content = block[offset - start : offset - start + length]
-                try:
-                    if (raw := request.shape is not None and match(content)) and raw.shape == request.shape:
-                        item = views.tensor(raw, offset - start)
-                    else:
-                        item = self._decode(request, content)
-                except DamagedCheckpointError as error:
-                    raise self._damage(request, error) from error
-                if request.shape is not None:
+            for request, item, parsed in self._reader.check_batch(batch, block, start):
+                if type(parsed) is RawTensor:
+                    copies.add(request, item := views.tensor(parsed, request.extent.offset - start))
+                elif isinstance(parsed, Archive) and request.shape is not None:
+                    with self._reader.naming(request):
+                        item = parsed.load_unusual(request.shape)
                     copies.add(request, item)
                 if request.deliver:
                     later.append(functools.partial(request.deliver, item))
         return copies.run() + later
 
-    def _read_whole(self, file: Input, request: Request) -> None:
-        with self._naming(request):
-            item = self._decode(request, file.read(request.extent.offset, request.extent.length))
-        copies = _Copies(self._resources.device.is_host)
-        if isinstance(item, torch.Tensor):
-            copies.add(request, item)
-        for step in copies.run():
-            step()
-        if request.deliver:
-            request.deliver(item)
-
-    def _decode(self, request: Request, content: memoryview) -> torch.Tensor | memoryview:
-        """The checked item. It may be a view of `content`."""
-        if request.shape is None:
-            if request.is_archive:
-                self._noting(in_memory(content)).check()
-            return content
-        archive = self._noting(in_memory(content))
-        raw = archive.raw_tensor()
-        if not raw:
-            tensor = archive.load_unusual()
-            compare_shape(tensor.shape, request.shape)
-            return tensor
-        archive.check()
-        self._templates.learn(content, raw)
-        compare_shape(raw.shape, request.shape)
-        return _typed(content[raw.data.offset : raw.data.offset + raw.data.nbytes], raw.dtype).view(raw.shape)
-
-    def _noting(self, archive: Archive) -> Archive:
-        if not archive.has_crcs:
-            warn_once(f"{self._store.path} was written without CRCs, so its values can't be checked")
-        return archive
-
     def _parse_large(self, file: Input, request: Request) -> _Large:
         if request.shape is None:
-            return _Large(None, False, request)
-        with self._naming(request):
-            archive = self._noting(file.archive(request.extent.offset, request.extent.length))
-            if raw := archive.raw_tensor():
-                compare_shape(raw.shape, request.shape)
+            return _Large(None, request)
+        with self._reader.naming(request):
+            archive, raw = self._reader.parse_edges(file, request)
         if not (raw and raw.data.nbytes):
-            return _Large(None, archive.has_crcs, request)
-        is_usual = archive.has_crcs and raw.data.offset <= PAGE
-        return _Large(raw, archive.has_crcs, request, archive.start(raw.data.offset) if is_usual else b"")
+            return _Large(None, request)
+        if not archive.has_crcs:
+            return _Large(raw, request)
+        return _Large(
+            raw, request, raw.data.crc, archive.start(raw.data.offset) if raw.data.offset <= PAGE else b""
+        )
 
     def _pieces(self, file: Input, request: Request, raw: RawTensor, large: _Large) -> Iterator[Task]:
         """A large tensor's CRC covers all of it, so all is read even if a part is wanted."""
-        given, deliver, crc, total = request, request.deliver, 0, raw.data.nbytes
+        given, deliver, total = request, request.deliver, raw.data.nbytes
         is_guess, is_like = large.request is not request, True
+        crc = RunningCrc(total, None if is_guess else large.crc)
         step = round_up(-(-total // -(-total // (self._span - 2 * PAGE))), ALIGNMENT)
         if deliver:
             whole = torch.empty(raw.shape, dtype=raw.dtype, device="cpu")
@@ -429,16 +348,12 @@ class ReadJob:
         same = all(not origin and t.shape == raw.shape and t.is_contiguous() for t, origin in request.targets)
         flat = [target.view(-1) for target, _ in request.targets if same]
 
-        def conclude(piece_crc: int, start: int, nbytes: int, before: bytes, after: bytes) -> None:
-            nonlocal crc, is_like
-            crc = crc32_combine(crc, piece_crc, nbytes)
+        def conclude(start: int, nbytes: int, before: bytes, after: bytes) -> None:
+            nonlocal is_like
             is_like &= bool(start) or before == large.head
             if start + nbytes < total:
                 return
-            if not is_guess:
-                with self._naming(request):
-                    compare_crc(crc if large.has_crcs else 0, raw.data.crc)
-            elif not (is_like and after == descriptor_start(crc)):
+            if is_guess and not (is_like and after == descriptor_start(crc.value)):
                 return self._unlike.append(given)
             if deliver:
                 deliver(whole)
@@ -447,14 +362,12 @@ class ReadJob:
             nbytes, size = min(step, total - start), raw.dtype.itemsize
             before = len(large.head) if is_guess and not start else 0
             after = len(descriptor_start(0)) if is_guess and start + nbytes == total else 0
-            with self._naming(request):
+            with self._reader.naming(request):
                 offset = request.extent.offset + raw.data.offset + start - before
                 block = file.read_block(slot.memory, offset, before + nbytes + after)
-            content, edges = (
-                block[before : before + nbytes],
-                (bytes(block[:before]), bytes(block[before + nbytes :])),
-            )
-            piece_crc, copies = crc32(content), _Copies(self._resources.device.is_host)
+                crc.add(start, content := block[before : before + nbytes])
+            edges = bytes(block[:before]), bytes(block[before + nbytes :])
+            copies = _Copies(self._resources.device.is_host)
             values, first = _typed(content, raw.dtype), start // size
             if flat:
                 for target in flat:
@@ -464,7 +377,7 @@ class ReadJob:
                 runs = values.split([math.prod(sizes) for _, sizes in boxes])
                 for run, box in zip(runs, boxes, strict=True):
                     copies.add(request, run.view(box[1]), box)
-            return [*copies.run(), functools.partial(conclude, piece_crc, start, nbytes, *edges)]
+            return [*copies.run(), functools.partial(conclude, start, nbytes, *edges)]
 
         for start in range(0, total, step):
             yield functools.partial(read, start)

@@ -15,7 +15,8 @@ from typing import Any
 import torch
 
 from . import overlaps
-from .read_job import ReadJob, Request
+from .read_job import ReadJob
+from .reader import Request
 
 # Items that arrive before their turn wait in memory, so no more than this is read ahead.
 _WINDOW_BYTES = 512 << 20

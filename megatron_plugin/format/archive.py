@@ -6,12 +6,13 @@ import math
 import pickle
 import struct
 import sys
+import threading
 import zipfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from zlib_ng.zlib_ng import crc32
+from zlib_ng.zlib_ng import crc32, crc32_combine
 
 from ..errors import DamagedCheckpointError, FastCkptError, describe
 from . import unpickle
@@ -41,12 +42,38 @@ class RawTensor(NamedTuple):
     shape: tuple[int, ...]
     data: Record
 
+    def values(self, container: memoryview) -> memoryview:
+        return container[self.data.offset : self.data.offset + self.data.nbytes]
+
+
+class RunningCrc:
+    """Joins the CRCs of a member's pieces, which any threads add in any order."""
+
+    def __init__(self, nbytes: int, expected: int | None) -> None:
+        self.nbytes, self._expected = nbytes, expected
+        self.value = self._joined = 0
+        self._pieces: dict[int, tuple[int, int]] = {}
+        self._lock = threading.Lock()
+
+    def add(self, start: int, content: memoryview) -> bool:
+        """Return whether that was the last piece. Raise if the pieces then don't match the saved CRC."""
+        piece = crc32(content), len(content)
+        with self._lock:
+            self._pieces[start] = piece
+            while self._joined in self._pieces:
+                crc, nbytes = self._pieces.pop(self._joined)
+                self.value, self._joined = crc32_combine(self.value, crc, nbytes), self._joined + nbytes
+            if self._joined == self.nbytes and self._expected is not None:
+                _compare_crc(self.value, self._expected)
+            return self._joined == self.nbytes
+
 
 class Archive:
     def __init__(self, read: Read, length: int) -> None:
         self._read, self._length = read, length
+        self._intact = set[str]()
         try:
-            with zipfile.ZipFile(_Window(read, length)) as archive:
+            with zipfile.ZipFile(_SeekableView(read, length)) as archive:
                 members = archive.infolist()
             self.records = {member.filename.partition("/")[2]: self._record(member) for member in members}
             if len(self.records) != len(members) or sum(m.file_size for m in members) > length:
@@ -61,13 +88,27 @@ class Archive:
             raise DamagedCheckpointError("the container has no data.pkl")
 
     def check(self, *, but: str | None = None) -> None:
-        """Compare every member with its CRC, in bounded memory."""
-        for name, (offset, nbytes, expected) in self.records.items():
-            if self.has_crcs and name != but:
-                crc = 0
-                for start in range(offset, offset + nbytes, _CHECK_STEP_BYTES):
-                    crc = crc32(self._read(start, min(_CHECK_STEP_BYTES, offset + nbytes - start)), crc)
-                compare_crc(crc, expected)
+        for name in self.records:
+            if name != but:
+                self.check_member(name)
+
+    def check_member(self, name: str) -> None:
+        """Compare it with its CRC, in bounded memory, unless that has been done."""
+        if self.has_crcs and name not in self._intact:
+            crc = 0
+            for piece in self.pieces(name):
+                crc = crc32(piece, crc)
+            _compare_crc(crc, self.records[name].crc)
+            self._intact.add(name)
+
+    def pieces(self, name: str) -> Iterator[bytes | memoryview]:
+        offset, nbytes, _ = self.records[name]
+        for start in range(offset, offset + nbytes, _CHECK_STEP_BYTES):
+            yield self._read(start, min(_CHECK_STEP_BYTES, offset + nbytes - start))
+
+    def running_crc(self, name: str) -> RunningCrc:
+        _, nbytes, crc = self.records[name]
+        return RunningCrc(nbytes, crc if self.has_crcs else None)
 
     def start(self, count: int) -> bytes:
         return bytes(self._read(0, count))
@@ -95,7 +136,7 @@ class Archive:
         unpickle.check_bounds(content)
         return unpickle.load(content, stand_in)
 
-    def load_unusual(self) -> torch.Tensor:
+    def load_unusual(self, shape: Sequence[int] | None = None) -> torch.Tensor:
         """Leave it to torch's own restricted loader, after a dry run."""
         self.check()
         try:
@@ -113,6 +154,8 @@ class Archive:
             raise DamagedCheckpointError(f"torch.load refuses it ({describe(error)[:500]})") from error
         if not isinstance(tensor, torch.Tensor):
             raise DamagedCheckpointError(f"it holds a {type(tensor).__name__}, not a tensor")
+        if shape is not None:
+            compare_shape(tensor.shape, shape)
         return tensor
 
     def _record(self, member: zipfile.ZipInfo) -> Record:
@@ -138,7 +181,7 @@ def descriptor_start(crc: int) -> bytes:
     return DESCRIPTOR_MAGIC + crc.to_bytes(4, "little")
 
 
-def compare_crc(actual: int, expected: int) -> None:
+def _compare_crc(actual: int, expected: int) -> None:
     if actual != expected:
         raise DamagedCheckpointError(f"its CRC-32 is {actual:08x}, but {expected:08x} was saved")
 
@@ -216,7 +259,7 @@ def _describe_tensor(recipe: bytes) -> tuple[torch.dtype, tuple[int, ...]] | Non
         return None
 
 
-class _Window(io.RawIOBase):
+class _SeekableView(io.RawIOBase):
     def __init__(self, read: Read, length: int) -> None:
         self._read, self._length, self._position = read, length, 0
 

@@ -1,23 +1,16 @@
-"""Lists and checks the tensors of a `torch.save` file without running its pickle."""
+"""Lists the tensors of a `torch.save` file without running its pickle."""
 
 import collections
-import contextlib
 import functools
 from typing import Any, NamedTuple
 
 import torch
-from zlib_ng.zlib_ng import crc32
 
-from ..errors import DamagedCheckpointError
 from ..format import unpickle
-from ..format.archive import Archive, compare_crc
-from ..format.container import STORAGE_CLASSES
-from ..stores.base import Input
+from ..format.archive import Archive, dtype_named
 
 _MAX_PICKLE_BYTES = 256 << 20
 _MAX_NAME_LENGTH = 1000
-_READ_BYTES = 4 << 20
-_DTYPES = {name: dtype for dtype, name in STORAGE_CLASSES.items()}
 
 
 class FileTensor(NamedTuple):
@@ -38,12 +31,13 @@ class _Anything:
     __call__ = __setstate__ = __setitem__ = append = extend = add = _ignore
 
 
-def file_tensors(file: Input, archive: Archive) -> dict[str, FileTensor]:
+def file_tensors(archive: Archive) -> dict[str, FileTensor]:
     """Those in dicts, lists and tuples by dotted name, others by member. A bad pickle may raise anything."""
     recipe = archive.records["data.pkl"]
     if recipe.nbytes > _MAX_PICKLE_BYTES:
         raise ValueError(f"its pickle has {recipe.nbytes} bytes")
-    content = bytes(file.read(recipe.offset, recipe.nbytes))
+    archive.check_member("data.pkl")  # The names in a damaged one can't be trusted.
+    content = b"".join(archive.pieces("data.pkl"))
     unpickle.check_bounds(content)
     tensors, seen, made = {}, set(), dict[str, FileTensor]()
     pending: list[tuple[str, Any]] = [("", unpickle.load(content, functools.partial(_stand_in, made)))]
@@ -58,29 +52,6 @@ def file_tensors(file: Input, archive: Archive) -> dict[str, FileTensor]:
                 pending.append((f"{name}.{label}"[-_MAX_NAME_LENGTH:], item))
     named = {tensor.member for tensor in tensors.values()}
     return tensors | {member: tensor for member, tensor in made.items() if member not in named}
-
-
-def damaged_values(file: Input, archive: Archive) -> list[tuple[str, str]]:
-    """Compare each member with its CRC. Names the tensors in those that differ, each with the reason."""
-    damaged = {}
-    for member, (offset, nbytes, expected) in archive.records.items():
-        try:
-            crc, end = 0, offset + nbytes
-            for start in range(offset, end, _READ_BYTES):
-                crc = crc32(file.read(start, min(_READ_BYTES, end - start)), crc)
-            compare_crc(crc, expected)
-        except DamagedCheckpointError as error:
-            damaged[member] = str(error)
-    names = collections.defaultdict(list)
-    if damaged and "data.pkl" not in damaged:
-        with contextlib.suppress(Exception):  # the member's own name will do
-            for name, tensor in file_tensors(file, archive).items():
-                names[tensor.member].append(name)
-    return [
-        (name or member, reason)
-        for member, reason in damaged.items()
-        for name in sorted(names[member]) or [member]
-    ]
 
 
 def _tensor(storage: Any, shape: Any, dtype: object = None) -> FileTensor:
@@ -104,7 +75,7 @@ def _stand_in(made: dict[str, FileTensor], module: str, name: str) -> object:
         has_dtype = len(parts) > 6 and isinstance(parts[6], torch.dtype)
         return tensor(parts[0], parts[2], parts[6] if has_dtype else None)
 
-    if module == "torch" and isinstance(dtype := _DTYPES.get(name, vars(torch).get(name)), torch.dtype):
+    if module == "torch" and (dtype := dtype_named(module, name)):
         return dtype
     known = {
         ("collections", "OrderedDict"): lambda *_: collections.OrderedDict(),

@@ -5,27 +5,27 @@ reads each byte once, and a shard's CRC is known when its last piece has been re
 """
 
 import bisect
-import contextlib
 import functools
 import itertools
 import math
-import threading
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
+import torch
 
-from ..errors import DamagedCheckpointError, FastCkptError
+from ..engine.reader import CheckedReader, Parsed, Request, batches, bounds
+from ..errors import DamagedCheckpointError, FastCkptError, describe
 from ..format import tensors
-from ..format.archive import Templates, compare_shape, in_memory
+from ..format.archive import Archive, RawTensor, RunningCrc, in_memory
 from ..format.container import contiguous_strides
 from ..format.index import Chunk, TensorEntry
 from ..format.padding import padding_of
 from ..stores.base import Input, Store
-from .readers import BLOCK_BYTES, OVERHANG_BYTES, Readers
-from .scan import Crc, bytes_of, check_is_backed, flat_values
+from .block_threads import MAX_WHOLE_BYTES, BlockThreads, Once
 
-_MAX_GAP_BYTES = 256 << 10  # reading through it is cheaper than another request
+_MAX_GAP_BYTES = 256 << 10  # Reading through it is cheaper than another request.
+_MAX_IMPLIED_ELEMENTS = 1 << 22  # of a sparse or an expanded tensor
 
 
 class _Shard(NamedTuple):
@@ -53,7 +53,7 @@ class WholeTensor:
             raise FastCkptError(f"the shards of {self.key} hold {held} elements, but it has {self.count}")
         try:
             for chunk in self._entry.chunks.values():
-                check_is_backed(chunk.sizes, chunk.extent.length)
+                _check_is_backed(chunk.sizes, chunk.extent.length)
         except DamagedCheckpointError as error:
             raise DamagedCheckpointError(f"{self.key} can't be read: {error}") from error
 
@@ -114,37 +114,37 @@ class Span(NamedTuple):
     at: int
 
 
-class _Run(NamedTuple):
+class _ShardRun(NamedTuple):
+    """The elements `first:last` of a shard's box."""
+
     span: Span
     shard: _Shard
     first: int
     last: int
 
+    def request(self) -> Request:
+        return Request(self.span.tensor.key, self.shard.chunk.extent, self.shard.chunk.sizes)
 
-class _Opened:
-    """A shard that is read in pieces."""
-
-    def __init__(self) -> None:
-        self.lock = threading.Lock()
-        self.crc: Crc | None = None
-        self.offset = 0  # of its values in the file
-        self.values: memoryview | None = None  # of one that had to be loaded whole
+    def takes_one_read(self) -> bool:
+        is_all = (self.first, self.last) == (self.shard.start, self.shard.stop)
+        return is_all and self.shard.chunk.extent.length <= MAX_WHOLE_BYTES
 
 
 class ValueReader:
-    """For the threads of `readers`. No value is known to be intact until all of its tensor has been read."""
+    """Any of `threads` may use it. No value is known to be intact until all of its tensor has been read."""
 
-    def __init__(self, readers: Readers, store: Store) -> None:
-        self.without_crc: set[str] = set()
-        self._store, self._files = store, readers.files(store)
-        self._templates = Templates()
-        self._opened: dict[tuple[str, Chunk], _Opened] = {}
+    def __init__(self, threads: BlockThreads, store: Store) -> None:
+        self.without_crc = set[str]()
+        self._reader = CheckedReader(store, lambda request: self.without_crc.add(request.key))
+        self._store, self._files = store, threads.files(store)
+        # A shard that is read in pieces has its values at an offset of its file, or had to be loaded whole.
+        self._begun = Once[tuple[RunningCrc, int | memoryview]]()
 
     def fill(self, target: memoryview, spans: Iterable[Span], memory: memoryview) -> None:
         """The spans have one block's bytes at most. `memory` is for reading."""
         runs = []
         for span in spans:
-            found = [_Run(span, *run) for run in span.tensor.runs(span.start, span.stop)]
+            found = [_ShardRun(span, *run) for run in span.tensor.runs(span.start, span.stop)]
             if sum(run.last - run.first for run in found) != span.stop - span.start:
                 raise FastCkptError(f"the shards of {span.tensor.key} overlap or leave a gap")
             runs += found
@@ -153,93 +153,79 @@ class ValueReader:
             with self._files.use(name) as file:
                 whole = []
                 for run in in_file:
-                    is_all = (run.first, run.last) == (run.shard.start, run.shard.stop)
-                    if is_all and run.shard.chunk.extent.length <= BLOCK_BYTES + OVERHANG_BYTES:
+                    if run.takes_one_read():
                         whole.append(run)
                     else:
-                        with self._naming(run):
-                            _scatter(self._piece(file, run, memory), run, target)
-                for batch in _batches(whole):
-                    self._read_batch(file, batch, memory, target)
+                        _scatter(self._piece(file, run, memory), run, target)
+                for run, (_, content, parsed) in zip(whole, self._read(file, whole, memory), strict=True):
+                    if isinstance(parsed, RawTensor) and parsed.dtype == run.span.tensor.dtype:
+                        _scatter(parsed.values(content), run, target)
+                    else:
+                        archive = parsed if isinstance(parsed, Archive) else in_memory(content)
+                        _scatter(self._converted(archive, run), run, target)
 
-    def _read_batch(self, file: Input, batch: list[_Run], memory: memoryview, target: memoryview) -> None:
-        extents = [run.shard.chunk.extent for run in batch]
-        start, end = extents[0].offset, max(extent.offset + extent.length for extent in extents)
-        with self._naming(batch[0]):
-            block = file.read_block(memory, start, end - start)
-        for run, extent in zip(batch, extents, strict=True):
-            with self._naming(run):
-                _scatter(self._decode(run, block[extent.offset - start :][: extent.length]), run, target)
+    def _read(
+        self, file: Input, runs: list[_ShardRun], memory: memoryview
+    ) -> Iterator[tuple[Request, memoryview, Parsed]]:
+        for batch in batches(map(_ShardRun.request, runs), MAX_WHOLE_BYTES, _MAX_GAP_BYTES):
+            start, end = bounds(batch)
+            with self._reader.naming(batch[0]):
+                block = file.read_block(memory, start, end - start)
+            yield from self._reader.check_batch(batch, block, start)
 
-    def _decode(self, run: _Run, content: memoryview) -> memoryview:
-        tensor, shape = run.span.tensor, run.shard.chunk.sizes
-        raw = self._templates.match(content)
-        if not raw or raw.dtype != tensor.dtype:
-            archive = in_memory(content)
-            if not archive.has_crcs:
-                self.without_crc.add(tensor.key)
-            if not (raw := archive.raw_tensor()) or raw.dtype != tensor.dtype:
-                return bytes_of(flat_values(archive, shape, tensor.dtype))
-            archive.check()
-            if archive.has_crcs:
-                self._templates.learn(content, raw)
-        compare_shape(raw.shape, shape)
-        return content[raw.data.offset :][: raw.data.nbytes]
-
-    def _piece(self, file: Input, run: _Run, memory: memoryview) -> memoryview:
+    def _piece(self, file: Input, run: _ShardRun, memory: memoryview) -> memoryview:
         tensor, shard = run.span.tensor, run.shard
-        opened = self._opened.setdefault((tensor.key, shard.chunk), _Opened())
-        with opened.lock:
-            crc = opened.crc or self._open(file, tensor, shard.chunk, opened)
         start, nbytes = (n * tensor.dtype.itemsize for n in (run.first - shard.start, run.last - run.first))
-        if opened.values is None:
-            content = file.read_block(memory, opened.offset + start, nbytes)
-        else:
-            content = opened.values[start : start + nbytes]
-        if crc.add(start, content):
-            del self._opened[tensor.key, shard.chunk]
+        crc, values = self._begun.get((tensor.key, shard.chunk), lambda: self._begin(file, run))
+        with self._reader.naming(run.request()):
+            if isinstance(values, int):
+                content = file.read_block(memory, values + start, nbytes)
+            else:
+                content = values[start : start + nbytes]
+            if crc.add(start, content):
+                self._begun.forget((tensor.key, shard.chunk))
         return content
 
-    def _open(self, file: Input, tensor: WholeTensor, chunk: Chunk, opened: _Opened) -> Crc:
-        archive = file.archive(chunk.extent.offset, chunk.extent.length)
-        if not archive.has_crcs:
-            self.without_crc.add(tensor.key)
-        if (raw := archive.raw_tensor()) and raw.dtype == tensor.dtype:
-            compare_shape(raw.shape, chunk.sizes)
-            opened.offset = chunk.extent.offset + raw.data.offset
-            opened.crc = Crc(raw.data.nbytes, raw.data.crc if archive.has_crcs else None)
-        else:
-            opened.values = bytes_of(flat_values(archive, chunk.sizes, tensor.dtype))
-            opened.crc = Crc(len(opened.values), None)
-        return opened.crc
+    def _begin(self, file: Input, run: _ShardRun) -> tuple[RunningCrc, int | memoryview]:
+        with self._reader.naming(request := run.request()):
+            archive, raw = self._reader.parse_edges(file, request)
+            if raw and raw.dtype == run.span.tensor.dtype:
+                return archive.running_crc("data/0"), request.extent.offset + raw.data.offset
+            archive.check()
+        values = self._converted(archive, run)
+        return RunningCrc(len(values), None), values
 
-    @contextlib.contextmanager
-    def _naming(self, run: _Run) -> Iterator[None]:
+    def _converted(self, archive: Archive, run: _ShardRun) -> memoryview:
+        """The archive's CRCs match, so a failure here is no sign of damage."""
         try:
-            yield
+            return flat_values(archive, run.shard.chunk.sizes, run.span.tensor.dtype)[0]
         except DamagedCheckpointError as error:
             path = self._store.path_of(run.shard.chunk.extent.file)
             raise DamagedCheckpointError(f"{run.span.tensor.key} in {path} can't be read: {error}") from error
 
 
-def _batches(runs: list[_Run]) -> Iterator[list[_Run]]:
-    batch: list[_Run] = []
-    start = end = 0
-    for run in runs:
-        _, offset, length, _ = run.shard.chunk.extent
-        if batch and (
-            offset + length - start > BLOCK_BYTES + OVERHANG_BYTES or offset - end > _MAX_GAP_BYTES
-        ):
-            yield batch
-            batch = []
-        start, end = start if batch else offset, offset + length
-        batch.append(run)
-    if batch:
-        yield batch
+def flat_values(
+    archive: Archive, shape: tuple[int, ...], dtype: torch.dtype | None = None
+) -> tuple[memoryview, torch.dtype]:
+    """Load, whole, a container that is not one contiguous tensor of `dtype`."""
+    tensor = archive.load_unusual(shape)
+    _check_is_backed(shape, sum(record.nbytes for record in archive.records.values()))
+    try:
+        dense = tensor.detach().dequantize() if tensor.is_quantized else tensor.detach().to_dense()
+        flat = torch.empty(shape, dtype=dtype or dense.dtype).copy_(dense).view(-1)
+    except (RuntimeError, TypeError) as error:
+        raise DamagedCheckpointError(f"torch can't copy it ({describe(error)[:200]})") from error
+    return flat.view(torch.uint8).numpy().data if len(flat) else memoryview(b""), flat.dtype
 
 
-def _scatter(content: memoryview, run: _Run, target: memoryview) -> None:
-    """By numpy, which lets go of the GIL and checks each view against its buffer."""
+def _check_is_backed(shape: tuple[int, ...], nbytes: int) -> None:
+    """Without this, a few bytes could claim any amount of memory and disk."""
+    if math.prod(shape) > nbytes + _MAX_IMPLIED_ELEMENTS:
+        raise DamagedCheckpointError(f"a shard of shape {shape} is stored in only {nbytes} bytes")
+
+
+def _scatter(content: memoryview, run: _ShardRun, target: memoryview) -> None:
+    """Copy by numpy, which lets go of the GIL and checks each view against its buffer."""
     tensor, (origin, shape) = run.span.tensor, run.shard.box
     size, done = tensor.dtype.itemsize, 0
     if run.shard.chunk.extent in tensor.padding:

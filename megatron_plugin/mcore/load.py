@@ -17,7 +17,8 @@ from ..dcp.reader import FastReader
 from ..dcp.stock_errors import like_stock
 from ..distributed.ranks import Ranks, attempt, on_every_rank
 from ..engine import read_order
-from ..engine.read_job import ReadJob, Request
+from ..engine.read_job import ReadJob
+from ..engine.reader import Request
 from ..engine.resources import shared_resources
 from ..errors import DamagedCheckpointError, FastCkptError, LoadError, printable
 from ..format import tensors

@@ -11,7 +11,7 @@ from torch.distributed.checkpoint import ChunkStorageMetadata, TensorStorageMeta
 from torch.distributed.checkpoint.metadata import TensorProperties
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
-from ..engine.read_job import Request
+from ..engine.reader import Request
 from ..format.index import Index, TensorEntry
 from ..patching.patch import substitute
 from ..patching.rebind import Overlay

@@ -16,7 +16,7 @@ from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 from megatron_plugin.format.pickle_graph import without_entries
 from megatron_plugin.format.trackers import STATE_TRACKER, TEXT_TRACKER
 from megatron_plugin.format.training_state import training_group
-from megatron_plugin.integrity.readers import BLOCK_BYTES
+from megatron_plugin.integrity.block_threads import BLOCK_BYTES
 from tests.support import faults
 from tests.support.commands import (
     WRITERS,

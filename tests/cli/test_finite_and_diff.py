@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from megatron_plugin.format.finite import count_non_finite
-from megatron_plugin.integrity.readers import BLOCK_BYTES
+from megatron_plugin.integrity.block_threads import BLOCK_BYTES
 from megatron_plugin.stores.input_file import InputFile
 from tests.support.checkpoints import read_index
 from tests.support.commands import WRITERS, command, differences, expected_differences, report, save

@@ -13,7 +13,8 @@ import torch
 import torch.distributed.checkpoint as dcp
 
 from megatron_plugin import DamagedCheckpointError, FastCkptConfig, FastWriter
-from megatron_plugin.engine.read_job import ReadJob, Request
+from megatron_plugin.engine.read_job import ReadJob
+from megatron_plugin.engine.reader import Request
 from megatron_plugin.engine.resources import IoResources
 from megatron_plugin.format.index import Extent
 from megatron_plugin.stores.posix import PosixStore

@@ -11,7 +11,8 @@ import torch.distributed.checkpoint as dcp
 
 from megatron_plugin import FastCkptConfig, FastWriter
 from megatron_plugin.engine import overlaps
-from megatron_plugin.engine.read_job import ReadJob, Request
+from megatron_plugin.engine.read_job import ReadJob
+from megatron_plugin.engine.reader import Request
 from megatron_plugin.engine.resources import IoResources
 from megatron_plugin.errors import DamagedCheckpointError
 from megatron_plugin.stores.posix import PosixStore

@@ -6,13 +6,13 @@ import signal
 import threading
 from collections.abc import Iterator
 
-from ...config import FastCkptConfig, values
+from ...config import values
 from ...errors import FastCkptError
 from ...timing.record import format_bytes
 from ..options import typed
 from ..source import Source
 from ..terminal import progress, say, show_json
-from .destination import Destination
+from .destination import ExportDestination
 from .shards import export_shards
 from .whole_tensors import export_safetensors
 
@@ -35,18 +35,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    as_safetensors, config = arguments.format == "safetensors", FastCkptConfig()
+    as_safetensors = arguments.format == "safetensors"
     if arguments.max_file_size and not as_safetensors:
         raise FastCkptError("--max-file-size needs --format safetensors")
     source = Source(arguments.source, weights_only=arguments.weights_only)
-    destination = Destination(arguments.destination, source, as_safetensors, arguments.overwrite)
+    destination = ExportDestination(arguments.destination, source, as_safetensors, arguments.overwrite)
     with _sigterm_interrupts(), destination, progress("exporting") as report:
         if as_safetensors:
-            export_safetensors(
-                source, destination, config, report, arguments.max_file_size or _MAX_FILE_BYTES
-            )
+            export_safetensors(source, destination, report, arguments.max_file_size or _MAX_FILE_BYTES)
         else:
-            export_shards(source, destination, config, report, weights_only=arguments.weights_only)
+            export_shards(source, destination, report, weights_only=arguments.weights_only)
     if arguments.json:
         show_json(
             {

@@ -4,28 +4,26 @@ import contextlib
 import enum
 import os
 import re
-import threading
 from collections.abc import Callable, Collection, Iterator
 
 from ...errors import FastCkptError, SaveError, describe
-from ...format import safetensors
 from ...format.layout import PAGE
 from ...format.names import LEGACY_RANK_PREFIX, NEMO_WEIGHTS, TRAIN_STATE
 from ...format.trackers import MAX_TRACKER_BYTES, STATE_TRACKER, TEXT_TRACKER
+from ...integrity.block_threads import BlockOutput, BlockThreads
 from ...integrity.kinds import holds_shards
-from ...integrity.readers import Readers
 from ...stores import Store
-from ...stores.base import Output, Target
+from ...stores.base import Target
+from ...torchfiles import safetensors
 from ..discover import is_within, place_of
 from ..source import Source
 
 _MEGATRONS_NAME = re.compile(r"iter_([0-9]{7,})|release")
-_LOOK_AGAIN_S = 0.1
 _PARTS_IN_FLIGHT = 4  # a bucket's client keeps each in memory
 _NOT_WRITTEN = "was not written"
 
 
-class Layout(enum.Enum):
+class DirectoryLayout(enum.Enum):
     RUN = "a Megatron run"
     NEMO = "a NeMo checkpoint"
     SHARDS = "a DCP checkpoint"
@@ -33,33 +31,7 @@ class Layout(enum.Enum):
     OTHER = "a checkpoint in Megatron's legacy format"
 
 
-class NewFile:
-    """Threads hand it blocks, which they must have been given in order. The last one makes it durable."""
-
-    def __init__(self, store: Store, name: str, size: int, target: Target, stopping: threading.Event) -> None:
-        self.store, self.name, self.size, self.target = store, name, size, target
-        self.output: Output | None = None
-        self.is_finished = False
-        self._stopping, self._changed, self._written = stopping, threading.Condition(), 0
-
-    def write(self, content: bytes | memoryview, offset: int) -> None:
-        with self._changed:
-            while self.target.in_order and self._written != offset and not self._stopping.is_set():
-                self._changed.wait(_LOOK_AGAIN_S)
-            if self._stopping.is_set():
-                raise SaveError("the export was cancelled")
-            self.output = self.output or self.store.create(self.name, self.size, self.target)
-        self.output.write(content, offset)
-        with self._changed:
-            self._written += len(content)
-            is_last = self._written == self.size
-            self._changed.notify_all()
-        if is_last:
-            self.output.finish()
-            self.is_finished = True
-
-
-class Destination:
+class ExportDestination:
     """Before the commit, leaving it by an error removes all that was made."""
 
     def __init__(self, path: str, source: Source, as_safetensors: bool, overwrite: bool) -> None:
@@ -76,7 +48,7 @@ class Destination:
         self.notes: list[str] = []
         self.nbytes = 0
         self._outcome = _NOT_WRITTEN
-        self._files: list[NewFile] = []
+        self._files: list[BlockOutput] = []
         self._small_files: list[tuple[Store, str]] = []
         self._targets: dict[tuple[str, str], Target] = {}
 
@@ -95,9 +67,15 @@ class Destination:
             raise FastCkptError(f"{path} is a file, and DST must be a directory")
         if not overwrite and _holds_files(place.store):
             raise FastCkptError(f"{path} exists. Pass --overwrite to replace the checkpoint in it")
-        inner = Layout.SAFETENSORS if as_safetensors else Layout.NEMO if is_nemos else Layout.SHARDS
+        inner = (
+            DirectoryLayout.SAFETENSORS
+            if as_safetensors
+            else DirectoryLayout.NEMO
+            if is_nemos
+            else DirectoryLayout.SHARDS
+        )
         for store, wanted in {
-            place.store.path: (place.store, Layout.RUN),
+            place.store.path: (place.store, DirectoryLayout.RUN),
             self.checkpoint.path: (self.checkpoint, inner),
         }.values():
             if others := _layouts(store) - {wanted}:
@@ -106,7 +84,7 @@ class Destination:
                     "replace in one step. Remove it, or export to another place"
                 )
 
-    def __enter__(self) -> "Destination":
+    def __enter__(self) -> "ExportDestination":
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
@@ -132,13 +110,15 @@ class Destination:
             raise
         self._outcome = "holds the new checkpoint" + ", but its trackers may not name that" * bool(self._step)
 
-    def new_file(self, readers: Readers, store: Store, name: str, size: int) -> NewFile:
+    def new_file(self, threads: BlockThreads, store: Store, name: str, size: int) -> BlockOutput:
         # A direct write must end on a page.
-        backend = "buffered" if size % PAGE or readers.config.backend == "stock" else readers.config.backend
+        backend = "buffered" if size % PAGE or threads.config.backend == "stock" else threads.config.backend
         if (store.path, backend) not in self._targets:
             store.make()
             self._targets[store.path, backend] = store.target(backend)._replace(requests=_PARTS_IN_FLIGHT)
-        self._files.append(NewFile(store, name, size, self._targets[store.path, backend], readers.stopping))
+        self._files.append(
+            BlockOutput(store, name, size, self._targets[store.path, backend], threads.stopping)
+        )
         self.nbytes += size
         return self._files[-1]
 
@@ -190,13 +170,14 @@ def _holds_files(store: Store) -> bool:
     return any(_holds_files(store.child(name)) for name in entries)
 
 
-def _layouts(store: Store) -> set[Layout]:
+def _layouts(store: Store) -> set[DirectoryLayout]:
     names: Collection[str] = store.entries() or ()
     signs = {
-        Layout.RUN: any(_MEGATRONS_NAME.fullmatch(name) for name in names),
-        Layout.NEMO: NEMO_WEIGHTS in names and holds_shards(store.child(NEMO_WEIGHTS).entries() or ()),
-        Layout.SHARDS: holds_shards(names),
-        Layout.SAFETENSORS: safetensors.INDEX_FILE in names and not holds_shards(names),
-        Layout.OTHER: any(name.startswith(LEGACY_RANK_PREFIX) for name in names),
+        DirectoryLayout.RUN: any(_MEGATRONS_NAME.fullmatch(name) for name in names),
+        DirectoryLayout.NEMO: NEMO_WEIGHTS in names
+        and holds_shards(store.child(NEMO_WEIGHTS).entries() or ()),
+        DirectoryLayout.SHARDS: holds_shards(names),
+        DirectoryLayout.SAFETENSORS: safetensors.INDEX_FILE in names and not holds_shards(names),
+        DirectoryLayout.OTHER: any(name.startswith(LEGACY_RANK_PREFIX) for name in names),
     }
     return {layout for layout, is_there in signs.items() if is_there}

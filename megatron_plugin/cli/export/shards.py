@@ -6,21 +6,21 @@ import os
 import re
 from collections.abc import Iterator
 
-from ...config import FastCkptConfig
-from ...errors import DamagedCheckpointError, FastCkptError, describe
+from ...errors import FastCkptError, describe
 from ...format import names
 from ...format.index import Extent
-from ...format.layout import round_up
+from ...format.layout import PAGE, round_up
 from ...format.metadata import DATA_SUFFIX, METADATA, data_file_name, new_tag
 from ...format.pickle_graph import without_entries
 from ...format.reindex import new_metadata
-from ...integrity.readers import BLOCK_BYTES, Readers
-from ...integrity.scan import Block, Progress, Scan, blocks_of, items_of
+from ...integrity.block_threads import BLOCK_BYTES, BlockOutput, BlockThreads
+from ...integrity.formats.base import Progress
+from ...integrity.scan import FileBlock, Scan, blocks_of, requests_by_file
 from ...stores import Store
 from ...stores.files import TEMPORARY_SUFFIX
 from ...stores.lock import LOCK_FILE
 from ..source import Source
-from .destination import Destination, NewFile
+from .destination import ExportDestination
 
 # They belong to one save, so they change together with `.metadata`.
 _COMPANIONS = (
@@ -31,16 +31,11 @@ _WITH_TRAINING_STATE = (names.COMMON_FILE, names.LIGHTNING_STATE)
 
 
 def export_shards(
-    source: Source,
-    destination: Destination,
-    config: FastCkptConfig,
-    progress: Progress,
-    *,
-    weights_only: bool,
+    source: Source, destination: ExportDestination, progress: Progress, *, weights_only: bool
 ) -> None:
     def write() -> tuple[dict[str, bytes | None], list[str]]:
-        with Readers(config, source.data, destination.data) as readers:
-            copy = _Copy(source, destination, readers, weights_only)
+        with BlockThreads(source.data, destination.data) as threads:
+            copy = _ShardCopy(source, destination, threads, weights_only)
             companions = copy.companions()
             metadata = copy.data_files(progress)
             source.began.unless_replaced(tuple)  # before anything in DST is replaced
@@ -58,12 +53,12 @@ def export_shards(
     destination.point_trackers()
 
 
-class _Copy:
+class _ShardCopy:
     def __init__(
-        self, source: Source, destination: Destination, readers: Readers, weights_only: bool
+        self, source: Source, destination: ExportDestination, threads: BlockThreads, weights_only: bool
     ) -> None:
         self.names: list[str] = []
-        self._source, self._destination, self._readers = source, destination, readers
+        self._source, self._destination, self._threads = source, destination, threads
         self._weights_only, self._tag = weights_only, new_tag()
         self._present = set(source.data.entries() or ())
         listed = source.index.file_ends.keys()
@@ -77,7 +72,8 @@ class _Copy:
         self._keeps_hashes = self._is_exact and unlisted == self._empty
         if not self._is_exact:
             source.refuse_compressed()
-        self._places: dict[tuple[str, int], tuple[NewFile, int]] = {}  # by a block's file and start
+        # Where each block goes, by its id: the new file, the offset there, and which of its bytes.
+        self._places: dict[int, tuple[BlockOutput, int, range]] = {}
 
     def companions(self) -> dict[str, bytes | None]:
         store, contents = self._source.data, dict[str, bytes | None].fromkeys(_COMPANIONS)
@@ -100,24 +96,13 @@ class _Copy:
             index = dataclasses.replace(
                 index, objects={k: e for k, e in index.objects.items() if e != common}
             )
-        blocks = []
-        for name, items in items_of(index).items():
-            blocks += (in_file := blocks_of(name, items, source.data.size(name), whole=self._is_exact))
-            file, at = self._new_data_file(name, sum(map(self._length, in_file))), 0
-            for block in in_file:
-                self._places[name, block.start] = file, at
-                for extent in () if self._is_exact else (item.extent for item in block.items):
-                    if extent.offset >= block.start:
-                        moved[extent] = Extent(file.name, at + extent.offset - block.start, extent.length)
-                at += self._length(block)
-
-        scan = Scan(self._readers, source.data, on_block=self._write_block)
-        done, total = 0, sum(block.stop - block.start for block in blocks)
-        for block in scan.run(blocks):
-            if scan.findings.problems:
-                raise DamagedCheckpointError(f"{source.place.path} is damaged: {scan.findings.problems[0]}")
-            progress(done := done + block.stop - block.start, total)
-        if count := scan.findings.unchecked:
+        blocks = list[FileBlock]()
+        for name, requests in requests_by_file(index).items():
+            size = source.data.size(name)
+            in_file = list(blocks_of(requests, size, PAGE))
+            blocks += self._place_as_is(in_file, size) if self._is_exact else self._pack(in_file, moved)
+        scan = Scan(self._threads, source.data, on_block=self._write_block)
+        if count := scan.run(blocks, progress).unchecked:
             self._destination.notes.append(f"{count} item(s) have no CRC, and were copied unchecked")
         if self._is_exact:
             for name in self._empty:
@@ -164,34 +149,53 @@ class _Copy:
 
     def _copy_large(self, folder: Store, name: str, size: int, target: Store) -> None:
         target.remove(name)
-        output = self._destination.new_file(self._readers, target, name, size)
-        with self._readers.files(folder).use(name) as file:
+        output = self._destination.new_file(self._threads, target, name, size)
+        with self._threads.files(folder).use(name) as file:
 
             def copy(start: int, memory: memoryview) -> None:
                 output.write(file.read_block(memory, start, min(BLOCK_BYTES, size - start)), start)
 
-            for _ in self._readers.map(copy, range(0, size, BLOCK_BYTES)):
+            for _ in self._threads.map(copy, range(0, size, BLOCK_BYTES)):
                 pass
         target.sync()
 
-    def _length(self, block: Block) -> int:
-        return block.stop - block.start if self._is_exact else round_up(block.stop - block.start)
+    def _place_as_is(self, blocks: list[FileBlock], size: int) -> Iterator[FileBlock]:
+        """Add the pages that hold no item. A page that two blocks share is written from the first."""
+        name, end = blocks[0].file, 0
+        file = self._new_data_file(name, size)
+        for block in [*blocks, FileBlock(name, size, size, [])]:
+            starts = range(end, block.start, BLOCK_BYTES)
+            between = [FileBlock(name, at, min(at + BLOCK_BYTES, block.start), []) for at in starts]
+            for new in [*between, block] if block.requests else between:
+                self._places[id(new)] = file, end, range(end - new.start, new.stop - new.start)
+                end = max(end, new.stop)
+                yield new
 
-    def _new_data_file(self, like: str, size: int) -> NewFile:
+    def _pack(self, blocks: list[FileBlock], moved: dict[Extent, Extent]) -> list[FileBlock]:
+        """Place the blocks one after the other, and note in `moved` where their items then lie."""
+        lengths, at = [round_up(block.stop - block.start) for block in blocks], 0
+        file = self._new_data_file(blocks[0].file, sum(lengths))
+        for block, length in zip(blocks, lengths, strict=True):
+            self._places[id(block)] = file, at, range(length)
+            for extent in (request.extent for request in block.requests):
+                if extent.offset >= block.start:
+                    moved[extent] = Extent(file.name, at + extent.offset - block.start, extent.length)
+            at += length
+        return blocks
+
+    def _new_data_file(self, like: str, size: int) -> BlockOutput:
         rank = re.match(r"__([0-9]{1,9})_", like)
         name = data_file_name(int(rank[1]) if rank else 0, len(self.names), self._tag)
         self.names.append(like if self._is_exact else name)
-        return self._destination.new_file(self._readers, self._destination.data, self.names[-1], size)
+        return self._destination.new_file(self._threads, self._destination.data, self.names[-1], size)
 
-    def _write_block(self, block: Block, content: memoryview, memory: memoryview) -> None:
-        file, at = self._places[block.file, block.start]
-        length = self._length(block)
-        if content.obj is not memory.obj:  # the store has kept it in memory of its own
-            memory[: len(content)] = content
+    def _write_block(self, block: FileBlock, memory: memoryview) -> None:
+        file, at, part = self._places[id(block)]
         if not self._is_exact:
-            for start, stop in _gaps(block, length):  # they may hold what is being left out
+            for start, stop in _gaps(block, part.stop):  # They may hold what is being left out.
                 memory[start:stop] = bytes(stop - start)
-        file.write(memory[:length], at)
+        if part or not file.size:
+            file.write(memory[part.start : part.stop], at)
 
     def _write_common_state(self, extent: Extent) -> Extent:
         with contextlib.closing(self._source.data.open(extent.file)) as file:
@@ -210,9 +214,9 @@ class _Copy:
             ) from error
 
 
-def _gaps(block: Block, length: int) -> Iterator[tuple[int, int]]:
+def _gaps(block: FileBlock, length: int) -> Iterator[tuple[int, int]]:
     end = 0
-    for extent in (item.extent for item in block.items):
+    for extent in (request.extent for request in block.requests):
         if end < (start := extent.offset - block.start):
             yield end, start
         end = max(end, start + extent.length)

@@ -1,1 +1,1 @@
-"""One module per checkpoint format. `runs/kinds.py` lists them, and finds the one that a path has."""
+"""One module per checkpoint format. `integrity/kinds.py` lists them, and finds the one that a path has."""

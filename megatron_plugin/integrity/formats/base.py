@@ -1,6 +1,7 @@
 """What every checkpoint format answers, and the results that it gives."""
 
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from types import MappingProxyType
 from typing import NamedTuple
@@ -12,6 +13,8 @@ from ...stores.base import Entry, Store
 
 # This much of a file's end holds our `.metadata`'s CRC, stock's `save_id`, or a zip's last CRCs.
 _FINGERPRINT_BYTES = 4096
+
+Progress = Callable[[int, int], None]  # It gets the bytes that are done, and the bytes in all.
 
 
 class DetectedCheckpoint(NamedTuple):
@@ -52,6 +55,23 @@ class Problem(NamedTuple):
         return f"{self.key} in {self.file}: {self.reason}" if self.key else f"{self.file}: {self.reason}"
 
 
+class ValuesRequest(NamedTuple):
+    """How to read a checkpoint's values. A resume leaves them in the page cache for its load."""
+
+    finite: bool = False  # whether to count NaNs and infinities
+    progress: Progress = lambda done, total: None
+    may_bypass_cache: bool = False
+
+
+@dataclass
+class ValueFindings:
+    problems: list[Problem] = field(default_factory=list)
+    unchecked: int = 0  # items without a CRC
+    nans: Counter[str] = field(default_factory=Counter)
+    infinities: Counter[str] = field(default_factory=Counter)
+    opaque: dict[str, str] = field(default_factory=dict)  # tensors whose values can't be looked at, and why
+
+
 @dataclass
 class Checkup:
     found: DetectedCheckpoint
@@ -65,6 +85,15 @@ class Checkup:
     def looks_unfinished(self) -> bool:
         """Whether all that is wrong is what a save that was killed would leave."""
         return self.found.kind.looks_unfinished(self)
+
+    def check_values(self, request: ValuesRequest) -> ValueFindings:
+        """Read the values of a checkpoint whose structure has been checked, and add their problems."""
+        values = ValueFindings()
+        if self.found.kind.is_checkable:
+            values = self.found.kind.read_values(self, request)
+        self.problems = list(dict.fromkeys(self.problems + values.problems))
+        self.unchecked += values.unchecked
+        return values
 
     def flaw(self, *, weights_only: bool = False) -> str | None:
         """Why it can't be loaded. A checkpoint in a format that we can't check is left to its framework."""
@@ -89,6 +118,22 @@ class CheckpointFormat:
 
     def check(self, checkup: Checkup, request: CheckRequest) -> None:
         """Add to `checkup` what is wrong."""
+
+    def read_values(self, checkup: Checkup, request: ValuesRequest) -> ValueFindings:
+        """Compare with its CRC all that a check of the structure has left unread."""
+        return ValueFindings()
+
+    def covered(self, found: DetectedCheckpoint) -> Sequence[str]:
+        """Return the names in `found.data` that need no check of their own, beside this format's."""
+        return found.torch_files
+
+    def is_evident(self, found: DetectedCheckpoint) -> bool:
+        """Whether the files show that this is a checkpoint, whatever its directory is called."""
+        return True
+
+    def shows_that_save_ended(self, found: DetectedCheckpoint, directory: Store) -> bool:
+        """Whether a trainer's own files show that one which `looks_unfinished` was damaged later."""
+        return False
 
     def fingerprint(self, found: DetectedCheckpoint) -> str | None:
         """Return what tells this save from another. May raise `DamagedCheckpointError`."""

@@ -3,13 +3,13 @@
 import contextlib
 import functools
 import json
-from collections.abc import Collection, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
+import torch
+
+from ...engine.reader import CheckedReader, Request
 from ...errors import DamagedCheckpointError, LoadError, describe
 from ...format import run_config
-from ...format.archive import compare_shape
 from ...format.index import Extent, Index, parse_abridged, parse_index
 from ...format.metadata import DATA_SUFFIX, METADATA
 from ...format.names import (
@@ -23,9 +23,22 @@ from ...format.names import (
     RUN_CONFIG,
     TRAIN_STATE,
 )
+from ...format.padding import padding_of
 from ...format.trackers import STATE_TRACKER
-from ...stores.base import DELETING, Entry, Input, Store
-from .base import Candidate, CheckpointFormat, CheckRequest, Checkup, DetectedCheckpoint, Problem, digest
+from ...stores.base import DELETING, Entry, Store
+from ...stores.files import TEMPORARY_SUFFIX
+from ..scan import Scan, blocks_of, requests_by_file, threads_for
+from .base import (
+    Candidate,
+    CheckpointFormat,
+    CheckRequest,
+    Checkup,
+    DetectedCheckpoint,
+    Problem,
+    ValueFindings,
+    ValuesRequest,
+    digest,
+)
 
 STATE_FILES = (COMMON_FILE, TRAIN_STATE, LIGHTNING_STATE)
 # Megatron and NeMo copy these directories into a checkpoint. They hold no training state.
@@ -36,7 +49,6 @@ _BESIDE_SHARDS = {*STATE_FILES, *ASSETS, FORMAT_FILE, INTEGRITY_FILE, RUN_CONFIG
 _NO_LIGHTNING_STATE = Problem(LIGHTNING_STATE, None, "Lightning's state is missing")
 _EMPTY_LEVELS = 3
 _MAX_FORMAT_FILE_BYTES = 1 << 20
-_THREADS = 8
 
 
 class _Dcp(CheckpointFormat):
@@ -57,13 +69,51 @@ class _Dcp(CheckpointFormat):
             checkup.problems.append(Problem(METADATA, None, str(error)))
             return
         checkup.problems += _format_problems(found, index, is_nemos=request.name.endswith(".ckpt"))
-        _examine_shards(checkup, index, request.contents)
+        checkup.problems += _stored_items(found.data, index)[1]
+        _check_state(checkup, index)
+        if request.contents:
+            checkup.check_values(ValuesRequest())
         checkup.problems += _run_config_problems(found)
         missing = [] if checkup.problems else _missing_late_files(request.run, found, index)
         checkup.problems += [
             Problem(file, None, f"{found.data.path_of(file)} is missing") for file in missing
         ]
         checkup.late_files_missing = len(missing)
+
+    def read_values(self, checkup: Checkup, request: ValuesRequest) -> ValueFindings:
+        if not (index := checkup.index):
+            return ValueFindings()
+        store = checkup.found.data
+        files, problems = _stored_items(store, index)
+        blocks = [
+            block
+            for size, items in files
+            for block in blocks_of([item for item in items if item.key != COMMON_KEY], size)
+        ]
+        padding = functools.cache(lambda key: padding_of(key, index.tensors[key]))
+
+        def owners(item: Request, dtype: torch.dtype | None) -> list[tuple[str, torch.dtype]]:
+            return [(item.key, dtype)] if dtype and item.extent not in padding(item.key) else []
+
+        with threads_for(store, request) as threads:
+            values = Scan(threads, store, owners=owners if request.finite else None).run(
+                blocks, request.progress
+            )
+        values.problems += problems
+        return values
+
+    def covered(self, found: DetectedCheckpoint) -> Sequence[str]:
+        return STATE_FILES
+
+    def is_evident(self, found: DetectedCheckpoint) -> bool:
+        """A save may be killed before its first shard."""
+        has_begun = any(name == COMMON_FILE or name.endswith(TEMPORARY_SUFFIX) for name in found.names)
+        return has_begun or holds_shards(found.names)
+
+    def shows_that_save_ended(self, found: DetectedCheckpoint, directory: Store) -> bool:
+        """Lightning writes its state last. NeMo keeps a marker until its save has ended."""
+        is_nemos = found.data.path != directory.path and directory.exists("context")
+        return METADATA not in found.names and (is_nemos or LIGHTNING_STATE in found.names)
 
     def fingerprint(self, found: DetectedCheckpoint) -> str:
         return digest(found.data, METADATA)
@@ -75,12 +125,6 @@ class _Dcp(CheckpointFormat):
 
 
 DCP = _Dcp("a DCP directory")
-
-
-class _Item(NamedTuple):
-    key: str | None
-    extent: Extent
-    shape: tuple[int, ...] | None
 
 
 def holds_shards(names: Collection[str]) -> bool:
@@ -111,68 +155,45 @@ def _are_empty_directories(store: Store, entries: Mapping[str, Entry], levels: i
     return all(_are_empty_directories(child, child.entries() or {}, levels - 1) for child in children)
 
 
-def _examine_shards(checkup: Checkup, index: Index, contents: bool) -> None:
-    store = checkup.found.data
-    items = [
-        _Item(key, chunk.extent, chunk.sizes)
-        for key, entry in index.tensors.items()
-        for chunk in entry.chunks.values()
+def _stored_items(store: Store, index: Index) -> tuple[list[tuple[int, list[Request]]], list[Problem]]:
+    """Return each file's size with the items that it holds, and a problem for each other item."""
+    files, problems = list[tuple[int, list[Request]]](), []
+    for name, items in requests_by_file(index).items():
+        try:
+            files.append((size := store.size(name), []))
+        except DamagedCheckpointError as error:
+            problems += [Problem(name, item.key, str(error)) for item in items]
+            continue
+        for item in items:
+            if (end := item.extent.offset + item.extent.length) > size:
+                problems.append(
+                    Problem(name, item.key, f"the file is truncated: it has {size} of {end} bytes")
+                )
+            else:
+                files[-1][1].append(item)
+    return files, problems
+
+
+def _check_state(checkup: Checkup, index: Index) -> None:
+    """Check what the frameworks read themselves, unchecked.
+
+    This starts no thread, because retention checks structure while the interpreter exits.
+    """
+    store, common = checkup.found.data, index.objects.get(COMMON_KEY)
+    items: list[tuple[str | None, str]] = [
+        (None, name) for name in STATE_FILES if name in checkup.found.names
     ]
-    items += [_Item(key, extent, None) for key, extent in index.objects.items()]
-    items += [_Item(None, Extent(name, 0, 0), None) for name in STATE_FILES if name in checkup.found.names]
-    by_file: dict[str, list[_Item]] = {}
-    for item in items:
-        by_file.setdefault(item.extent.file, []).append(item)
-
-    with ThreadPoolExecutor(_THREADS) as threads:
-        for name, in_file in by_file.items():
-            try:
-                to_read = _within_file(checkup, in_file, store.size(name), contents)
-                file = store.open(name) if to_read else None
-            except DamagedCheckpointError as error:
-                checkup.problems += [Problem(name, item.key, str(error)) for item in in_file]
-                continue
-            if not file:
-                continue
-            with contextlib.closing(file):
-                # Retention checks structure while the interpreter exits, when a pool takes no more work.
-                outcomes = (threads.map if contents else map)(functools.partial(_check, file), to_read)
-                try:
-                    for outcome in outcomes:
-                        if isinstance(outcome, Problem):
-                            checkup.problems.append(outcome)
-                        checkup.unchecked += outcome is False
-                except BaseException:
-                    threads.shutdown(cancel_futures=True)
-                    raise
-
-
-def _within_file(checkup: Checkup, items: list[_Item], size: int, contents: bool) -> list[_Item]:
-    """Notes the items that lie past the file's end, and returns those to read."""
-    to_read = []
-    for item in sorted(items, key=lambda item: item.extent):
-        if (end := item.extent.offset + item.extent.length) > size:
-            reason = f"the file is truncated: it has {size} of {end} bytes"
-            checkup.problems.append(Problem(item.extent.file, item.key, reason))
-        elif item.key is None:
-            to_read.append(item._replace(extent=Extent(item.extent.file, 0, size)))
-        elif contents or item.key == COMMON_KEY:  # Megatron reads that one itself, unchecked
-            to_read.append(item)
-    return to_read
-
-
-def _check(file: Input, item: _Item) -> Problem | bool:
-    """The problem, or whether there was a CRC to check."""
-    if item.extent.transformed:
-        return False
-    try:
-        archive = file.archive(item.extent.offset, item.extent.length)
-        archive.check()
-        if item.shape is not None and (raw := archive.raw_tensor()):
-            compare_shape(raw.shape, item.shape)
-    except DamagedCheckpointError as error:
-        return Problem(item.extent.file, item.key, str(error))
-    return archive.has_crcs
+    if common and common.transformed:
+        checkup.unchecked += 1
+    elif common and not any(problem.key == COMMON_KEY for problem in checkup.problems):
+        items.append((COMMON_KEY, common.file))
+    for key, name in items:
+        try:
+            with contextlib.closing(store.open(name)) as file:
+                item = Request(name, common if key and common else Extent(name, 0, file.size), None)
+                checkup.unchecked += not CheckedReader(store).check_alone(file, item).has_crcs
+        except DamagedCheckpointError as error:
+            checkup.problems.append(Problem(name, key, str(error)))
 
 
 def _format_problems(found: DetectedCheckpoint, index: Index, *, is_nemos: bool) -> Iterator[Problem]:

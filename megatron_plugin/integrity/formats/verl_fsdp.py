@@ -4,12 +4,14 @@ import collections
 import re
 from collections.abc import Sequence
 
-from .base import Candidate, CheckRequest, Checkup, Problem
+from .base import Candidate, CheckRequest, Checkup, DetectedCheckpoint, Problem
 from .torch_file import TorchFiles
 
 _PARTS = ("model", "optim", "extra_state")
 _FILE = re.compile(rf"({'|'.join(_PARTS)})_world_size_([1-9][0-9]{{0,5}})_rank_([0-9]{{1,6}})\.pt")
 _LAST_FILE = "fsdp_config.json"  # rank 0 writes it after its own three
+# verl keeps a tokenizer there, and weights that only an export needs.
+_EXPORTS = ("huggingface", "lora_adapter")
 
 
 class _VerlFsdp(TorchFiles):
@@ -29,6 +31,9 @@ class _VerlFsdp(TorchFiles):
                 checkup.problems.append(Problem(f"{part}_world_size_{size}_rank_{first}.pt", None, reason))
         for part in sorted(set(_PARTS) - {part for part, _ in ranks}):
             checkup.doubts.append(f"it has no {part} files, which verl loads unless it is told otherwise")
+
+    def covered(self, found: DetectedCheckpoint) -> Sequence[str]:
+        return [*found.torch_files, *_EXPORTS]
 
     def looks_unfinished(self, checkup: Checkup) -> bool:
         return bool(checkup.problems) and _LAST_FILE not in checkup.found.names

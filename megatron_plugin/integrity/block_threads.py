@@ -1,50 +1,54 @@
-"""Threads that each own a few blocks, for commands that stream a checkpoint through fixed memory."""
+"""Threads that each own a few blocks, for whatever streams a checkpoint through fixed memory."""
 
 import collections
 import concurrent.futures
 import contextlib
 import threading
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any, TypeVar
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from typing import Any, Generic, TypeVar
 
 from ..config import FastCkptConfig
-from ..engine.budget import Threads
-from ..engine.staging import Pool
-from ..engine.workers import Workers
-from ..errors import LoadError
+from ..engine.resources import IoResources
+from ..errors import LoadError, SaveError
 from ..format.layout import PAGE
 from ..stores import filesystems
-from ..stores.base import Input, Store
+from ..stores.base import Input, Output, Storage, Store, Target
+from ..util.threads import fulfil
 
 R = TypeVar("R")
 
 BLOCK_BYTES = 4 << 20
-# What a read may add to a block, so that a small item or one element need not be split.
-OVERHANG_BYTES = 256 << 10
+# An item may exceed a block by a little, as one does whose values fill the block, and still take one read.
+MAX_WHOLE_BYTES = BLOCK_BYTES + (256 << 10)
 _THREADS = 8  # each of which may have a block in a bucket's client too
 _MAX_IDLE_FILES = 64
+_LOOK_AGAIN_S = 0.1
 
 
-class Readers:
+class BlockThreads:
     """A task gets `blocks` page-aligned buffers, which are its own while it runs."""
 
-    def __init__(self, config: FastCkptConfig, *stores: Store, blocks: int = 1) -> None:
-        self.config = config
+    def __init__(self, *stores: Store, blocks: int = 1, **settings: object) -> None:
+        self.config = FastCkptConfig(
+            writers=_THREADS, intra_op_parallelism=1, staging_limit="auto", **settings
+        )
         self.stopping = threading.Event()
-        slots = Pool(BLOCK_BYTES + OVERHANG_BYTES + 4 * PAGE).first(_THREADS * blocks)
+        resources = IoResources(self.config, MAX_WHOLE_BYTES + 4 * PAGE)
+        slots = resources.pool.first(_THREADS * blocks)
         # A stack, so that a small job touches few pages.
         self._free = [[slot.memory for slot in slots[start::_THREADS]] for start in range(_THREADS)]
-        self._workers, self._ahead = Workers(Threads(_THREADS, 1)), 4 * _THREADS
+        self._workers, self._ahead = resources.workers(Storage.LOCAL), 4 * _THREADS
         self._where = " and ".join(store.path for store in stores)
         self._running: collections.deque[concurrent.futures.Future] = collections.deque()
         self._files: list[OpenFiles] = []
 
-    def __enter__(self) -> "Readers":
+    def __enter__(self) -> "BlockThreads":
         return self
 
     def __exit__(self, *error: object) -> None:
         """After it no task reads or writes any more, unless storage hangs."""
         self.stopping.set()
+        del self._workers  # Its threads end now, whatever still refers to this object.
         started = [future for future in self._running if not future.cancel()]
         if not concurrent.futures.wait(started, min(self.config.timeout, 30)).not_done:
             for files in self._files:
@@ -113,3 +117,44 @@ class OpenFiles:
         if kept is not file:
             file.close()
         return kept
+
+
+class Once(Generic[R]):
+    """The first thread that needs a key's value makes it. The others wait for that, or get its error."""
+
+    def __init__(self) -> None:
+        self._made: dict[Hashable, concurrent.futures.Future[R]] = {}
+
+    def get(self, key: Hashable, make: Callable[[], R]) -> R:
+        if (future := self._made.setdefault(key, own := concurrent.futures.Future[R]())) is own:
+            fulfil(own, make, ())
+        return future.result()
+
+    def forget(self, key: Hashable) -> None:
+        self._made.pop(key, None)
+
+
+class BlockOutput:
+    """A new file whose blocks the threads must have been given in order. The last block makes it durable."""
+
+    def __init__(self, store: Store, name: str, size: int, target: Target, stopping: threading.Event) -> None:
+        self.store, self.name, self.size, self.target = store, name, size, target
+        self.output: Output | None = None
+        self.is_finished = False
+        self._stopping, self._changed, self._written = stopping, threading.Condition(), 0
+
+    def write(self, content: bytes | memoryview, offset: int) -> None:
+        with self._changed:
+            while self.target.in_order and self._written != offset and not self._stopping.is_set():
+                self._changed.wait(_LOOK_AGAIN_S)
+            if self._stopping.is_set():
+                raise SaveError("the export was cancelled")
+            self.output = self.output or self.store.create(self.name, self.size, self.target)
+        self.output.write(content, offset)
+        with self._changed:
+            self._written += len(content)
+            is_last = self._written == self.size
+            self._changed.notify_all()
+        if is_last:
+            self.output.finish()
+            self.is_finished = True

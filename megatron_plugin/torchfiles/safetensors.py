@@ -1,0 +1,116 @@
+"""Writes whole tensors as safetensors files, block by block, and the index of several such files."""
+
+import json
+import re
+import secrets
+import struct
+from collections.abc import Callable, Collection, Iterator, Mapping
+
+from ..errors import FastCkptError
+from ..format.layout import PAGE
+from ..integrity.block_threads import BLOCK_BYTES, BlockOutput, BlockThreads
+from ..integrity.values import Span, ValueReader, WholeTensor
+
+SUFFIX = ".safetensors"
+INDEX_FILE = f"model{SUFFIX}.index.json"
+MODEL_FILE = re.compile(r"model(-[0-9]+-of-[0-9]+(-[0-9a-f]{8})?)?\.safetensors")
+_RESERVED_KEY = "__metadata__"
+_MAX_TENSORS_PER_FILE = 20_000  # The library refuses a header over 100 MB.
+
+_CODES = {
+    **{f"float{bits}": f"F{bits}" for bits in (16, 32, 64)},
+    **{f"int{bits}": f"I{bits}" for bits in (8, 16, 32, 64)},
+    **{f"uint{bits}": f"U{bits}" for bits in (8, 16, 32, 64)},
+    "bfloat16": "BF16",
+    "bool": "BOOL",
+    "complex64": "C64",
+    "float8_e4m3fn": "F8_E4M3",
+    "float8_e4m3fnuz": "F8_E4M3FNUZ",
+    "float8_e5m2": "F8_E5M2",
+    "float8_e5m2fnuz": "F8_E5M2FNUZ",
+    "float8_e8m0fnu": "F8_E8M0",
+}
+_ALIGNMENT = 8
+
+
+def plan_files(
+    tensors: Collection[WholeTensor], max_bytes: int, taken: Collection[str]
+) -> dict[str, list[WholeTensor]]:
+    """Share the tensors out among files, none of whose names is `taken`."""
+    groups, nbytes = list[list[WholeTensor]](), 0
+    for tensor in tensors:
+        if not _code_of(tensor) or tensor.key == _RESERVED_KEY:
+            raise FastCkptError(f"safetensors can't hold {tensor.key}, a tensor of {tensor.dtype}")
+        tensor.check_is_covered()
+        nbytes += tensor.nbytes
+        if not groups or nbytes > max_bytes or len(groups[-1]) == _MAX_TENSORS_PER_FILE:
+            groups.append([])
+            nbytes = tensor.nbytes
+        groups[-1].append(tensor)
+    stems = [f"model-{n + 1:05d}-of-{len(groups):05d}" for n in range(len(groups))]
+    tag = f"-{secrets.token_hex(4)}" if any(stem + SUFFIX in taken for stem in stems) else ""
+    # The format allows no padding, so only this order aligns every element.
+    return {
+        stem + tag + SUFFIX: sorted(group, key=lambda tensor: -tensor.dtype.itemsize)
+        for stem, group in zip(stems, groups, strict=True)
+    }
+
+
+def write_file(
+    threads: BlockThreads,
+    reader: ValueReader,
+    tensors: list[WholeTensor],
+    create: Callable[[int], BlockOutput],
+) -> Iterator[int]:
+    """Yield the bytes of values in each block that is written. `create` gets the file's size."""
+    header = _header(tensors)
+    file = create(len(header) + sum(tensor.nbytes for tensor in tensors))
+    spans = _spans_by_block(tensors, len(header), file.size)
+
+    def write(start: int, block: memoryview, memory: memoryview) -> int:
+        head, length = header[start : start + BLOCK_BYTES], min(BLOCK_BYTES, file.size - start)
+        block[: len(head)] = head
+        reader.fill(block, spans[start], memory)
+        file.write(block[:length], start)
+        return length - len(head)
+
+    starts = list(spans)
+    # A file whose space is reserved has its full size at once. Without its header it doesn't open.
+    for turn in [starts] if file.target.in_order else [starts[1:], starts[:1]]:
+        yield from threads.map(write, turn)
+
+
+def index(files: Mapping[str, list[WholeTensor]]) -> bytes:
+    nbytes = sum(tensor.nbytes for tensors in files.values() for tensor in tensors)
+    weight_map = {tensor.key: name for name, tensors in files.items() for tensor in tensors}
+    document = {"metadata": {"total_size": nbytes}, "weight_map": weight_map}
+    return json.dumps(document, indent=2, sort_keys=True).encode() + b"\n"
+
+
+def _code_of(tensor: WholeTensor) -> str | None:
+    return _CODES.get(str(tensor.dtype).removeprefix("torch."))
+
+
+def _header(tensors: list[WholeTensor]) -> bytes:
+    """The values follow in this order. Where alignment allows, the file then ends on a page."""
+    entries: dict[str, object] = {_RESERVED_KEY: {"format": "pt"}}
+    end = 0
+    for tensor in tensors:
+        start, end = end, end + tensor.nbytes
+        entries[tensor.key] = {"dtype": _code_of(tensor), "shape": tensor.shape, "data_offsets": (start, end)}
+    text = json.dumps(entries, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % _ALIGNMENT if end % _ALIGNMENT else -(8 + len(text) + end) % PAGE)
+    return struct.pack("<Q", len(text)) + text
+
+
+def _spans_by_block(tensors: list[WholeTensor], position: int, file_size: int) -> dict[int, list[Span]]:
+    """The values begin at `position`. A block goes by its offset in the file."""
+    spans: dict[int, list[Span]] = {start: [] for start in range(0, file_size, BLOCK_BYTES)}
+    for tensor in tensors:
+        start, size = 0, tensor.dtype.itemsize
+        while start < tensor.count:
+            at = position % BLOCK_BYTES
+            stop = min(tensor.count, start + (BLOCK_BYTES - at) // size)
+            spans[position - at].append(Span(tensor, start, stop, at))
+            start, position = stop, position + (stop - start) * size
+    return spans
