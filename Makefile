@@ -4,7 +4,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 NOX := .nox/runner/bin/nox
 MINIO := .nox/servers/bin/minio
-SLOW := tests/cli/test_bench.py tests/nemo_plugin/test_nemo3.py
+SLOW := tests/cli/test_bench.py tests/nemo_plugin/test_nemo3.py tests/adapters
 CEPH := ceph-mon ceph-osd ceph-mds ceph-fuse ceph-common fuse3
 PINS := pyproject.toml constraints.txt
 

@@ -118,7 +118,7 @@ def training(session: nox.Session) -> None:
     """The flag and the strategies on the newest megatron-core, without NVRx and with it."""
     environment = with_megatron(session, MEGATRON)
     environment.test("tests/training", "tests/strategies", require="training")
-    environment.test("tests/released", "-m", "training", require="training")
+    environment.test("tests/released", "tests/adapters", "-m", "training", require="training")
     environment.test("-m", "nvrx", require="nvrx", PYTHONPATH=nvrx_beside(environment))
 
 
@@ -157,7 +157,8 @@ def bridge(session: nox.Session) -> None:
     environment = with_megatron(session, MEGATRON)
     packages = beside(environment, "bridge", "--no-compile", "-r", "requirements/bridge.txt")
     path = os.pathsep.join([packages, nvrx_beside(environment), cloud_beside(environment)])
-    environment.test("tests/nemo_plugin", "-m", "bridge", require="bridge,cloud", PYTHONPATH=path)
+    tests = ["tests/nemo_plugin", "tests/adapters"]
+    environment.test(*tests, "-m", "bridge", require="bridge,cloud", PYTHONPATH=path)
 
 
 @nox.session(tags=["matrix"])
@@ -194,7 +195,8 @@ def cloud(session: nox.Session) -> None:
 @nox.parametrize("version", [OLDEST_TRAINING, *MEGATRON_BETWEEN])
 def megatron(session: nox.Session, version: str) -> None:
     """The flag and the strategies on each older megatron-core."""
-    with_megatron(session, version).test("tests/training", "tests/strategies", require="training")
+    tests = ["tests/training", "tests/strategies", "tests/adapters"]
+    with_megatron(session, version).test(*tests, require="training")
 
 
 @nox.session(name="oldest-torch", tags=["versions"])
