@@ -46,14 +46,16 @@ class Run:
 
     Args:
         directory: A directory that all ranks share, or a bucket's URL.
+        last_step: The step at which training ends. A resume never takes it from the local tier, which
+            would leave a loop with nothing to train, and so without its final save to `directory`.
         **settings: Those of `FastCkptConfig`, such as `keep`, `local_dir` and `local_interval`.
     """
 
-    def __init__(self, directory: Location, **settings: Any) -> None:
+    def __init__(self, directory: Location, *, last_step: int | None = None, **settings: Any) -> None:
         config = FastCkptConfig(**settings)
         if not store_at(directory):
             raise ConfigError(why_unserved(directory))
-        self._options = options = RunOptions(absolute(directory), VersionedStepNaming())
+        self._options = options = RunOptions(absolute(directory), VersionedStepNaming(), last_step=last_step)
         self._run = TrainerRun(lambda: options, Clock(config), is_asked_for=True)
         if not self._run.directory.catalog:
             raise ConfigError(f"Run can't save to {absolute(directory)} with backend=stock")
@@ -85,7 +87,11 @@ class Run:
 
         self._run.wait()
         request = self._options.request(None if step is None else _checked(step), self._run.config)
-        return self._run.resume(load_choice, request)
+        start = self._run.resume(load_choice, request)
+        self._run.prepare(
+            [], 0, asynchronous=False
+        )  # The state's size is unknown, but the node can be tidied.
+        return start
 
     def local_save_due(self, step: int) -> bool:
         """Return whether to call `step(step, local=True)` now. Without `local_dir`, it never is."""

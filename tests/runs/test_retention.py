@@ -1,4 +1,4 @@
-"""What `keep` deletes and spares. test_state_machine.py holds it to a model; these name the cases."""
+"""What `keep` deletes and spares. test_tracker_histories.py holds it to a model; these name the cases."""
 
 import errno
 import os

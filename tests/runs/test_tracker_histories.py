@@ -1,18 +1,17 @@
-"""Two jobs save, die, roll back and resume in one run directory, against a plain model of it.
+"""Two jobs save, die, roll back and resume in a run with Megatron's trackers, against a plain model of it.
 
-The first job has a local tier, and the second has none.
+The first job has a local tier, and the second has none. tests/run has the model of a run without trackers.
 
-For a long run: RUN_HISTORIES=2000 pytest tests/runs/test_state_machine.py -s --timeout 0
+For a long run: RUN_HISTORIES=2000 pytest tests/runs/test_tracker_histories.py -s --timeout 0
 """
 
 import collections
 import contextlib
-import errno
+import functools
 import itertools
 import os
 import shutil
 import tempfile
-import threading
 from dataclasses import dataclass
 from pathlib import Path
 from unittest import mock
@@ -30,16 +29,16 @@ from hypothesis.stateful import (
 )
 from megatron.core import dist_checkpointing
 
-from megatron_plugin import DamagedCheckpointError, FastCkptError
+from megatron_plugin import DamagedCheckpointError
 from megatron_plugin.format.lineage import LINEAGE_FILE
 from megatron_plugin.format.trackers import STATE_TRACKER
 from megatron_plugin.local.manifest import MANIFEST
 from tests.support import faults
 from tests.support.checkpoints import read_index
+from tests.support.cuts import Kill, Outcome
 from tests.support.trainer import Trainer
 
 JOBS = st.integers(0, 1)
-CHANGES = ("open", "pwrite", "fsync", "replace", "rename", "unlink", "mkdir", "rmdir", "symlink")
 seen = collections.Counter()
 
 
@@ -62,32 +61,7 @@ class Job:
     has_taken_over: bool = False
 
 
-@contextlib.contextmanager
-def dying_after(count, root):
-    """From then on nothing changes on disk, as after a kill. Yields the names that were renamed to."""
-    left, renamed = itertools.count(count, -1), set()
-
-    def change(call):
-        def run(real, target, *rest, **keywords):
-            if (call != "open" or rest[0] & os.O_CREAT) and next(left) <= 0:
-                renamed.add("killed")
-                raise OSError(errno.EIO, "killed")
-            result = real(target, *rest, **keywords)
-            renamed.update([os.path.basename(rest[0])] if call == "replace" else [])
-            return result
-
-        return faults.intercept(call, run, where=lambda path: str(root) in path or not os.path.isabs(path))
-
-    with contextlib.ExitStack() as stack:
-        for call in CHANGES:
-            stack.enter_context(change(call))
-        yield renamed
-        for thread in threading.enumerate():
-            if thread.name == "fast-ckpt-task":
-                thread.join()
-
-
-class Run(RuleBasedStateMachine):
+class Jobs(RuleBasedStateMachine):
     def __init__(self):
         super().__init__()
         self.root = Path(tempfile.mkdtemp())
@@ -113,6 +87,12 @@ class Run(RuleBasedStateMachine):
         )
         self.tiers += filter(None, [trainer.tier])
         return trainer
+
+    def dying_after(self, operations, method, save, asynchronous):
+        """Returns the names that files were renamed to, and whether the job was killed."""
+        action = functools.partial(method, save.step, save.version, asynchronous=asynchronous)
+        outcome = Outcome(self.root, action, None if operations is None else Kill(operations))
+        return outcome.renamed, outcome.was_killed
 
     def local_path(self, save):
         return Path(self.tiers[-1].nodes.root.path) / self.path(save.step).name
@@ -199,17 +179,16 @@ class Run(RuleBasedStateMachine):
         job = self.jobs[0]
         self.train_a_step(job)
         save = Save(job.step + 1, next(self.versions), job.last)
-        with dying_after(10**6 if dies is None else dies, self.root) as renamed:
-            job.trainer.save_locally(save.step, save.version, asynchronous=asynchronous)
+        renamed, killed = self.dying_after(dies, job.trainer.save_locally, save, asynchronous)
         # One that a shared save has passed gives up its room first.
         previous, job.step = [last for last in self.on_nodes[-1:] if last.parent is job.last], save.step
         self.on_nodes += [save] * (MANIFEST in renamed)
         self.on_nodes = [save for save in self.on_nodes if (self.local_path(save) / MANIFEST).exists()]
         assert self.on_nodes == [save] or (
-            ("killed" in renamed and {*previous, save} & set(self.on_nodes)) or not previous
+            (killed and {*previous, save} & set(self.on_nodes)) or not previous
         )
-        self.jobs[0] = None if "killed" in renamed else job
-        seen["local kills" if "killed" in renamed else "local saves"] += 1
+        self.jobs[0] = None if killed else job
+        seen["local kills" if killed else "local saves"] += 1
         if restarts:
             self.restart(0)
 
@@ -265,12 +244,7 @@ class Run(RuleBasedStateMachine):
         job = self.jobs[index]
         self.train_a_step(job)
         save = Save(job.step + stride, next(self.versions), job.last)
-        with dying_after(10**6 if dies is None else dies, self.root) as renamed:
-            try:
-                job.trainer.save(save.step, save.version, asynchronous=asynchronous)
-            except (FastCkptError, OSError):
-                assert "killed" in renamed
-        killed = "killed" in renamed
+        renamed, killed = self.dying_after(dies, job.trainer.save, save, asynchronous)
         seen["kills" if killed else "saves"] += 1
         job.last, job.step, self.jobs[index] = save, save.step, None if killed else job
 
@@ -307,7 +281,7 @@ def test_a_local_step_is_resumed_when_all_of_its_shared_line_is_gone_or_damaged(
     def damage(step, how):
         run.damage(mock.Mock(draw=lambda _: step), how)
 
-    run = Run()
+    run = Jobs()
     try:
         run.start(keep=2, saves=3)
         damage(2, "truncate")
@@ -325,7 +299,7 @@ def test_a_local_step_is_resumed_when_all_of_its_shared_line_is_gone_or_damaged(
 
 @pytest.mark.parametrize("steps", [1, 3], ids=["behind what was left", "ahead of it"])
 def test_a_crash_after_a_rollback_resumes_the_new_line_until_another_job_saves(one_rank, steps):
-    run = Run()
+    run = Jobs()
     try:
         run.start(keep=None, saves=3)
         run.roll_back(0, mock.Mock(draw=lambda _: 1))
@@ -352,7 +326,7 @@ def test_a_resume_takes_the_newest_whole_checkpoint_of_its_line_and_retention_sp
         phases=[Phase.generate],
         suppress_health_check=list(HealthCheck),
     )
-    run_state_machine_as_test(Run, settings=chosen)
+    run_state_machine_as_test(Jobs, settings=chosen)
     print(dict(seen))
     assert all(
         seen[what]
