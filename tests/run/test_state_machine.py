@@ -390,7 +390,7 @@ def next_event(jobs, chance):
 
 
 def test_a_resume_takes_the_newest_whole_step_of_its_line_and_retention_spares_it():
-    for seed in range(int(os.environ.get("FIRST", 0)), int(os.environ.get("RUN_HISTORIES", 15))):
+    for seed in range(int(os.environ.get("RUN_HISTORIES", 15))):
         chance, history = random.Random(seed), []
         with contextlib.closing(Jobs(keep=chance.choice([None, 1, 2, 3]))) as jobs:
             try:
