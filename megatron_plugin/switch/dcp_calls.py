@@ -91,7 +91,8 @@ def load(original: Any, *args: Any, **options: Any) -> Any:
         before = reader.nbytes
         original(call.state, **{**call.options, "storage_reader": reader})
         nbytes.append(reader.nbytes - before)
-    if call.storage is not None:  # Stock leaves these on the caller's reader.
+    if call.storage not in (None, reader):  # Stock leaves these on the caller's reader.
+        call.storage.reset(options.get("checkpoint_id"))
         call.storage.load_id, call.storage.storage_data = reader.load_id, reader.storage_data
 
 

@@ -155,7 +155,8 @@ def test_the_logged_share_of_wall_time_is_split_between_the_tiers(tmp_path, repo
         timed.local_copies = copies
         with timed.blocking():
             time.sleep(0.01)
-        record = timed.conclude()
+        timed.conclude()
+    record = timed.record
     reporter.flush()
     (run,) = report(tmp_path)
     local_s = run["total_local_blocked_s"]

@@ -20,6 +20,7 @@ def test_megatron_itself_saves_to_a_url_that_has_a_store(monkeypatch):
     monkeypatch.setattr(nemo_hooks, "drops_suffix", lambda strategy: True)
     monkeypatch.setattr(compat, "stock_save", lambda state, directory, *_, **__: saved.append(directory))
     saver = megatron_io.MegatronIO(SimpleNamespace(global_step=1, strategy=None), Clock(FastCkptConfig()))
-    monkeypatch.setattr(saver, "timing", contextlib.nullcontext)  # which would log to the bucket
+    step = contextlib.nullcontext(SimpleNamespace(is_local=False))
+    monkeypatch.setattr(saver, "step", lambda location: step)  # A real one would log to the bucket.
     saver._save({}, url, None, async_sharded_save=True)
     assert saved == [url]

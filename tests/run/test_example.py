@@ -2,6 +2,7 @@
 
 import importlib.metadata
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -41,7 +42,7 @@ def test_without_megatron_it_resumes_from_either_tier_to_the_losses_of_an_unbrok
     def losses(directory, steps, **variables):
         job = python(EXAMPLE, directory, steps, **variables)
         assert job.returncode == 0, job.stderr
-        return [line for line in job.stdout.splitlines() if line.startswith("step ")]
+        return re.findall(r"step \d+: loss [\d.]+", job.stdout)
 
     assert "No module named 'megatron'" in python("-c", "import megatron").stderr
     unbroken, run = losses("unbroken", 80), tmp_path / "run"

@@ -11,7 +11,6 @@ import contextlib
 import itertools
 import json
 import os
-import random
 import shutil
 import tempfile
 from dataclasses import dataclass
@@ -24,6 +23,7 @@ from megatron_plugin.timing.reporter import reporter
 from tests.run import loops
 from tests.support import faults
 from tests.support.cuts import Interrupt, Kill, Outcome
+from tests.support.histories import play
 
 LINEAGE, MANIFEST, LOCAL_MANIFEST = "fast_ckpt_lineage.json", "fast_ckpt_step.json", "fast_ckpt_manifest.json"
 LOCAL_INTERVAL = 2
@@ -390,16 +390,6 @@ def next_event(jobs, chance):
 
 
 def test_a_resume_takes_the_newest_whole_step_of_its_line_and_retention_spares_it():
-    for seed in range(int(os.environ.get("RUN_HISTORIES", 15))):
-        chance, history = random.Random(seed), []
-        with contextlib.closing(Jobs(keep=chance.choice([None, 1, 2, 3]))) as jobs:
-            try:
-                jobs.restart(0)
-                for _ in range(20):
-                    history.append(event := next_event(jobs, chance))
-                    getattr(jobs, event[0])(*event[1:])
-            except BaseException as error:
-                error.add_note("\n".join(map(str, [f"History {seed}, with keep={jobs.keep}:", *history])))
-                raise
+    play(Jobs, next_event, histories=15)
     print(dict(seen))
     assert not [event for event in EVENTS if not seen[event]]

@@ -14,19 +14,9 @@ import shutil
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
-from unittest import mock
 
 import pytest
 import torch
-from hypothesis import HealthCheck, Phase, settings
-from hypothesis import strategies as st
-from hypothesis.stateful import (
-    RuleBasedStateMachine,
-    initialize,
-    precondition,
-    rule,
-    run_state_machine_as_test,
-)
 from megatron.core import dist_checkpointing
 
 from megatron_plugin import DamagedCheckpointError
@@ -36,9 +26,10 @@ from megatron_plugin.local.manifest import MANIFEST
 from tests.support import faults
 from tests.support.checkpoints import read_index
 from tests.support.cuts import Kill, Outcome
+from tests.support.histories import play
 from tests.support.trainer import Trainer
 
-JOBS = st.integers(0, 1)
+EVENTS = ["kills", "fallbacks", "rollbacks", "deletions", "refused resumes", "local resumes"]
 seen = collections.Counter()
 
 
@@ -61,9 +52,9 @@ class Job:
     has_taken_over: bool = False
 
 
-class Jobs(RuleBasedStateMachine):
-    def __init__(self):
-        super().__init__()
+class Jobs:
+    def __init__(self, keep):
+        self.keep = keep
         self.root = Path(tempfile.mkdtemp())
         self.directory = self.root / "run"
         self.on_disk: dict[int, Save] = {}
@@ -75,7 +66,7 @@ class Jobs(RuleBasedStateMachine):
         self.versions = itertools.count(1)
         seen["histories"] += 1
 
-    def teardown(self):
+    def close(self):
         for tier in self.tiers:
             tier.nodes.close()
             tier._space.wait()
@@ -110,14 +101,11 @@ class Jobs(RuleBasedStateMachine):
             save = save.parent
         return left, 0
 
-    @initialize(keep=st.sampled_from([None, 1, 2, 3]), saves=st.integers(0, 4))
-    def start(self, keep, saves):
-        self.keep = keep
+    def start(self, saves):
         self.restart(0)
         for _ in range(saves):
             self.save(0, 1, False, None)
 
-    @rule(job=JOBS)
     def restart(self, job):
         trainer = self.trainer(job)
         line, by_number = self.line(self.tracked)
@@ -173,8 +161,6 @@ class Jobs(RuleBasedStateMachine):
             job.has_taken_over, self.on_nodes = True, []
             self.rollback = job.abandoned and (job.abandoned, job.last)
 
-    @precondition(lambda self: self.jobs[0])
-    @rule(asynchronous=st.booleans(), dies=st.none() | st.integers(0, 30), restarts=st.booleans())
     def save_locally(self, asynchronous, dies, restarts):
         job = self.jobs[0]
         self.train_a_step(job)
@@ -192,16 +178,12 @@ class Jobs(RuleBasedStateMachine):
         if restarts:
             self.restart(0)
 
-    @precondition(lambda self: self.on_nodes)
-    @rule()
     def damage_locally(self):
         os.truncate(next(self.local_path(self.on_nodes[-1]).glob("*.distcp")), 100)
         self.on_nodes[-1].damaged = True
 
-    @precondition(lambda self: self.on_disk)
-    @rule(job=JOBS, data=st.data())
-    def roll_back(self, job, data):
-        save = self.on_disk[data.draw(st.sampled_from(sorted(self.on_disk)))]
+    def roll_back(self, job, step):
+        save = self.on_disk[step]
         trainer = self.trainer(job)
         if save.damaged:
             with pytest.raises(DamagedCheckpointError, match="by name"):
@@ -212,10 +194,8 @@ class Jobs(RuleBasedStateMachine):
             self.go_on_from(job, trainer, save)
             seen["rollbacks"] += 1
 
-    @precondition(lambda self: self.on_disk)
-    @rule(data=st.data(), how=st.sampled_from(["flip", "truncate", "no metadata", "remove"]))
-    def damage(self, data, how):
-        save = self.on_disk[data.draw(st.sampled_from(sorted(self.on_disk, reverse=True)))]
+    def damage(self, step, how):
+        save = self.on_disk[step]
         if how == "remove":
             shutil.rmtree(self.path(self.on_disk.pop(save.step).step))
         elif not save.damaged:
@@ -228,13 +208,6 @@ class Jobs(RuleBasedStateMachine):
             save.damaged, save.damage_shows = True, how != "flip"
         seen["damages"] += 1
 
-    @precondition(lambda self: any(self.jobs))
-    @rule(index=JOBS, stride=st.integers(1, 2), asynchronous=st.booleans(), dies=st.integers(0, 70))
-    def save_and_die(self, index, stride, asynchronous, dies):
-        self.save(index, stride, asynchronous, dies)
-
-    @precondition(lambda self: any(self.jobs))
-    @rule(index=JOBS, strides=st.lists(st.integers(1, 2), min_size=1, max_size=3), asynchronous=st.booleans())
     def train(self, index, strides, asynchronous):
         for stride in strides:
             self.save(index, stride, asynchronous, None)
@@ -278,31 +251,28 @@ class Jobs(RuleBasedStateMachine):
 
 
 def test_a_local_step_is_resumed_when_all_of_its_shared_line_is_gone_or_damaged(one_rank):
-    def damage(step, how):
-        run.damage(mock.Mock(draw=lambda _: step), how)
-
-    run = Jobs()
+    run = Jobs(keep=2)
     try:
-        run.start(keep=2, saves=3)
-        damage(2, "truncate")
-        damage(3, "remove")
+        run.start(saves=3)
+        run.damage(2, "truncate")
+        run.damage(3, "remove")
         run.save_locally(asynchronous=False, dies=None, restarts=True)
         run.save_locally(asynchronous=False, dies=None, restarts=False)
         run.train(index=0, strides=[2], asynchronous=False)
-        damage(7, "truncate")
+        run.damage(7, "truncate")
         run.restart(0)
         assert run.jobs[0].step == 5
     finally:
-        run.teardown()
+        run.close()
         seen.clear()
 
 
 @pytest.mark.parametrize("steps", [1, 3], ids=["behind what was left", "ahead of it"])
 def test_a_crash_after_a_rollback_resumes_the_new_line_until_another_job_saves(one_rank, steps):
-    run = Jobs()
+    run = Jobs(keep=None)
     try:
-        run.start(keep=None, saves=3)
-        run.roll_back(0, mock.Mock(draw=lambda _: 1))
+        run.start(saves=3)
+        run.roll_back(0, 1)
         for _ in range(steps):
             run.save_locally(asynchronous=False, dies=None, restarts=True)
         assert run.jobs[0].step == 1 + steps and "rolled back" in run.jobs[0].trainer.alerts[0].text
@@ -311,24 +281,29 @@ def test_a_crash_after_a_rollback_resumes_the_new_line_until_another_job_saves(o
         run.restart(0)
         assert run.jobs[0].step == 5
     finally:
-        run.teardown()
+        run.close()
         seen.clear()
 
 
+def next_event(jobs, chance):
+    pick, index, steps = chance.choice, chance.randrange(2), sorted(jobs.on_disk)
+    asynchronous, events = pick([False, True]), [("restart", index)] * 3
+    if steps:
+        how = pick(["flip", "truncate", "no metadata", "remove"])
+        events += [("roll_back", index, pick(steps)), *[("damage", pick([steps[-1], pick(steps)]), how)] * 2]
+    if any(jobs.jobs):
+        events += [("train", index, chance.choices([1, 2], k=pick([1, 2, 3])), asynchronous)] * 2
+        events += [("save", index, pick([1, 2]), asynchronous, chance.randrange(70))] * 2
+    if jobs.jobs[0]:
+        events += [
+            ("save_locally", asynchronous, pick([None, chance.randrange(30)]), pick([False, True]))
+        ] * 2
+    if jobs.on_nodes:
+        events += [("damage_locally",)]
+    return pick(events)
+
+
 def test_a_resume_takes_the_newest_whole_checkpoint_of_its_line_and_retention_spares_it(one_rank):
-    histories = int(os.environ.get("RUN_HISTORIES", 25))
-    chosen = settings(
-        max_examples=histories,
-        stateful_step_count=20,
-        derandomize=True,
-        database=None,
-        deadline=None,
-        phases=[Phase.generate],
-        suppress_health_check=list(HealthCheck),
-    )
-    run_state_machine_as_test(Jobs, settings=chosen)
+    play(Jobs, next_event, histories=15)
     print(dict(seen))
-    assert all(
-        seen[what]
-        for what in ("kills", "fallbacks", "rollbacks", "deletions", "refused resumes", "local resumes")
-    )
+    assert not [event for event in EVENTS if not seen[event]]

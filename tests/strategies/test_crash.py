@@ -93,8 +93,10 @@ def test_sigkill_at_seeded_moments(tmp_path):
     rng, version = random.Random(11), 0
     for _ in range(8):
         with Ranks(save_forever, 2, tmp_path / "run", version + 1) as ranks:
+            deadline = time.monotonic() + 120
             while not (tmp_path / f"committed-{version + 1}").exists():
                 assert all(process.is_alive() for process in ranks.processes)
+                assert time.monotonic() < deadline, "no save is committed"
                 time.sleep(0.005)
             time.sleep(rng.uniform(0, 0.15))
         version = resumed_version(tmp_path / "run")

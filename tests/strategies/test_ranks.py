@@ -101,7 +101,7 @@ def idle_ranks(rank, directory):
         async_save_and_time(mine, directory / "async", step=step, strategy=strategy).wait()
     for name in ("sync", "async"):
         assert_same_bits(load_like(model(1), directory / name), model(1))
-        assert 2 not in writing_ranks(directory / name)
+        assert [file.stat().st_size for file in (directory / name).glob("__2_*")] == [0]
 
 
 def test_a_rank_has_nothing_to_write(tmp_path):

@@ -9,7 +9,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from megatron.core.dist_checkpointing import ShardedObject, ShardedTensor
-from torch.distributed.checkpoint.metadata import TensorProperties
+from torch.distributed.checkpoint.metadata import StorageMeta, TensorProperties
 
 from megatron_plugin import FastLoadStrategy, save_and_time
 from megatron_plugin.mcore import compat
@@ -87,7 +87,7 @@ def test_the_short_cut_through_planning_gives_megatrons_metadata(ranks):
         with pytest.raises(ValueError, match="Failed to validate"):
             describe_checkpoint(gathered)
         return
-    ours = pickle.loads(describe_checkpoint(gathered)[1].content(0))
+    ours = pickle.loads(describe_checkpoint(gathered)[1].content(StorageMeta()))
     assert ours.state_dict_metadata == expected.state_dict_metadata
     assert set(ours.storage_data) == {item.index for some in items for item in some}
 

@@ -1,6 +1,10 @@
 """The least loop that saves and resumes as Megatron-LM and Bridge do, through the run that they use."""
 
+import os
+import shutil
+
 import torch
+from megatron.core import dist_checkpointing
 
 from megatron_plugin import FastCkptConfig
 from megatron_plugin.format.trackers import STATE_TRACKER, TEXT_TRACKER
@@ -13,6 +17,28 @@ from .sharded import model, split
 from .tensors import assert_same_bits
 
 ROWS = 480
+# `save_checkpoint` needs none of Megatron's own, but the run expects these names in its module.
+ensure_directory_exists = cleanup_old_non_persistent_checkpoint = None
+
+
+def get_checkpoint_name(directory, step):
+    return os.path.join(directory, MegatronNaming().name(step))
+
+
+def schedule_async_save(request):
+    request.execute_finalize_fns()
+
+
+def save_checkpoint(state, directory, step, asynchronous):
+    path = get_checkpoint_name(directory, step)
+    if request := dist_checkpointing.save(state, path, async_sharded_save=asynchronous):
+        schedule_async_save(request)
+    if torch.distributed.get_rank() == 0:
+        torch.save({"step": torch.tensor(step)}, f"{path}/train_state.pt")
+        shutil.copy(f"{path}/train_state.pt", f"{directory}/{STATE_TRACKER}")
+        with open(f"{directory}/{TEXT_TRACKER}", "w") as tracker:
+            tracker.write(str(step))
+    torch.distributed.barrier()
 
 
 class Trainer:
@@ -28,24 +54,16 @@ class Trainer:
 
     def save(self, step, version, *, asynchronous=False):
         self.run.note_training()
-        with self.run.step(step) as saving:
-            publishing = self.run.publishing({"get_checkpoint_name": str})
-            names, path = publishing.replacements(), saving.path
-            with publishing.sharing_failures():
-                if request := self._save_shards(version, names["get_checkpoint_name"](path), asynchronous):
-                    request.execute_finalize_fns()
-                if saving.timed.ranks.is_first:
-                    names["torch"].save({"step": torch.tensor(step)}, f"{path}/train_state.pt")
-                    names["shutil"].copy(f"{path}/train_state.pt", f"{self.directory}/{STATE_TRACKER}")
-                    with names["open"](f"{self.directory}/{TEXT_TRACKER}", "w") as tracker:
-                        tracker.write(str(step))
-                names["torch"].distributed.barrier()
+        with self.run.step(step), self.run.publishing(save_checkpoint, schedule_async_save) as save:
+            save(_state(version), self.directory, step, asynchronous)
         self.run.directory.wait_for_deletions()
 
     def save_locally(self, step, version, *, asynchronous=False):
         if self.run.local_save_due(step):
             with self.run.step(step, local=True) as saving:
-                if request := self._save_shards(version, saving.path, asynchronous):
+                if request := self.run.save_shards(
+                    _state(version), saving.path, async_sharded_save=asynchronous
+                ):
                     saving.finish_with(request)
                     self.run.queue.schedule_async_request(request)
             self.run.wait()
@@ -63,6 +81,6 @@ class Trainer:
 
         return self.run.resume(load, self.options.request(step, self.config))
 
-    def _save_shards(self, version, path, asynchronous):
-        state = {**split(model(version, ROWS)), "version": version}
-        return self.run.save_shards(state, path, async_sharded_save=asynchronous)
+
+def _state(version):
+    return {**split(model(version, ROWS)), "version": version}

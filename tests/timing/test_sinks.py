@@ -30,8 +30,10 @@ def test_every_sink_shows_a_delay_inside_the_save(tmp_path, capsys):
     with timed.blocking():
         time.sleep(0.2)
         (tmp_path / "model.ckpt").write_bytes(bytes(1000))
-    record = timed.conclude()
-    assert timed.conclude() is record
+    timed.conclude()
+    record = timed.record
+    timed.conclude()
+    assert timed.record is record
 
     (line,) = lines(tmp_path / LOG_NAME)
     writer.close()
@@ -50,7 +52,8 @@ def test_an_async_save_is_blocked_only_inside_its_calls(tmp_path):
         with timed.blocking(), timed.blocking():
             time.sleep(0.02)
         time.sleep(0.05)
-    record = timed.conclude()
+    timed.conclude()
+    record = timed.record
     assert 0.04 <= record.blocked_s <= record.durable_s - 0.1
 
 
