@@ -32,6 +32,10 @@ class NodeStore(PosixStore):
         self._bounded("", make_private)
         return super().make()
 
+    def claim(self, name: str) -> bool:
+        """No other save uses this directory, so it needs no file that says so."""
+        return True
+
     def create(self, name: str, size: int, target: Target) -> files.NewFile:
         return files.NewFile(self.path_of(name), direct=target.backend == "direct", reserve=size, mode=0o600)
 
