@@ -9,7 +9,7 @@ CEPH := ceph-mon ceph-osd ceph-mds ceph-fuse ceph-common fuse3
 PINS := pyproject.toml constraints.txt
 
 .PHONY: demo demo-local test lint test-matrix test-versions test-install clean
-.PHONY: test-slow test-cloud test-cephfs test-gpu
+.PHONY: test-slow test-cloud test-long test-cephfs test-gpu
 .NOTPARALLEL:
 
 demo: .venv/.megatron
@@ -27,6 +27,9 @@ test-slow: .venv/.test
 
 test-cloud: .venv/.test $(MINIO)
 	$(BIN)/python -m pytest --require cloud -m cloud $(ARGS)
+
+test-long: $(NOX)
+	$(NOX) --sessions long -- $(ARGS)
 
 test-cephfs: $(NOX)
 	@test "$$(id -u)" = 0 -a -c /dev/fuse || { echo "Mounting CephFS needs root and /dev/fuse" >&2; exit 1; }

@@ -30,6 +30,13 @@ MEGATRON_WITH_VERLS_QUEUE = "0.16.1"
 # Where releases differ most: timing, the async queue, the trackers and falling back.
 MAIN_FLAG_TESTS = "(test_saving and not parallel) or test_async or test_commit or cost"
 MAIN_FLAG_TESTS += " or two_ranks_a_node or rollback or unusual_one"
+# The core environment runs the first two on another megatron-core. `make test-long` runs them all.
+LONG_TESTS = [
+    "tests/strategies/test_crash.py",
+    "tests/strategies/test_interrupts.py",
+    "tests/training/test_gpu_scenarios.py",
+]
+WITHOUT_LONG_TESTS = [f"--ignore={path}" for path in LONG_TESTS]
 
 
 @dataclass(frozen=True)
@@ -117,7 +124,7 @@ def cloud_beside(environment: Environment) -> str:
 def training(session: nox.Session) -> None:
     """The flag and the strategies on the newest megatron-core, without NVRx and with it."""
     environment = with_megatron(session, MEGATRON)
-    environment.test("tests/training", "tests/strategies", require="training")
+    environment.test("tests/training", "tests/strategies", *WITHOUT_LONG_TESTS, require="training")
     environment.test("tests/released", "tests/adapters", "-m", "training", require="training")
     environment.test("-m", "nvrx", require="nvrx", PYTHONPATH=nvrx_beside(environment))
 
@@ -137,7 +144,7 @@ def nemo2(session: nox.Session) -> None:
     environment.install_changing_nothing("--editable", ".")
     environment.install("-r", "requirements/nemo2.txt", "--editable", ".[dev,dashboard]")
     # The tests marked nvrx are for a newer NVRx than NeMo 2 brings.
-    environment.test("tests/strategies", "-m", "not nvrx")
+    environment.test("tests/strategies", *WITHOUT_LONG_TESTS, "-m", "not nvrx")
     environment.test("-m", "nemo2", require="nemo2")
     session.notify("lightning")  # In CI, only this session's lane may use .venv.
 
@@ -242,6 +249,12 @@ def install(session: nox.Session, source: str) -> None:
 def demo_local(session: nox.Session) -> None:
     """Train on three nodes, lose one and resume. Arguments after `--` go to the script."""
     with_megatron(session, MEGATRON).run("python", "examples/megatron/lose_a_node.py", *session.posargs)
+
+
+@nox.session(default=False)
+def long(session: nox.Session) -> None:
+    """The sweeps of kills and interrupts, and the GPU's scenarios on gloo, on the newest megatron-core."""
+    with_megatron(session, MEGATRON).test(*LONG_TESTS, require="training")
 
 
 @nox.session(default=False)

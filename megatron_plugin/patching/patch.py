@@ -1,6 +1,8 @@
 """The one way in which we change a framework. It imports little, as the switch runs at start-up."""
 
 import functools
+import itertools
+import operator
 import sys
 from collections.abc import Callable
 from types import FrameType, FunctionType, ModuleType
@@ -93,6 +95,8 @@ def _kind_of_method(owner: object, name: str) -> Any:
 def _replace_in_modules(old: object, new: object) -> None:
     for module in list(sys.modules.values()):
         names = getattr(module, "__dict__", {})
-        if not str(names.get("__name__")).startswith("megatron_plugin"):
+        # This first look runs in C, which matters with a few hundred thousand names for each patch.
+        has_it = any(map(operator.is_, list(names.values()), itertools.repeat(old)))
+        if has_it and not str(names.get("__name__")).startswith("megatron_plugin"):
             for name in [name for name, value in list(names.items()) if value is old]:
                 setattr(module, name, new)

@@ -6,21 +6,16 @@ from tests.clients.jobs import ON, Job, launch
 pytestmark = pytest.mark.clients
 
 
-# The third mode, async_with_pinned_mem, needs a GPU in stock too.
-@pytest.fixture(scope="module", params=["disabled", "async"])
-def async_mode(request: pytest.FixtureRequest) -> str:
-    return request.param
-
-
+# These jobs start through torchrun and the `.pth` file. test_torchtitan_runs.py has the other modes.
 @pytest.fixture(scope="module")
-def saved(async_mode: str, tmp_path_factory: pytest.TempPathFactory) -> Job:
+def saved(tmp_path_factory: pytest.TempPathFactory) -> Job:
     run = tmp_path_factory.mktemp("torchtitan") / "checkpoint"
-    return launch(TestTorchtitan.script, run, "save", async_mode, variables=ON)
+    return launch(TestTorchtitan.script, run, "save", "async", variables=ON)
 
 
 class TestTorchtitan(ClientContract):
     script = "torchtitan_job.py"
     checkpoints = ("step-{step}",)
 
-    def test_records_say_whether_the_save_was_async(self, saved: Job, async_mode: str) -> None:
-        assert {save["asynchronous"] for save in saved.saves()} == {async_mode == "async"}
+    def test_records_say_whether_the_save_was_async(self, saved: Job) -> None:
+        assert {save["asynchronous"] for save in saved.saves()} == {True}

@@ -3,6 +3,7 @@
 The plugin is not imported here: each rank meets it afresh, or not at all.
 """
 
+import argparse
 import gc
 import importlib
 import json
@@ -55,10 +56,27 @@ def _wait(pids: list[int]) -> list[int]:
     return statuses
 
 
+def _remember_help_texts() -> None:
+    """Megatron parses its own source for them, which would take a seventh of each rank's time."""
+    from megatron.training import argument_utils, arguments
+
+    factory, known = argument_utils.ArgumentGroupFactory, {}
+    parse = factory._get_field_docstrings
+
+    def remembered(self: Any, config: type) -> dict[str, str]:
+        if config not in known:
+            known[config] = parse(self, config)
+        return dict(known[config])
+
+    factory._get_field_docstrings = remembered
+    arguments.add_megatron_arguments(argparse.ArgumentParser())
+
+
 def serve() -> None:
     answers = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # Megatron prints as it is imported.
     on_cpu.install()
+    _remember_help_texts()
     gc.freeze()  # or each rank would copy the whole heap, by collecting it
     sys.stdout.flush()
     for line in sys.stdin:

@@ -20,7 +20,7 @@ class Nemo2(Nemo):
     marker = "nemo2"
     jobs = "tests.adapters.drivers.nemo2_job"
     tensor, loss = "linear_fc1.weight", "reduced_train_loss"
-    name_of_step_5 = "gpt--val_loss=9.000-step=4"
+    name_of_step_5 = "gpt--step=4.ckpt"  # With a score in its name, NeMo's own top-k would delete it.
     lacks = _ROTATES
 
     def launch(self, home: Path, options: Options) -> Ranks:
