@@ -37,6 +37,7 @@ LONG_TESTS = [
     "tests/training/test_gpu_scenarios.py",
 ]
 WITHOUT_LONG_TESTS = [f"--ignore={path}" for path in LONG_TESTS]
+RAY_TRAIN_TESTS = "tests/clients/test_ray_train.py"
 
 
 @dataclass(frozen=True)
@@ -113,6 +114,10 @@ def nvrx_beside(environment: Environment) -> str:
     return beside(environment, "nvrx", *wheel, f"nvidia-resiliency-ext=={NVRX}")
 
 
+def clients_beside(environment: Environment) -> str:
+    return beside(environment, "clients", "--no-compile", "-r", "requirements/clients.txt")
+
+
 def cloud_beside(environment: Environment) -> str:
     """The `cloud` extra and other clients, with their dependencies. Other sessions run without."""
     shutil.rmtree(target := ENVIRONMENTS / "cloud", ignore_errors=True)
@@ -172,9 +177,10 @@ def bridge(session: nox.Session) -> None:
 def clients(session: nox.Session) -> None:
     """The switch under torchtitan, verl, Accelerate and Ray."""
     environment = with_megatron(session, MEGATRON)
-    packages = beside(environment, "clients", "--no-compile", "-r", "requirements/clients.txt")
+    packages = clients_beside(environment)
     path = os.pathsep.join([packages, nvrx_beside(environment)])
-    environment.test("tests/clients", require="clients", PYTHONPATH=path)
+    tests = ["tests/clients", "tests/adapters", f"--ignore={RAY_TRAIN_TESTS}"]
+    environment.test(*tests, "-m", "clients", require="clients", PYTHONPATH=path)
     # verl schedules async saves on a queue that later releases don't have.
     older = beside(
         environment, "megatron-for-verl", "--no-compile", f"megatron-core=={MEGATRON_WITH_VERLS_QUEUE}"
@@ -253,8 +259,10 @@ def demo_local(session: nox.Session) -> None:
 
 @nox.session(default=False)
 def long(session: nox.Session) -> None:
-    """The sweeps of kills and interrupts, and the GPU's scenarios on gloo, on the newest megatron-core."""
-    with_megatron(session, MEGATRON).test(*LONG_TESTS, require="training")
+    """The sweeps of kills and interrupts, the GPU's scenarios on gloo, and Ray Train."""
+    environment = with_megatron(session, MEGATRON)
+    environment.test(*LONG_TESTS, require="training")
+    environment.test(RAY_TRAIN_TESTS, require="clients", PYTHONPATH=clients_beside(environment))
 
 
 @nox.session(default=False)
