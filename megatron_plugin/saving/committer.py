@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import queue
+import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import Any
@@ -19,15 +20,12 @@ class Committer:
     def __init__(self, files: SaveFiles) -> None:
         self.staged: Future[None] = Future()
         self.ended: Future[bool] | None = None  # whether other ranks' files are not in this directory
-        self._files = files
+        self._files, self._is_served = files, threading.Lock()
         self._verdicts: queue.SimpleQueue[Callable[[], bool]] = queue.SimpleQueue()
 
     def stage(self) -> None:
-        def run() -> bool:
-            fulfil(self.staged, self._files.stage, ())
-            return self._verdicts.get()()
-
-        self.ended = in_thread(run)
+        self.ended = Future()  # This comes first, so that `undo` never overlooks a thread that has started.
+        in_thread(self._serve)
 
     def commit(self, crcs: Sequence[int]) -> None:
         self._verdicts.put(lambda: self._publish(crcs))
@@ -35,8 +33,20 @@ class Committer:
     def undo(self, seconds: float, *, with_data_files: bool) -> None:
         """This waits for `seconds` at most, and has no effect after `commit`."""
         self._verdicts.put(lambda: self._discard(with_data_files))
+        if self.ended:
+            in_thread(self._serve)  # An interrupt may have kept `stage` from doing so.
         ending: Future[Any] = self.ended or in_thread(self._files.release)
         concurrent.futures.wait([ending], seconds)
+
+    def _serve(self) -> None:
+        """Only the first call does anything."""
+
+        def run() -> bool:
+            fulfil(self.staged, self._files.stage, ())
+            return self._verdicts.get()()
+
+        if self.ended and self._is_served.acquire(blocking=False):
+            fulfil(self.ended, run, ())
 
     def _publish(self, crcs: Sequence[int]) -> bool:
         try:
