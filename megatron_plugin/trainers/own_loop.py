@@ -88,9 +88,8 @@ class Run:
         self._run.wait()
         request = self._options.request(None if step is None else _checked(step), self._run.config)
         start = self._run.resume(load_choice, request)
-        self._run.prepare(
-            [], 0, asynchronous=False
-        )  # The state's size is unknown, but the node can be tidied.
+        # The state's size is unknown, but the node can still be tidied.
+        self._run.prepare([], 0, asynchronous=False)
         return start
 
     def local_save_due(self, step: int) -> bool:

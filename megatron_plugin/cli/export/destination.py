@@ -67,13 +67,12 @@ class ExportDestination:
             raise FastCkptError(f"{path} is a file, and DST must be a directory")
         if not overwrite and _holds_files(place.store):
             raise FastCkptError(f"{path} exists. Pass --overwrite to replace the checkpoint in it")
-        inner = (
-            DirectoryLayout.SAFETENSORS
-            if as_safetensors
-            else DirectoryLayout.NEMO
-            if is_nemos
-            else DirectoryLayout.SHARDS
-        )
+        if as_safetensors:
+            inner = DirectoryLayout.SAFETENSORS
+        elif is_nemos:
+            inner = DirectoryLayout.NEMO
+        else:
+            inner = DirectoryLayout.SHARDS
         for store, wanted in {
             place.store.path: (place.store, DirectoryLayout.RUN),
             self.checkpoint.path: (self.checkpoint, inner),
