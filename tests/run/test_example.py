@@ -46,7 +46,9 @@ def test_without_megatron_it_resumes_from_either_tier_to_the_losses_of_an_unbrok
 
     assert "No module named 'megatron'" in python("-c", "import megatron").stderr
     unbroken, run = losses("unbroken", 80), tmp_path / "run"
-    assert losses(run, 55, FAST_CKPT_LOCAL_DIR="node") == unbroken[:55]
+    # A local save is left out while a shared one is in flight, so step 50 is saved by a job of its own.
+    assert losses(run, 45, FAST_CKPT_LOCAL_DIR="node") == unbroken[:45]
+    assert losses(run, 55, FAST_CKPT_LOCAL_DIR="node") == unbroken[40:55]
     assert losses(run, 60, FAST_CKPT_LOCAL_DIR="node") == unbroken[50:60]
     faults.flip_bit(run / "step-60/state/__0_0.distcp", 4000)
     assert losses(run, 80) == unbroken[40:]
