@@ -9,7 +9,9 @@ from dataclasses import dataclass, field
 from ..config import FastCkptConfig
 from ..errors import FastCkptError, LoadError
 from ..format.names import LEGACY_RANK_PREFIX, NEMO_WEIGHTS
-from ..integrity.formats.torch_file import TORCH_SUFFIXES
+from ..integrity.formats.hugging_face import HUGGING_FACE
+from ..integrity.formats.step import STEP
+from ..integrity.formats.torch_file import TENSOR_SUFFIXES, holds_tensors
 from ..integrity.kinds import MISSING, UNKNOWN, find, holds_shards
 from ..runs.namings import MegatronNaming
 from ..stores import Store, store_at, why_unserved
@@ -57,15 +59,15 @@ def discover(path: str) -> Discovery:
     if (entries := top.store.entries()) is None:
         if not top.name or not top.parent.exists(top.name):
             raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), path)
-        if not top.name.endswith(TORCH_SUFFIXES):
-            raise FastCkptError(
-                f"{path} is not a checkpoint: give a directory, or a {', '.join(TORCH_SUFFIXES)} file"
-            )
+        if not holds_tensors(top.name):
+            kinds = ", ".join(TENSOR_SUFFIXES)
+            raise FastCkptError(f"{path} is not a checkpoint: give a directory, or a {kinds} file")
         return Discovery(top)
     if holds_shards(entries) or holds_shards(top.store.child(NEMO_WEIGHTS).entries() or ()):
         return Discovery(top)
     is_checkpoint = _is_checkpoint(top, Entry(True, False))
-    if is_checkpoint and not _children(top.store, top.path, entries):
+    is_trainers_step = is_checkpoint and find(top.parent, top.name).kind in (STEP, HUGGING_FACE)
+    if is_checkpoint and (is_trainers_step or not _children(top.store, top.path, entries)):
         return Discovery(top)
     found = _walk(top)
     if [part.path for part in found.parts] == [top.path]:

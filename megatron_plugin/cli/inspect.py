@@ -12,7 +12,7 @@ import torch
 
 from ..errors import describe
 from ..format.index import Index
-from ..integrity.file_tensors import file_tensors
+from ..integrity.formats.torch_file import tensors_in
 from ..timing.record import format_bytes
 from . import survey
 from .terminal import say, show_json, show_table
@@ -62,12 +62,12 @@ def _contents(verdict: survey.Verdict) -> dict[str, Any]:
         file_sizes = index.file_ends
     elif verdict.checkup.found.kind.is_checkable and not verdict.checkup.problems:
         found = verdict.checkup.found
-        for name in found.torch_files:
+        for name in found.kind.tensor_files(found):
             prefix = "" if name == verdict.place.name else f"{name}:"
             try:
                 with contextlib.closing(found.data.open(name)) as file:
                     file_sizes[name] = file.size
-                    listed = file_tensors(file.archive(0, file.size)).items()
+                    listed = tensors_in(file, name).items()
                 tensors += [_tensor(prefix + key, t.dtype, t.shape, 1) for key, t in listed]
             except Exception as error:
                 verdict.notes.append(f"the tensors of {name} can't be listed: {describe(error)[:200]}")

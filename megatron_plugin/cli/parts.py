@@ -9,6 +9,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+from ..format import safetensors
 from ..format.metadata import METADATA
 from ..format.names import NEMO_MARKER
 from ..format.trackers import STATE_TRACKER
@@ -18,7 +19,6 @@ from ..integrity.formats.json_state import JSON_STATE_FILES
 from ..integrity.formats.torch_file import TORCH_SUFFIXES
 from ..runs.steps import step_directory, step_named
 from ..stores.base import Entry
-from ..torchfiles import safetensors
 from .place import Place, natural_order
 
 VERL_LOADER_STATE = re.compile(r"data(_[0-9]+)?\.pt")
@@ -53,7 +53,8 @@ def parts_beside(top: Place, listings: Sequence[Listing]) -> list[Place]:
     for inside in by_step.values():
         files = [one.place.child(name) for one in inside for name in _files(one.others) if _has_state(name)]
         is_rotated = files and all(VERL_LOADER_STATE.fullmatch(file.name) for file in files)
-        if is_rotated or any(listing.checkpoints for listing in inside):
+        has_weights = any(file.name.endswith(safetensors.SUFFIX) for file in files)
+        if is_rotated or has_weights or any(listing.checkpoints for listing in inside):
             parts += files
         else:
             parts.append(min((listing.place for listing in inside), key=lambda place: len(place.path)))

@@ -10,12 +10,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..errors import LoadError, printable
-from ..format.trackers import MAX_TRACKER_BYTES, STATE_TRACKER, TEXT_TRACKER
+from ..format.trackers import DEEPSPEED_TRACKER, MAX_TRACKER_BYTES, STATE_TRACKER, TEXT_TRACKER
 from ..integrity import kinds
 from ..integrity.checkup import Checkup, examine
 from ..integrity.formats.base import DetectedCheckpoint, ValueFindings, ValuesRequest
 from ..runs.catalog import Catalog
-from ..runs.namings import MegatronNaming
+from ..runs.namings import DeepSpeedNaming, MegatronNaming
 from ..runs.steps import step_named
 from .discover import Directory, Discovery, discover
 from .parts import VERL_LOADER_STATE, parts_inside
@@ -234,6 +234,8 @@ class _RunFiles:
         entries = catalog.run.entries() or {}
         if any(name.startswith(_VERL_STEP) for name in entries) and not catalog.naming.names(catalog.run):
             return self._judge_verls_tracker()
+        if (latest := entries.get(DEEPSPEED_TRACKER)) and not (latest.is_directory or latest.is_link):
+            catalog = Catalog(catalog.run, DeepSpeedNaming())
         for _ in range(_CHECKS_OF_A_CHANGING_CHECKPOINT):
             tracked = catalog.tracked()
             for name in dict.fromkeys(tracked.named.values()):

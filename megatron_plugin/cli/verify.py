@@ -50,11 +50,14 @@ def _summary(verdict: survey.Verdict, finite: bool) -> str:
         text += " and finite"
     if count := verdict.checkup.unchecked:
         text += f", but the values of {count} item(s) have no CRC and were not checked"
+    if values.unchecked_files:
+        text += f". These files have no checksum: {', '.join(values.unchecked_files)}"
     return text
 
 
 def _details(verdict: survey.Verdict, *, finite: bool) -> dict[str, Any]:
     details: dict[str, Any] = {"items_without_crc": verdict.checkup.unchecked}
+    details["files_without_checksum"] = verdict.values.unchecked_files
     if finite:
         details["finite"], details["non_finite"] = _is_finite(verdict), _non_finite(verdict.values)
         details["not_searched"] = verdict.values.opaque

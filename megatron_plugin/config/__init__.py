@@ -44,6 +44,13 @@ def _keep(value: object) -> int | None:
     return None if values.word(value) in ("off", "false") else values.count(value)
 
 
+def _on_or_off(value: object) -> str:
+    try:
+        return "on" if values.switch(value) else "off"
+    except ValueError:
+        raise ValueError("auto, on or off") from None
+
+
 def _replicas(value: object) -> int:
     return 0 if str(value).strip() == "0" else values.count(value)
 
@@ -79,6 +86,9 @@ class FastCkptConfig:
     local_dir: str | None = _setting(None, values.path, "A directory on each node's own disk or RAM disk.")
     local_interval: int = _setting(10, values.count, "Steps between local saves.")
     replicas: int = _setting(1, _replicas, "Copies of a local save on other nodes.")
+    asynchronous: str = _setting(
+        "auto", _on_or_off, "Write beside training: on, off, or auto (the trainer's)."
+    )
 
     def __init__(self, **settings: Any) -> None:
         chosen = {**_from_file(), **_from_variables(), **_parse(settings, "")}

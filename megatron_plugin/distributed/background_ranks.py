@@ -5,7 +5,7 @@ import itertools
 import json
 import time
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -13,6 +13,8 @@ import torch.distributed as dist
 from ..errors import FastCkptError, SaveError, describe
 from ..util.torch_private import rendezvous_store
 from .ranks import Ranks, on_every_rank, shared_failure, some, whose_failure
+
+T = TypeVar("T")
 
 _FIRST_LOOK_S, _SLOWEST_LOOK_S, _SLOWEST_LOOK_PER_RANK_S = 0.0005, 0.01, 0.0001
 
@@ -54,6 +56,12 @@ class BackgroundRanks(Ranks):
         return self._exchange(
             row, lambda rows: summary(torch.tensor(rows, dtype=torch.float64, device="cpu")), doing
         )
+
+    def gather_to_first(self, value: T) -> list[T]:
+        """The value must be plain data."""
+        gathered: list[T] = []
+        self._exchange(value, gathered.extend, "gathering the ranks' results")
+        return gathered
 
     def _exchange(self, mine: Any, join: Callable[[list[Any]], Any], doing: str) -> Any:
         """The first rank joins what all have sent, so that the traffic grows with the ranks and no faster."""

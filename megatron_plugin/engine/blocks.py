@@ -116,10 +116,9 @@ class Sealer:
             end = at + nbytes
             memory[at - len(head) : at] = head
             memory[end : end + len(tail)] = tail
-            if crc_at:
-                crcs[item] = crc = checksum(memory[at:end])
-                for offset in crc_at:
-                    _put_crc(memory, end + offset, crc)
+            crcs[item] = crc = checksum(memory[at:end])
+            for offset in crc_at:
+                _put_crc(memory, end + offset, crc)
 
     def _seal_piece(self, piece: Piece, memory: memoryview) -> None:
         item, start, stop, at = piece
@@ -128,7 +127,7 @@ class Sealer:
         if not start:
             memory[at - len(head) : at] = head
         keeps_gil = self._beside_training and stop - start < _WORTH_LOSING_GIL_BYTES
-        crc = (_crc_with_gil if keeps_gil else crc32)(memory[at:end]) if crc_at else 0
+        crc = (_crc_with_gil if keeps_gil else crc32)(memory[at:end])
         if stop < nbytes:
             with self._changed:
                 self._split.setdefault(item, {})[start] = (stop, crc)

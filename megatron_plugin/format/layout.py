@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from zlib_ng.zlib_ng import crc32, crc32_combine
+
 from .container import Frame
 
 PAGE = max(mmap.PAGESIZE, 4096)
@@ -55,6 +57,13 @@ class Layout:
         return sum(self.file_sizes)
 
 
+class FileEnding(NamedTuple):
+    """What is put into a file once its blocks are written. The file ends with it."""
+
+    offset: int
+    content: bytes = b""
+
+
 def total_length(frames: Sequence[Frame]) -> int:
     return sum(frame.length for frame in frames)
 
@@ -72,6 +81,36 @@ def lay_out(frames: Sequence[Frame], files: int, block_size: int) -> Layout:
     per_file = [_cut(frames, items, file, block_size, places) for file, items in enumerate(runs.values())]
     blocks = [block for turn in itertools.zip_longest(*per_file) for block in turn if block]
     return Layout(frames, places, blocks, [run[-1].offset + run[-1].length for run in per_file])
+
+
+def lay_out_gapless(frames: Sequence[Frame], block_size: int) -> Layout:
+    """One file of bare payloads, with nothing between them. Its last block is zero-filled like any other."""
+    blocks, places, position = list[Block](), [], 0
+    for item, frame in enumerate(frames):
+        places.append((0, position))
+        start = 0
+        while start < frame.nbytes:
+            if not position % block_size:
+                blocks.append(Block(0, position))
+            block = blocks[-1]
+            stop = min(frame.nbytes, start + block_size - block.used)
+            block.pieces.append(Piece(item, start, stop, block.used))
+            block.used += stop - start
+            position, start = position + stop - start, stop
+    return Layout(frames, places, blocks, [round_up(position)])
+
+
+def file_crc(layout: Layout, crcs: Sequence[int], ending: FileEnding) -> int:
+    """The CRC-32 of a layout's one file, from those of its payloads."""
+    crc = position = 0
+    for (_, offset), frame, payload_crc in zip(layout.places, layout.frames, crcs, strict=True):
+        tail = bytearray(frame.tail)
+        for at in frame.crc_at:
+            tail[at : at + 4] = payload_crc.to_bytes(4, "little")
+        crc = crc32(bytes(offset - position) + frame.head, crc)
+        crc = crc32(tail, crc32_combine(crc, payload_crc, frame.nbytes))
+        position = offset + len(frame.head) + frame.nbytes + len(tail)
+    return crc32(bytes(ending.offset - position) + ending.content, crc)
 
 
 def _cut(

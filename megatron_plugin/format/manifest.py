@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from zlib_ng.zlib_ng import crc32
 
 from ..errors import DamagedCheckpointError, describe
+from .entries import check_name
 from .metadata import DATA_SUFFIX
 
 # The file is empty from the start of the step's save until its commit.
@@ -16,19 +17,30 @@ MAX_SMALL_FILE_BYTES = 64 << 20
 _NAME = re.compile(r"(?!.*fast[-_]ckpt)[A-Za-z0-9_][A-Za-z0-9_.-]{0,99}")
 
 
+class MemberFile(NamedTuple):
+    """A file of any size that the trainer loads by itself."""
+
+    size: int
+    crc: int
+    rank: int  # that wrote it, and is the likeliest to load it
+
+
 class StepManifest(NamedTuple):
     step: int
     parts: dict[str, str]  # The fingerprint of each DCP subdirectory, whose files have CRCs of their own.
     files: dict[str, list[int]]  # The size and CRC-32 of each small file.
+    members: dict[str, MemberFile]  # They go by their relative paths.
     save_id: str  # It comes last, because a fingerprint is made from the end of the file.
 
     @classmethod
     def parse(cls, content: bytes) -> "StepManifest":
         try:
-            manifest = cls(**unseal(content))
-            for name in (*manifest.parts.keys(), *manifest.files.keys()):
-                check_member_name(name)
-        except (ValueError, TypeError, AttributeError) as error:
+            body = unseal(content)
+            members = {name: MemberFile(*map(int, row)) for name, row in body.pop("members", {}).items()}
+            manifest = cls(**body, members=members)
+            for name in (*manifest.parts.keys(), *manifest.files.keys(), *members):
+                check_name(name)
+        except (ValueError, TypeError, AttributeError, OverflowError) as error:
             raise DamagedCheckpointError(f"the manifest is damaged: {describe(error)}") from None
         return manifest
 

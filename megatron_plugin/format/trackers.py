@@ -1,4 +1,4 @@
-"""The two trackers, which name the newest checkpoint of a Megatron run."""
+"""The trackers, which name the newest checkpoint of a run."""
 
 import codecs
 import math
@@ -14,6 +14,7 @@ from .unpickle import Inert, empty_dict
 
 TEXT_TRACKER = "latest_checkpointed_iteration.txt"
 STATE_TRACKER = "latest_train_state.pt"
+DEEPSPEED_TRACKER = "latest"
 MAX_TRACKER_BYTES = 1 << 20
 
 

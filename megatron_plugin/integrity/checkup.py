@@ -1,15 +1,19 @@
 """The one answer to "is it whole?". Runs none of a checkpoint's code, and needs no framework."""
 
+from collections.abc import Callable
+
 from ..errors import DamagedCheckpointError
 from ..format.lineage import LINEAGE_FILE, MAX_LINEAGE_BYTES, Lineage
 from ..format.manifest import STEP_MANIFEST
+from ..format.metadata import METADATA
 from ..format.names import NEMO_WEIGHTS
 from ..stores.base import Store
-from .formats.base import CheckRequest, Checkup, DetectedCheckpoint, Problem
+from .formats.base import CheckRequest, Checkup, DetectedCheckpoint, Problem, ValueFindings, ValuesRequest
+from .formats.dcp import DCP
 from .formats.step import STEP_FINGERPRINT_PREFIX
 from .kinds import MISSING, UNKNOWN, find
 
-__all__ = ["Checkup", "Problem", "examine"]
+__all__ = ["Checkup", "Problem", "check_share", "examine"]
 
 
 def examine(
@@ -37,6 +41,22 @@ def examine(
     elif found.kind.is_checkable:
         found.kind.check(checkup, CheckRequest(run, name, contents, untrusted, brief))
     return checkup
+
+
+def check_share(run: Store, name: str, is_mine: Callable[[str, int], bool]) -> ValueFindings:
+    """Compare one rank's share of a checkpoint with its CRCs. The findings name files by their paths."""
+    checkup = Checkup(found := find(run, name))
+    if found.kind is MISSING or (found.kind is DCP and METADATA in found.names):  # Shards need their index.
+        checkup = examine(run, name)
+    values = checkup.check_values(ValuesRequest(is_mine=is_mine))
+    values.problems = [it._replace(file=found.data.path_of(it.file)) for it in checkup.problems]
+    values.unchecked_files = list(map(found.data.path_of, values.unchecked_files))
+    for inner in found.kind.inner(found):
+        inside = check_share(found.data, inner, is_mine)
+        values.problems += inside.problems
+        values.unchecked_files += inside.unchecked_files
+        values.nbytes += inside.nbytes
+    return values
 
 
 def _has_lost_its_manifest(run: Store, name: str, found: DetectedCheckpoint) -> bool:

@@ -1,13 +1,16 @@
-"""Lists the tensors of a `torch.save` file without running its pickle."""
+"""Lists the tensors of a `torch.save` file, and finds its counters, without running its pickle."""
 
 import collections
 import functools
+import itertools
+import pickletools
 from typing import Any, NamedTuple
 
 import torch
 
 from ..format import unpickle
 from ..format.archive import Archive, dtype_named
+from ..stores.base import Input
 
 _MAX_PICKLE_BYTES = 256 << 20
 _MAX_NAME_LENGTH = 1000
@@ -52,6 +55,15 @@ def file_tensors(archive: Archive) -> dict[str, FileTensor]:
                 pending.append((f"{name}.{label}"[-_MAX_NAME_LENGTH:], item))
     named = {tensor.member for tensor in tensors.values()}
     return tensors | {member: tensor for member, tensor in made.items() if member not in named}
+
+
+def number_after(file: Input, key: str) -> int | None:
+    """The whole number that is saved under `key`, if there is one."""
+    offset, nbytes, _ = file.archive(0, file.size).records["data.pkl"]
+    pickled = bytes(file.read(offset, min(nbytes, _MAX_PICKLE_BYTES)))
+    values = (value for code, value, _ in pickletools.genops(pickled) if "PUT" not in code.name)
+    number = next((b for a, b in itertools.pairwise(values) if a == key), None)
+    return number if isinstance(number, int) else None
 
 
 def _tensor(storage: Any, shape: Any, dtype: object = None) -> FileTensor:

@@ -10,17 +10,22 @@ from ..stores import Store, store_at
 from ..util.paths import is_url
 from .formats.base import Candidate, CheckpointFormat, DetectedCheckpoint, digest
 from .formats.dcp import DCP, holds_shards
+from .formats.deepspeed import DEEPSPEED
+from .formats.hugging_face import HUGGING_FACE
 from .formats.json_state import JSON_STATE
 from .formats.megatron_legacy import MEGATRON_LEGACY
 from .formats.step import STEP
-from .formats.torch_file import TORCH_FILE
+from .formats.torch_file import SAFETENSORS_FILE, TORCH_FILE
 from .formats.verl_fsdp import VERL_FSDP
+from .formats.verl_step import VerlStep
 from .formats.zarr import ZARR, says_zarr
 
 __all__ = ["MISSING", "UNKNOWN", "find", "fingerprint", "holds_shards", "says_zarr"]
 
+VERL_STEP = VerlStep("a step of verl", find=lambda run, name: find(run, name))
 # The first that claims a path has it.
-_FORMATS = (STEP, ZARR, DCP, MEGATRON_LEGACY, VERL_FSDP, JSON_STATE, TORCH_FILE)
+_OF_DIRECTORIES = (STEP, ZARR, HUGGING_FACE, DCP, MEGATRON_LEGACY, VERL_FSDP, DEEPSPEED, VERL_STEP)
+_FORMATS = (*_OF_DIRECTORIES, JSON_STATE, SAFETENSORS_FILE, TORCH_FILE)
 MISSING = CheckpointFormat("missing")
 # What no format claims is never judged, and never deleted.
 UNKNOWN = CheckpointFormat("in a format that we don't know", is_checkable=False)

@@ -94,7 +94,7 @@ class Scan:
             if block.requests and bounds(block.requests[:1])[1] <= block.stop:
                 self._members.forget(id(block.requests[0]))
             progress(done := done + block.stop - block.start, total)
-        self._findings.unchecked = len(self._unchecked)
+        self._findings.unchecked, self._findings.nbytes = len(self._unchecked), total
         self._findings.problems = [Problem(at.file, key, why) for at, key, why in sorted(self._damage)]
         return self._findings
 

@@ -3,12 +3,10 @@
 from collections.abc import Collection
 from typing import NamedTuple
 
-from zlib_ng.zlib_ng import crc32
-
 from ..errors import DamagedCheckpointError, LoadError
 from ..format.manifest import MAX_MANIFEST_BYTES, seal, unseal
 from ..format.trackers import Position
-from ..stores import Store
+from ..stores import Store, files
 
 MANIFEST = "fast_ckpt_manifest.json"
 # These start the names of empty files in a step's directory, and end in a job's random number.
@@ -22,7 +20,9 @@ class Manifest(NamedTuple):
     base: str | None  # the shared checkpoint that it continues
     base_mark: str | None
     data_files: list[str]
-    small_files: dict[str, int]  # each one's CRC-32
+    small_files: dict[
+        str, int
+    ]  # The CRC-32 of each file that every node needs, as the trainer reads it by path.
 
     @property
     def name(self) -> str:
@@ -51,15 +51,16 @@ def read_manifest(store: Store) -> Manifest | None:
 
 def crc_of(store: Store, name: str) -> int | None:
     try:
-        return crc32(store.read(name, store.size(name)))
-    except (DamagedCheckpointError, LoadError):
+        store.size(name)  # Opening a pipe would hang.
+        return files.crc_of(store.path_of(name), store.timeout)
+    except (DamagedCheckpointError, LoadError, OSError):
         return None
 
 
 def files_in(store: Store) -> list[str]:
     """Return the relative paths of a step's files, with those in its subdirectories."""
-    files = []
+    names = []
     for name, entry in (store.entries() or {}).items():
         inner = store.child(name).entries() or () if entry.is_directory else None
-        files += [name] if inner is None else [f"{name}/{file}" for file in inner]
-    return files
+        names += [name] if inner is None else [f"{name}/{file}" for file in inner]
+    return names

@@ -95,7 +95,7 @@ class Recovery:
             self._fetch_small_files(self._root, manifest, holders)
             return self._root.path
         except OSError as error:
-            if not is_full(error):
+            if not is_full(error) or not manifest.data_files:  # Then the files to fetch are the large ones.
                 raise
         spare = PosixStore(tempfile.mkdtemp(prefix="fast-ckpt-", dir=_roomiest()), self._root.timeout)
         cleanup.callback(shutil.rmtree, spare.path, ignore_errors=True)

@@ -1,8 +1,11 @@
 """One save to the local tier."""
 
+import contextlib
 import os
 from collections.abc import Callable
 from typing import Any
+
+from zlib_ng.zlib_ng import crc32
 
 from ..distributed.ranks import Ranks
 from ..errors import SaveError
@@ -10,9 +13,9 @@ from ..format.metadata import DATA_SUFFIX
 from ..format.trackers import Position
 from ..saving.checkpointer import Checkpointer
 from ..saving.plan import Contents
-from ..stores.files import TEMPORARY_SUFFIX
+from ..stores.files import TEMPORARY_SUFFIX, chunks_of
 from ..stores.node import NodeStore
-from .manifest import MANIFEST, Manifest, crc_of, files_in
+from .manifest import MANIFEST, Manifest, files_in
 from .nodes import Nodes
 
 Describe = Callable[[int, list[str], dict[str, int]], Manifest]
@@ -43,24 +46,47 @@ class LocalSave:
         return self.writer.start(take, store, self._nodes.ranks, asynchronous, copies=peers, **more)
 
     def commit(self, ranks: Ranks) -> None:
-        """Collective. The small files are the first rank's, and go to the nodes that keep its copies."""
-        ranks.on_each(lambda: self._publish() if ranks.is_first else None, doing=f"saving {self.store.path}")
+        """Collective. The trainer's own files go to the nodes that keep this one's copies.
+
+        Beside shards, they are small and the first rank's. Without any, each node may have some.
+        """
+        doing = f"saving {self.store.path}"
+        is_sender = ranks.is_first if self._parts else self._nodes.is_leader
+        # No node sends before all have listed their own files, which the copies will lie among.
+        names = ranks.on_each(lambda: self._own_files() if is_sender else [], doing=doing)
+        crcs = ranks.on_each(lambda: {name: self._send(name) for name in names}, doing=doing)
+        of_each_node = [crcs] if self._parts else ranks.gather_to_first(crcs)
+        ranks.on_each(lambda: self._publish(of_each_node) if ranks.is_first else None, doing=doing)
         self._on_commit(self._name)
 
-    def _publish(self) -> None:
-        store, entries = self.store, self.store.entries() or {}
-        if folders := [name for name in entries if entries[name].is_directory and name not in self._parts]:
+    def _own_files(self) -> list[str]:
+        entries = self.store.entries() or {}
+        folders = [name for name in entries if entries[name].is_directory and name not in self._parts]
+        if folders and self._parts:
             raise SaveError(f"the framework has added the directory {folders[0]}, which can't be copied")
-        names = [name for name in files_in(store) if not name.endswith((DATA_SUFFIX, TEMPORARY_SUFFIX))]
+        return [name for name in files_in(self.store) if not name.endswith((DATA_SUFFIX, TEMPORARY_SUFFIX))]
+
+    def _publish(self, of_each_node: list[dict[str, int]]) -> None:
         data_files = [
             os.path.join(name, file) for name, part in self._parts.items() for file in part.data_files
         ]
-        manifest = self._describe(self.step, data_files, {name: crc_of(store, name) or 0 for name in names})
-        store.write(MANIFEST, manifest.content())
-        for name in (*names, MANIFEST):
-            os.chmod(store.path_of(name), 0o600)
-            content = store.read(name, store.size(name))
+        crcs = {name: crc for crcs in of_each_node for name, crc in crcs.items()}
+        self.store.write(MANIFEST, self._describe(self.step, data_files, crcs).content())
+        self._send(MANIFEST)
+
+    def _send(self, name: str) -> int:
+        """Return the file's CRC."""
+        os.chmod(path := self.store.path_of(name), 0o600)
+        crc, size = 0, self.store.size(name)
+        with contextlib.ExitStack() as cleanup:
+            uploads = []
             for peer in self._peers:
-                upload = peer.create(name, len(content))
-                upload.write(content, 0)
+                uploads.append(upload := peer.create(name, size))
+                cleanup.callback(upload.abandon)
+            for chunk in chunks_of(path, self.store.timeout):
+                crc = crc32(chunk, crc)
+                for upload in uploads:
+                    upload.write(chunk, 0)
+            for upload in uploads:
                 upload.finish()
+        return crc

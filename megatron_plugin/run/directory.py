@@ -96,6 +96,15 @@ class RunDirectory:
         except (OSError, FastCkptError) as error:
             warn_once(f"could not note {path} in its run's lineage: {describe(error)}", key="lineage")
 
+    def note_loaded(self, path: str) -> None:
+        """The job continues this checkpoint, which another process has chosen."""
+        if self.catalog and (name := self.catalog.name_of(path)):
+            self.catalog.continue_from(name, self.catalog.fingerprint(name))
+
+    def tracked_path(self) -> str | None:
+        name = self.catalog.tracked().newest if self.catalog else None
+        return self.catalog.path(name) if self.catalog and name else None
+
     def wait_for_deletions(self) -> None:
         self._retention.wait()
 

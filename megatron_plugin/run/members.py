@@ -81,7 +81,7 @@ class StepMembers:
         except DamagedCheckpointError as error:
             raise SaveError(f"{error}: a save in this step failed, or another job removed it") from None
         files = {name: size_and_crc(content) for name, content in self._files.items()}
-        manifest = StepManifest(timed.step, parts, files, uuid.uuid4().hex)
+        manifest = StepManifest(timed.step, parts, files, {}, uuid.uuid4().hex)
         store.write(STEP_MANIFEST, seal(manifest._asdict()))
         if not parts:  # Or a part's commit has made the directory's own name durable.
             store.sync()

@@ -1,11 +1,14 @@
 """One step's checkpoint while it is being saved, by any number of calls."""
 
 import functools
+import secrets
+import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
 
 from ..dcp.contents import DcpContents
+from ..distributed.ranks import Ranks
 from ..errors import SaveError
 from ..local.save import LocalSave
 from ..saving import background
@@ -15,7 +18,8 @@ from ..saving.repeats import DuplicateSaves
 from ..saving.running import RunningSave
 from ..stores import Store, store_at, why_unserved
 from ..timing.timed_save import TimedSave
-from ..torchfiles.torch_file import save_torch_file
+from ..torchfiles.contents import save_alone
+from ..torchfiles.torch_file import TorchFileContents
 from .directory import RunDirectory
 
 
@@ -30,7 +34,9 @@ class Step:
         self.holds_only_weights = False  # so that training can't resume from it
         self._checkpointer, self._local = checkpointer, local
         self._pending: list[RunningSave] = []
+        self._own_files: list[RunningSave] = []
         self._theirs: Future[Any] | None = None
+        self._rest: tuple[int, Callable[[], object]] | None = None
         self.has_ended = False  # whether its block has
         if local:
             timed.local_copies, timed.path = local.copies, local.store.path
@@ -77,9 +83,42 @@ class Step:
         store = self.store.child(name) if name else self.store
         return self._checkpointer.start(take, store, self.timed.ranks, asynchronous, **more)
 
-    def save_file(self, value: object, repeats: DuplicateSaves | None = None) -> None:
-        """Save as `torch.save` does, for a step that is one file. Only the rank that writes it calls this."""
-        save_torch_file(self._checkpointer, value, self.store, repeats)
+    def save_file(self, value: object, repeats: DuplicateSaves | None = None, *, asynchronous: bool) -> bool:
+        """Save as `torch.save` does, for a step that is one file. Only the rank that writes it calls this.
+
+        An async save needs `commit_in_background`. It returns False if only torch can save these tensors.
+        """
+        started, contents = time.monotonic(), TorchFileContents(value)
+        self.timed.watch.phases.plan_s += time.monotonic() - started
+        if contents.can_be_copied and asynchronous:
+            self.start_file(contents, self.store, self._own_files.append)
+        elif contents.can_be_copied:
+            save_alone(self._checkpointer, lambda: contents, self.store, repeats)
+        return contents.can_be_copied
+
+    def commit_in_background(self) -> None:
+        """All ranks call it before one of them calls `save_file` for an async save."""
+        doing = f"saving {self.path}"
+        (number,) = self.timed.ranks.agree(None, secrets.randbits(32), doing=doing)
+
+        def commit_own() -> None:
+            for save in self._own_files:
+                save.commit()
+
+        self.timed.watch.asynchronous = True
+        self.finish_in_background(number, lambda: self.timed.ranks.on_each(commit_own, doing=doing))
+
+    def start_file(
+        self, contents: Contents, store: Store, hand_out: Callable[[RunningSave], object] | None
+    ) -> None:
+        """Save one file on this rank alone. With `hand_out`, which must commit it, this only copies."""
+        self._checkpointer.overlaps_saves = True
+        alone, is_async = Ranks(alone=True), hand_out is not None
+        self._checkpointer.start(lambda: contents, store, alone, is_async, hand_out=hand_out or id)
+
+    def finish_in_background(self, number: int, finish: Callable[[], object]) -> None:
+        """A background thread calls `finish` once the block has ended. All ranks have the same `number`."""
+        self._rest = number, finish
 
     def finish_with(self, request: Any) -> None:
         """The step is committed when the trainer's queue finalizes this async request."""
@@ -95,4 +134,8 @@ class Step:
             background.commit(self._pending, self.timed, self.committed)
         elif self._theirs:
             background.follow(self._theirs, self.timed, self.committed)
-        return bool(self._pending or self._theirs)
+        elif self._rest:
+            for save in self._own_files:
+                save.hand_over(save.ranks)
+            background.carry_on(self._rest[1], self._rest[0], self.timed, self.committed)
+        return bool(self._pending or self._theirs or self._rest)

@@ -10,22 +10,29 @@ from typing import Any, TypeVar
 
 from ..dcp.reader import load_state
 from ..distributed.ranks import Ranks
+from ..engine.node_ranks import count_ranks_on_node
 from ..engine.resources import IoResources
-from ..errors import ConfigError, SaveError
+from ..errors import ConfigError, LoadError, SaveError
 from ..local.save import LocalSave
 from ..local.tier import LocalTier
 from ..patching import switch_state
 from ..runs.choice import Choice, ResumeRequest
 from ..runs.resume import resume
+from ..runs.steps import step_and_run
 from ..saving.checkpointer import Checkpointer
-from ..saving.reserving import reserve_for
+from ..saving.reserving import reserve_alone, reserve_for
 from ..stores import store_at
+from ..stores.posix import PosixStore
+from ..stores.staged_directory import restore_replaced
 from ..timing.clock import Clock
 from ..timing.record import Alert
 from ..util.notices import warn_once
-from ..util.paths import Location, parent_and_name
+from ..util.paths import Location, absolute, parent_and_name
 from .attempt import Attempt
+from .checking import check_together
 from .directory import RunDirectory, RunOptions
+from .file_step import FileStep, Returns
+from .open_step import opened
 from .step import Step
 
 T = TypeVar("T")
@@ -58,6 +65,7 @@ class TrainerRun:
         self._directories: dict[RunOptions, RunDirectory] = {}
         self._due: LocalSave | None = None
         self._last_saved: int | None = None
+        self._has_counted_ranks = False
         self._in_background: Step | None = None
 
     @property
@@ -79,11 +87,15 @@ class TrainerRun:
         source: RunOptions | None = None,
         ranks: Ranks | None = None,
         preserve: Callable[[list[str]], str] = lambda paths: "",
+        report: Callable[[Callable[[float], None]], object] = lambda log: log(0.0),
+        log_directory: str | None = None,
+        uses_local_tier: bool = True,
     ) -> T:
         """Call `load` with the checkpoint to take, and after damage with the next one. Logs the load.
 
         `source` is the run to load from, by default the job's own. A choice without a path means that there
         is nothing to resume from. `load` gets None where only the trainer can tell, as for its own URLs.
+        `report` gets what logs the load, which takes the seconds of any loading that follows this call.
         """
         ranks, started, outer = ranks or Ranks(), time.monotonic(), self.loading
         source = source or self._options()
@@ -100,9 +112,12 @@ class TrainerRun:
             return result
 
         if catalog:
+            if ranks.is_first and isinstance(catalog.run, PosixStore):
+                with contextlib.suppress(OSError):  # The job may only read this run.
+                    restore_replaced(catalog.run.path)
             own, tier = (
                 self.directory.catalog,
-                self._tier if request.continues and ranks.size == Ranks().size else None,
+                self._tier if uses_local_tier and request.continues and ranks.size == Ranks().size else None,
             )
             result = resume(
                 catalog,
@@ -119,8 +134,24 @@ class TrainerRun:
         if path := (last := attempts[0]).loaded_path:
             step = self._step_of(path, source) if last.step is None else last.step
             seconds = time.monotonic() - started
-            self.clock.report_load(step, path, seconds, last.bytes_read, ranks, self._log_directory)
+            report(
+                lambda more_s: self.clock.report_load(
+                    step, path, seconds + more_s, last.bytes_read, ranks, log_directory or self._log_directory
+                )
+            )
         return result
+
+    def check_files(
+        self, path: str, is_needed: Callable[[str], bool] = lambda file: True, ranks: Ranks | None = None
+    ) -> None:
+        """Check a checkpoint that the trainer is about to read by itself. Damage raises on every rank."""
+        self.note_load(path, check_together(path, is_needed, ranks or Ranks(), self.config.timeout))
+
+    def ends_in_an_unknown_format(self, source: RunOptions) -> bool:
+        """Whether the step that the trainer by itself would resume from is one that we can't judge."""
+        catalog = source.catalog(self.config.timeout)
+        look = catalog.ends_in_an_unknown_format if catalog else bool
+        return Ranks().on_first(look, doing=f"resuming from {source.directory}", raises=LoadError)
 
     def load_state(self, state: dict[str, Any], path: Location) -> None:
         """`dcp.load` through our reader. Damage raises `DamagedCheckpointError` on every rank."""
@@ -139,6 +170,10 @@ class TrainerRun:
         if self._options().directory and self.directory.writes_shards:
             reserve_for(self.checkpointer, model, nbytes, asynchronous=asynchronous)
 
+    def reserve(self, model: Any, nbytes: int) -> None:
+        """Like `prepare` for async saves, where the ranks can't meet yet."""
+        reserve_alone(self.checkpointer, model, nbytes, asynchronous=True)
+
     def note_training(self) -> None:
         """The job has trained a step, so that the local steps of any other job of this run are void."""
         if self._tier:
@@ -156,16 +191,24 @@ class TrainerRun:
 
     @contextlib.contextmanager
     def step(
-        self, number: int, path: str | None = None, *, local: bool = False, ranks: Ranks | None = None
+        self,
+        number: int,
+        path: str | None = None,
+        *,
+        local: bool = False,
+        ranks: Ranks | None = None,
+        log_directory: str | None = None,
+        overlaps: bool = False,
     ) -> Iterator[Step]:
         """Surround all that saves one checkpoint. It is timed, and committed when the block ends.
 
         `path` is by default the trainer's name for the step. Inner layers of a trainer may enter the same
-        step again. A local step that fails gives an alert, and its error ends here.
+        step again. A local step that fails gives an alert, and its error ends here. An async step that
+        `overlaps` the one before it leaves the wait for that to its background thread.
         """
         outer, options = self.saving, self._options()
         # A checkpoint that is saved elsewhere is logged beside itself.
-        log_directory = None if path else self._log_directory or None
+        log_directory = log_directory or (None if path else self._log_directory or None)
         path = path or os.path.join(options.directory or "", options.naming.name(number))
         if outer and (outer.is_local or outer.given_path == path):
             yield outer
@@ -178,13 +221,38 @@ class TrainerRun:
             try:
                 self.saving, self._last_saved = step, number
                 with timed.surviving():
-                    timed.watch.phases.wait_s += self._wait_for_background()
+                    if overlaps and self._in_background:
+                        timed.follows = self._in_background.committed
+                    else:
+                        timed.watch.phases.wait_s += self._wait_for_background()
                     yield step
-                    self._in_background = step if step.end() else None
+                    self._in_background = step if step.end() else self._in_background
                 self.saving, step.has_ended = outer, True
             except BaseException:  # Unlike a `finally`, this also runs if the line above is cut short.
                 self.saving, step.has_ended = outer, True
                 raise
+
+    @contextlib.contextmanager
+    def file_step(
+        self,
+        number: int,
+        path: str,
+        returns: Returns,
+        *,
+        local: bool = False,
+        log_directory: str | None = None,
+    ) -> Iterator[FileStep]:
+        """Like `step`, for a trainer that writes a directory of files, and must put them in its `folder`."""
+        with self.step(number, absolute(path), local=local, log_directory=log_directory) as step:
+            if not self._has_counted_ranks:  # Each file's save is one rank's, and so can't count them.
+                self._has_counted_ranks = True
+                count_ranks_on_node(step.timed.ranks, doing=f"saving {path}")
+            files = FileStep(step, returns)
+            step.timed.on_failure.append(files.abort)
+            files.begin()
+            with opened(files):
+                yield files
+            files.end()
 
     def wait(self) -> None:
         """Until every step is committed. Raises a shared step's failure that nobody has seen yet."""
@@ -256,4 +324,5 @@ class TrainerRun:
     def _step_of(self, path: str, source: RunOptions) -> int:
         folder, name = parent_and_name(path)
         store = store_at(folder, self.config.timeout)
-        return (store and source.naming.step(store, name)) or 0
+        step = source.naming.step(store, name) if store else None
+        return (step_and_run(path)[0] if step is None else step) or 0

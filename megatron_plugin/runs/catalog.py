@@ -110,8 +110,9 @@ class Catalog:
         store, tracked = self.series[series], Tracked()
         for tracker in self.naming.trackers:
             try:
-                if position := read_tracker(store, tracker):
-                    tracked.named[tracker] = os.path.join(series, position.name)
+                if (content := _tracker_content(store, tracker)) is not None:
+                    name = self.naming.named_in(content, store.path_of(tracker))
+                    tracked.named[tracker] = os.path.join(series, name)
             except DamagedCheckpointError as error:
                 tracked.unreadable[tracker] = str(error)
         return tracked
@@ -143,6 +144,12 @@ class Catalog:
 
         ranked = sorted(view.present, key=rank, reverse=True) if self.naming.resumes_highest else []
         return list(itertools.islice(filter(is_finished, ranked), 1))
+
+    def ends_in_an_unknown_format(self) -> bool:
+        """Whether the highest step is in a format that we don't know, and we did not commit it."""
+        steps = {self.naming.step(self.run, name) or 0: name for name in self.naming.names(self.run)}
+        checkup = self.examine(steps[max(steps)], brief=True) if steps else None
+        return checkup is not None and checkup.found.kind is UNKNOWN and not checkup.problems
 
     def recorded(self) -> Lineage:
         """As its file has it."""
@@ -273,9 +280,14 @@ class Catalog:
 
 def read_tracker(store: Store, name: str) -> Position | None:
     """None if there is no such tracker. Raises `DamagedCheckpointError` if it says nothing usable."""
+    content = _tracker_content(store, name)
+    return None if content is None else parse_tracker(content, store.path_of(name))
+
+
+def _tracker_content(store: Store, name: str) -> bytes | None:
     if not store.exists(name) and name not in (store.entries() or ()):  # a broken link is listed
         return None
-    return parse_tracker(store.read(name, MAX_TRACKER_BYTES + 1), store.path_of(name))
+    return store.read(name, MAX_TRACKER_BYTES + 1)
 
 
 def _is_worth_keeping(node: Node) -> bool:

@@ -110,7 +110,9 @@ class _Surplus:
         others = sorted(self._view.present - {*surplus, *kept})
         killed = [name for name in others if self._was_killed(name, newest=kept[0], oldest=kept[-1])]
         return [
-            name for name in (*reversed(surplus), *killed) if name not in needed and not self._is_link(name)
+            name
+            for name in (*reversed(surplus), *killed)
+            if name not in needed and not self._is_link(name) and self._catalog.naming.is_disposable(name)
         ]
 
     def _line(self, start: str | None) -> list[str]:

@@ -46,8 +46,11 @@ def commit(
 ) -> SaveFuture:
     """Commit `saves` in order. `raising` surrounds that, and may turn an error into the caller's kind."""
     timed.ranks = BackgroundRanks(timed.ranks, f"save/{saves[0].number}", timed.config.timeout)
+    timed.watch.asynchronous = True
     for save in saves:
         save.hand_over(timed.ranks)
+        if timed.follows:  # Its failure ends this save before `finish` begins.
+            timed.on_failure.append(save.abort)
 
     def finish() -> object:
         with raising(), contextlib.ExitStack() as unless_committed:
@@ -63,11 +66,18 @@ def commit(
     return future
 
 
+def carry_on(finish: Callable[[], object], number: int, timed: TimedSave, future: SaveFuture) -> None:
+    """Call `finish`, whose collectives must go through `timed.ranks`. All ranks have the same `number`."""
+    timed.ranks = BackgroundRanks(timed.ranks, f"step/{timed.step}/{number}", timed.config.timeout)
+    _conclude_after(finish, timed, future)
+
+
 def follow(theirs: Future[Any], timed: TimedSave, future: SaveFuture) -> SaveFuture:
     """For a save that torch's own thread makes."""
     # Counted, not agreed on: torch's thread is making collectives on this group by now.
     group = f"{os.environ.get('TORCHELASTIC_RESTART_COUNT')}/{timed.ranks.name}"
     _timed_so_far[group] += 1
+    timed.watch.asynchronous = True
     timed.ranks = BackgroundRanks(timed.ranks, f"timed/{group}/{_timed_so_far[group]}", timed.config.timeout)
     return _conclude_after(theirs.result, timed, future)
 
@@ -87,11 +97,13 @@ def wait_for_saves(only_to: Store | None = None) -> bool:
 def _conclude_after(finish: Callable[[], Any], timed: TimedSave, future: SaveFuture) -> SaveFuture:
     def run() -> Any:
         with timed.logging_failure():
+            if timed.follows and (error := timed.follows.exception()):
+                raise error
             result = finish()
         timed.conclude()
         return result
 
-    timed.watch.asynchronous = timed.is_in_background = True
+    timed.is_in_background = True
     # No daemon: like torch's thread, it is waited for at exit.
     threading.Thread(target=fulfil, args=(future, run, ()), name="fast-ckpt-commit", daemon=False).start()
     return future

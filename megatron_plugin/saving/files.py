@@ -64,10 +64,10 @@ class SaveFiles(ABC):
     def remove_earlier(self) -> None:  # noqa: B027
         """Remove what this rank saved here before, if the first rank has committed in another directory."""
 
-    @abstractmethod
     def probe_sharing(self, earlier: Self, target: Target, *, is_written: bool) -> None:
         """Cheaply raise the error that `share` would. `FileNotFoundError` means that `earlier` is gone."""
+        raise NotImplementedError
 
-    @abstractmethod
     def share(self, earlier: Self, number: int, nbytes: int) -> None:
         """Make the data file with this number from that of `earlier`, without writing its `nbytes` again."""
+        raise NotImplementedError

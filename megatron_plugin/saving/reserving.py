@@ -24,6 +24,10 @@ def pin_for_sync_saves(checkpointer: Checkpointer, model: Any, nbytes: int = _SY
 def reserve_for(checkpointer: Checkpointer, model: Any, nbytes: int, *, asynchronous: bool) -> None:
     """For saves of about `nbytes` on this rank. `model` is a list of modules. All ranks must call it."""
     count_ranks_on_node(Ranks(), doing="preparing to save")
+    reserve_alone(checkpointer, model, nbytes, asynchronous=asynchronous)
+
+
+def reserve_alone(checkpointer: Checkpointer, model: Any, nbytes: int, *, asynchronous: bool) -> None:
     nbytes += _SPARE_BLOCKS * checkpointer.resources.block_size
     if not asynchronous:
         pin_for_sync_saves(checkpointer, model, nbytes)

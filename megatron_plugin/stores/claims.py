@@ -1,4 +1,4 @@
-"""Temporary files that a later save removes if their writer was killed.
+"""Temporary files and directories that a later save removes if their writer was killed.
 
 While it lives, the writer holds a lock on an empty file beside the temporary one: its claim.
 """
@@ -8,6 +8,7 @@ import fcntl
 import functools
 import os
 import re
+import shutil
 import struct
 import threading
 import time
@@ -52,7 +53,7 @@ class ClaimedTemporary:
             fd, self._fd, self._is_released = self._fd, -1, True
         if fd < 0:
             return
-        files.remove(self.path)
+        _remove(self.path)
         with contextlib.suppress(OSError):
             descriptors.close(fd)
         with contextlib.suppress(OSError):
@@ -82,11 +83,16 @@ def _remove_if_dead(claim: str, temporary: str, *, is_from_this_node: bool) -> N
         has_begun = files.exists(temporary)  # Before that, a live writer may not have taken its lock yet.
         written_at = os.stat(temporary if has_begun else claim).st_mtime
         if (is_dead and has_begun) or time.time() - written_at > _SILENCE_S:
-            with contextlib.suppress(FileNotFoundError):
-                os.unlink(temporary)
-            os.unlink(claim)
+            _remove(temporary)
+            if not files.exists(temporary):
+                os.unlink(claim)
     finally:
         descriptors.close(fd)
+
+
+def _remove(path: str) -> None:
+    files.remove(path)
+    shutil.rmtree(path, ignore_errors=True)
 
 
 def _try_lock(fd: int) -> bool:

@@ -3,18 +3,24 @@
 import contextlib
 import errno
 import fcntl
+import functools
+import io
 import os
 import secrets
 from collections.abc import Iterator
 
+from zlib_ng.zlib_ng import crc32
+
 from ..format.layout import PAGE
 from ..util.notices import warn_once
+from ..util.threads import within
 from . import descriptors, libc
 
 UNSUPPORTED = {errno.EINVAL, errno.ENOSYS, errno.EOPNOTSUPP, errno.EPERM, errno.EXDEV}
 TEMPORARY_SUFFIX = ".fast-ckpt-tmp"
 _NO_ROOM = {errno.ENOSPC, errno.EDQUOT, errno.EFBIG}
 _NAME_BYTES = 200  # of the 255 that a name may have
+_CHUNK_BYTES = 4 << 20
 _FICLONE = 0x40049409  # which `fcntl` names only from Python 3.12
 _synced_ancestors: set[str] = set()
 
@@ -42,11 +48,35 @@ def version(status: os.stat_result) -> tuple[int, ...]:
     return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns
 
 
+def tree(directory: str) -> list[str]:
+    """The relative paths of all files and links under `directory`, if there is one."""
+    names = []
+    with contextlib.suppress(FileNotFoundError, NotADirectoryError), os.scandir(directory) as entries:
+        for entry in entries:
+            if entry.is_dir(follow_symlinks=False):
+                names += [f"{entry.name}/{inner}" for inner in tree(entry.path)]
+            else:
+                names.append(entry.name)
+    return names
+
+
+def chunks_of(path: str, timeout: float | None = None) -> Iterator[bytes]:
+    # A buffered file could not be closed while a read of it hangs.
+    with naming(path), within(timeout, path, lambda: io.FileIO(path)) as file:
+        yield from iter(lambda: within(timeout, path, lambda: file.read(_CHUNK_BYTES)), b"")
+
+
+def crc_of(path: str, timeout: float | None = None) -> int:
+    return functools.reduce(lambda crc, chunk: crc32(chunk, crc), chunks_of(path, timeout), 0)
+
+
 class NewFile:
     """A file that did not exist. Threads may write to it at once."""
 
-    def __init__(self, path: str, *, direct: bool = False, reserve: int = 0, mode: int = 0o666) -> None:
-        self.path = path
+    def __init__(
+        self, path: str, *, direct: bool = False, reserve: int = 0, mode: int = 0o666, durable: bool = True
+    ) -> None:
+        self.path, self._durable = path, durable
         with naming(path):
             self._fd = descriptors.open_unshared(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode)
             self.direct = False
@@ -82,7 +112,7 @@ class NewFile:
                 elif direct:
                     written -= written % PAGE  # the next write must start on a page too
                 done += written
-        if not self.direct:
+        if self._durable and not self.direct:
             # Storage works while later blocks are copied. Any error surfaces in fsync.
             libc.start_writeback(self._fd, offset, len(view))
 
@@ -91,7 +121,8 @@ class NewFile:
         fd, self._fd = self._fd, -1
         with naming(self.path):
             try:
-                os.fsync(fd)
+                if self._durable:
+                    os.fsync(fd)
             finally:
                 self._close(fd)
 

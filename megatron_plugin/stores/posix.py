@@ -153,6 +153,8 @@ class PosixStore(Store):
                 for inner in set(os.listdir(self.path_of(name))) - {DELETING}:  # which goes last
                     files.remove(self.path_of(f"{name}/{inner}"))
                 shutil.rmtree(self.path_of(name))
+            except NotADirectoryError:  # The checkpoint is one file.
+                files.remove(self.path_of(name))
             except FileNotFoundError:  # another job is at it too
                 continue
             except OSError as error:

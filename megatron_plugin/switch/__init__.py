@@ -39,18 +39,42 @@ _LIGHTNINGS_SHARDED_SAVES = (
     ("lightning.fabric", "_save_checkpoint"),
     ("lightning_fabric", "_save_checkpoint"),
 )
-# Trainers that write files of their own, at least by default.
+# Each module's function or method, and its stand-in in `trainer_calls`.
+_TRAINERS = {
+    "transformers.trainer_utils": {"get_last_checkpoint": "get_last_checkpoint"},
+    "transformers.trainer": {"Trainer.train": "trainer_train", "Trainer._save_checkpoint": "trainer_save"},
+    "deepspeed.runtime.engine": {
+        "DeepSpeedEngine._configure_checkpointing": "deepspeed_start",
+        "DeepSpeedEngine.save_checkpoint": "deepspeed_save",
+        "DeepSpeedEngine.load_checkpoint": "deepspeed_load",
+    },
+    "verl.utils.checkpoint.checkpoint_manager": {"find_latest_ckpt_path": "verl_find_latest"},
+    "verl.utils.checkpoint.checkpoint_handler": {"CheckpointHandler.load_checkpoint": "verl_handler_load"},
+    **{
+        f"verl.utils.checkpoint.{engine.lower()}_checkpoint_manager": {
+            f"{engine}CheckpointManager.save_checkpoint": "verl_worker_save",
+            f"{engine}CheckpointManager.load_checkpoint": "verl_worker_load",
+        }
+        for engine in ("FSDP", "Megatron")
+    },
+    **{
+        f"verl.trainer.ppo.{module}": {
+            f"{trainer}._save_checkpoint": "verl_driver_save",
+            f"{trainer}._load_checkpoint": "verl_driver_load",
+        }
+        for module, trainer in (("ray_trainer", "RayPPOTrainer"), ("v1.trainer_base", "PPOTrainer"))
+    },
+}
+# These save by themselves wherever our callback has not been added.
 _UNREACHED = (
-    ("transformers.trainer", "Trainer._save_checkpoint"),
     ("lightning.pytorch.trainer.trainer", "Trainer.save_checkpoint"),
     ("pytorch_lightning.trainer.trainer", "Trainer.save_checkpoint"),
-    ("deepspeed.runtime.engine", "DeepSpeedEngine.save_checkpoint"),
-    ("verl.utils.checkpoint.fsdp_checkpoint_manager", "FSDPCheckpointManager.save_checkpoint"),
 )
 # What is lost without the stand-ins of a module, other than an adapter's.
 _CONSEQUENCES = {
     "megatron_calls": "Megatron Core's own code takes over, and is not faster, verified or timed",
     "dcp_calls": "DCP's own code takes over, and is not faster, verified or timed",
+    "safetensors_calls": "The safetensors library writes its files by itself",
     "unreached": "The switch can't tell whether it reaches this trainer's saves",
     "follow": "FAST_CKPT_FOLLOW does nothing",
 }
@@ -91,6 +115,8 @@ def _watch_imports() -> None:
     _route(f"{dcp}.state_dict_saver", "async_save", "dcp_calls.async_save", known=_DCP_ASYNC_SAVE)
     _route(f"{dcp}.state_dict_loader", "load", "dcp_calls.load")
     _route("lightning.pytorch.trainer.call", "_call_setup_hook", "lightning_calls.with_callback")
+    connector = "lightning.pytorch.trainer.connectors.checkpoint_connector"
+    _route(connector, "_CheckpointConnector._select_ckpt_path", "lightning_calls.note_request")
     for module, function in _LIGHTNINGS_SHARDED_SAVES:
         _route(f"{module}.strategies.model_parallel", function, "lightning_calls.save_shards")
     _route("megatron.bridge.training.checkpointing", "create_checkpoint_manager", "adapters.bridge_manager")
@@ -101,6 +127,18 @@ def _watch_imports() -> None:
     after_import("megatron.training", _attach_flag)
     after_import("nemo.utils.exp_manager", lambda _: _watch_nemo("watch_exp_manager"))
     after_import("nemo.lightning.resume", lambda _: _watch_nemo("watch_auto_resume"))
+    for module, stand_ins in _TRAINERS.items():
+        for name, stand_in in stand_ins.items():
+            _route(module, name, f"trainer_calls.{stand_in}")
+    _route("safetensors.torch", "save_file", "safetensors_calls.save_file")
+    _route(
+        f"{dcp}.hf_storage", "HuggingFaceStorageWriter.write_data", "safetensors_calls.write_data", inner=True
+    )
+    _route(
+        "megatron.bridge.models.conversion.auto_bridge",
+        "AutoBridge.save_hf_weights",
+        "safetensors_calls.save_hf_weights",
+    )
     for module, method in _UNREACHED:
         _route(module, method, "unreached.say_so")
     if os.environ.get("FAST_CKPT_FOLLOW", "").strip():
@@ -131,15 +169,19 @@ def _watch_nemo(watcher: str) -> None:
         getattr(importlib.import_module("nemo_plugin.nemo_hooks"), watcher)()
 
 
-def _route(module_name: str, name: str, target: str, *, known: frozenset[str] | None = None) -> None:
+def _route(
+    module_name: str, name: str, target: str, *, known: frozenset[str] | None = None, inner: bool = False
+) -> None:
     """Send calls of a function or a method to `target(original, ...)`, which is imported at the first.
 
-    `known` lists the keywords that `target` honours, unless it passes all others on.
+    `known` lists the keywords that `target` honours, unless it passes all others on. An `inner` function is
+    one that DCP itself calls.
     """
     is_late = module_name in sys.modules
 
     def hook(original: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if not switch_state.on or caller().f_globals.get("__name__", "").startswith(_INNER_CALLERS):
+        is_somebodys = not inner and caller().f_globals.get("__name__", "").startswith(_INNER_CALLERS)
+        if not switch_state.on or is_somebodys:
             return original(*args, **kwargs)
         if known and (unknown := kwargs.keys() - known):
             _leave(f"fast-ckpt does not know the argument {min(unknown)} of {name}", target)

@@ -32,7 +32,7 @@ def checkpointer() -> Checkpointer:
 
 
 def save(original: Any, *args: Any, **options: Any) -> Any:
-    if is_part_of_a_save() or not (call := _Call.of(args, options, "storage_writer")):
+    if saves.is_an_adapters() or not (call := _Call.of(args, options, "storage_writer")):
         return original(*args, **options)
     with saves.timing(call.path, call.ranks) as timed:
         if store := call.store_for_a_kept_plan():
@@ -146,7 +146,7 @@ class _Call:
             if self.storage:
                 self.storage.reset(self.options.get("checkpoint_id"))
             return ours._stand_in_for(self.storage)
-        if type(self.storage) is not FastWriter:
+        if type(self.storage) not in (FastWriter, getattr(dcp, "HuggingFaceStorageWriter", None)):
             saves.leave_alone(
                 f"this use of the writer {type(self.storage or dcp.FileSystemWriter('.')).__name__}"
             )

@@ -6,25 +6,31 @@ from typing import Any
 
 from ..dcp.stock_errors import like_stock
 from ..distributed.ranks import Ranks
+from ..patching.arguments import by_name
 from ..patching.fit import NO_ADAPTER, check, leave_to_framework
 from ..run.directory import RunOptions
 from ..run.trainer_run import TrainerRun
 from ..runs.namings import NemoNaming
 from ..saving.checkpointer import is_part_of_a_save
-from ..trainers.lightning import shards
+from ..trainers.lightning import WANTS_LATEST, shards
 from . import saves
 
 
 def with_callback(original: Any, trainer: Any, *args: Any, **kwargs: Any) -> Any:
-    """Without NeMo, only a trainer that saves FSDP2's shards gets the callback."""
-    if "nemo" in sys.modules or _may_save_shards(trainer.strategy):
-        will_save = trainer.state.fn == "fit" and trainer.checkpoint_callbacks
-        if saves.clock() if will_save else saves.clock_for_a_load():
-            try:
-                _add_callback(trainer)
-            except Exception as error:
-                leave_to_framework(error, NO_ADAPTER)
+    """Without NeMo, a trainer gets the callback only if we can write its checkpoints."""
+    will_save = trainer.state.fn == "fit" and trainer.checkpoint_callbacks
+    if saves.clock() if will_save else saves.clock_for_a_load():
+        try:
+            _add_callback(trainer)
+        except Exception as error:
+            leave_to_framework(error, NO_ADAPTER)
     return original(trainer, *args, **kwargs)
+
+
+def note_request(original: Any, connector: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Lightning turns "last" into a path before any callback can see what was asked for."""
+    setattr(connector, WANTS_LATEST, by_name(original, (connector, *args), kwargs).get("ckpt_path") == "last")
+    return original(connector, *args, **kwargs)
 
 
 def save_shards(original: Any, *args: Any, **kwargs: Any) -> None:
@@ -37,10 +43,6 @@ def save_shards(original: Any, *args: Any, **kwargs: Any) -> None:
             checkpoint.save_in(step)
 
 
-def _may_save_shards(strategy: Any) -> bool:
-    return getattr(strategy, "_save_distributed_checkpoint", False)
-
-
 def _add_callback(trainer: Any) -> None:
     if "nemo" in sys.modules:
         from nemo_plugin.callback import AddedByTheSwitch
@@ -49,8 +51,9 @@ def _add_callback(trainer: Any) -> None:
         return
     from ..trainers.lightning.callback import LightningCallback
     from ..trainers.lightning.fsdp import Fsdp
+    from ..trainers.lightning.single_file import SingleFile
 
-    if Fsdp.fits(trainer.strategy):
+    if Fsdp.fits(trainer.strategy) or SingleFile.fits(trainer.strategy):
         LightningCallback.add_to(trainer)
 
 

@@ -9,7 +9,6 @@ from ..mcore.checkpointer import MegatronCheckpointer
 from ..mcore.load import FastLoadStrategy, load_checked, load_in_place_of
 from ..mcore.save import FastSaveStrategy
 from ..patching.arguments import by_name
-from ..saving.checkpointer import is_part_of_a_save
 from ..stores import store_at
 from . import saves
 
@@ -22,7 +21,7 @@ def _checkpointer() -> MegatronCheckpointer:
 
 
 def save(original: Any, *args: Any, **kwargs: Any) -> Any:
-    if is_part_of_a_save():
+    if saves.is_an_adapters():
         return original(*args, **kwargs)
     state, directory, strategy, options = _arguments(original, args, kwargs)
     base = _base(strategy, compat.FullyParallelSaveStrategyWrapper)

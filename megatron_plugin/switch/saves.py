@@ -12,7 +12,9 @@ from ..config import FastCkptConfig, is_enabled_by_variable
 from ..distributed.ranks import Ranks
 from ..errors import ConfigError
 from ..patching import switch_state
+from ..run.open_step import open_step
 from ..runs.steps import step_and_run
+from ..saving.checkpointer import is_part_of_a_save
 from ..timing.clock import Clock
 from ..timing.timed_save import TimedSave
 from ..util.notices import warn_once
@@ -49,6 +51,9 @@ def per_thread(make: Callable[[], T]) -> Callable[[], T]:
 def timing(path: Location, ranks: Ranks) -> Iterator[TimedSave]:
     timer, (step, run) = clock(), step_and_run(path)
     switch_state.used = True
+    if (files := open_step()) and files.holds(path):  # It is a part of a trainer's step.
+        yield files.timed
+        return
     for name in ("keep", "local_dir"):
         if getattr(timer.config, name):
             warn_once(
@@ -67,6 +72,11 @@ def timing_a_load(path: Location, ranks: Ranks | None) -> Iterator[list[int]]:
     if ranks:
         seconds = time.monotonic() - started
         clock().report_load(step_and_run(path)[0] or 0, absolute(path), seconds, sum(nbytes), ranks, None)
+
+
+def is_an_adapters() -> bool:
+    """Whether an adapter makes this call itself. In a step of files, it is the trainer that does."""
+    return is_part_of_a_save() and not open_step()
 
 
 def leave_alone(what: str) -> None:

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 from ..config import FastCkptConfig
 from ..distributed.ranks import Ranks
 from ..patching import switch_state
-from ..util.notices import is_first_in_job
+from ..util.notices import is_first_in_job, warn_once
 from .record import Event
 from .reporter import reporter
 from .stopwatch import Phases, load_record
@@ -29,6 +29,10 @@ def timing_now() -> TimedSave | None:
     return _innermost.get()
 
 
+def say_not_asynchronous(config: FastCkptConfig, reason: str) -> None:
+    warn_once(f"asynchronous={config.asynchronous} does nothing here: {reason}", key="asynchronous")
+
+
 class Clock(threading.local):
     """Each thread has its own state."""
 
@@ -37,7 +41,7 @@ class Clock(threading.local):
         self.current: TimedSave | None = None
         self._current_path = ""  # as it was given; a layer further in may know better
         self.steps_spared: int | None = None  # by the local checkpoint that is being loaded
-        self._after_each = after_each
+        self._after_each, self._has_compared = after_each, False
         self._running = contextlib.ExitStack()
 
     @property
@@ -72,10 +76,12 @@ class Clock(threading.local):
             self._running.enter_context(timed.watch.blocking())
             yield timed
             self._running.close()
-            if not timed.watch.asynchronous and not timed.error:  # or its request concludes it
+            # Otherwise its request or a background thread concludes it.
+            if not (timed.watch.asynchronous or timed.is_in_background or timed.error):
                 timed.conclude()
             restore()
             self._resume(outer)
+            self._compare_with_setting(timed)
             self._after_each()
         except BaseException as error:  # Unlike a `finally`, this also runs if the lines above are cut short.
             restore()
@@ -83,6 +89,13 @@ class Clock(threading.local):
             timed.fail(error)
             self._resume(outer)
             raise
+
+    def _compare_with_setting(self, timed: TimedSave) -> None:
+        """Only the first save tells, as many trainers make their last one synchronously."""
+        if not self._has_compared and timed.local_copies is None:
+            self._has_compared = True
+            if self.config.asynchronous == ("off" if timed.watch.asynchronous else "on"):
+                say_not_asynchronous(self.config, "this trainer's own option decides that")
 
     def _resume(self, outer: TimedSave | None) -> None:
         if outer:

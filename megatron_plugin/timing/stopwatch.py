@@ -37,6 +37,11 @@ class Phases:
     bytes: int = 0
     written_at: float | None = None  # time.monotonic() when this rank's data was durable
 
+    def note_no_file(self) -> None:
+        """Our writer runs, but perhaps not on this rank. The record names the slowest backend of any rank."""
+        if self.written_at is None:
+            self.backend, self.written_at = _BACKENDS[0], time.monotonic()
+
     def note(self, job: "WriteJob") -> None:
         """Add the figures of a finished job. A step may have several, whose writes overlap."""
         began_at = job.finished_at - job.write_s

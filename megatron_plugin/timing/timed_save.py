@@ -4,6 +4,7 @@ import contextlib
 import os
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from typing import Any
 
 from ..config import FastCkptConfig
@@ -33,6 +34,7 @@ class TimedSave:
         self.ranks = ranks or Ranks()
         self.commits: list[Callable[[], object]] = []  # collective, and run once all data is written
         self.is_in_background = False  # whether another thread than training's concludes it
+        self.follows: Future[Any] | None = None  # a save that a background thread must commit before it
         self.last_steps: list[Callable[[], object]] = []  # run once it is durable, while training waits
         self.on_failure: list[Callable[[BaseException], object]] = []  # undoes what nobody will finish
         self.local_copies: int | None = None  # on other nodes, for a save to the local tier

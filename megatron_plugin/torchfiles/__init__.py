@@ -1,1 +1,1 @@
-"""Single files in the format of `torch.save`."""
+"""Single files in the formats of `torch.save` and safetensors."""

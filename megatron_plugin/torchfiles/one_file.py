@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Self
 
 from ..errors import SaveError, describe
-from ..format.layout import Layout
+from ..format.layout import FileEnding, Layout
 from ..saving.files import SaveFiles
 from ..saving.plan import Plan
 from ..stores import files
@@ -15,15 +15,32 @@ from ..stores.claims import ClaimedTemporary
 from ..stores.posix import PosixStore
 from ..util.threads import within
 
+# It makes what follows the frames, from their places and CRCs.
+Ending = Callable[[Layout, Sequence[int]], FileEnding]
+
+
+def end_file(path: str, ending: FileEnding, *, sync: bool) -> os.stat_result:
+    # The mode "ab" would make a file that is gone anew, with nothing in it but the ending.
+    with files.naming(path), open(path, "r+b") as file:
+        file.seek(ending.offset)
+        file.write(ending.content)
+        file.flush()
+        has_padding = os.fstat(file.fileno()).st_size > file.tell()
+        with contextlib.nullcontext() if has_padding else contextlib.suppress(OSError):
+            file.truncate()  # XFS would also keep as much again in reserve behind an append.
+        if sync:
+            os.fsync(file.fileno())
+        return os.fstat(file.fileno())
+
 
 class OneFile(SaveFiles):
-    """One rank saves it. `trailer` makes the bytes that follow the frames, from their places and CRCs."""
+    """One rank saves it."""
 
-    def __init__(self, store: Store, trailer: Callable[[Layout, Sequence[int]], bytes]) -> None:
+    def __init__(self, store: Store, ending: Ending) -> None:
         if not isinstance(store, PosixStore):
             raise SaveError(f"{store.path} is a URL, and a single file can only be saved to a filesystem")
         self.path, self.directory = store.path, PosixStore(os.path.dirname(store.path), store.timeout)
-        self._trailer, self._temporary = trailer, ClaimedTemporary(store.path)
+        self._ending, self._temporary = ending, ClaimedTemporary(store.path)
         self._version: tuple[int, ...] | None = None  # once it is published
 
     def claim(self, *, is_busy: bool) -> bool:
@@ -35,18 +52,11 @@ class OneFile(SaveFiles):
 
     def publish(self, crcs: Sequence[int]) -> bool:
         temporary = self._temporary.path
-        # The mode "ab" would make a file that is gone anew, with nothing in it but the trailer.
-        with files.naming(temporary), open(temporary, "r+b") as file:
-            file.seek(0, os.SEEK_END)
-            self.trailer_bytes = file.write(self._trailer(self._layout, crcs))
-            file.flush()
-            with contextlib.suppress(OSError):
-                file.truncate()  # XFS would keep as much again in reserve behind an append.
-            os.fsync(file.fileno())
-            version = files.version(os.fstat(file.fileno()))
+        status = end_file(temporary, self._ending(self._layout, crcs), sync=True)
+        self.trailer_bytes = status.st_size - self._layout.nbytes
         files.publish(temporary, self.path)
         files.sync_ancestors(self.path)
-        self._version = version
+        self._version = files.version(status)
         self.release()
         return False
 

@@ -4,33 +4,28 @@ import functools
 import io
 import pickle
 import sys
-import time
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
-from ..distributed.ranks import Ranks
 from ..format import tensors
 from ..format.container import Member, member_frame, zip_ending
-from ..format.layout import Layout, lay_out
+from ..format.layout import FileEnding, Layout, lay_out
 from ..saving.checkpointer import Checkpointer
-from ..saving.files import SaveSite
 from ..saving.plan import Plan, Planning
 from ..saving.repeats import DuplicateSaves
 from ..stores import Store
 from ..util import torch_private
-from .one_file import OneFile
+from .contents import FileContents, save_alone
+from .one_file import Ending
 
 
 def save_torch_file(
     checkpointer: Checkpointer, value: object, store: Store, repeats: DuplicateSaves | None = None
 ) -> None:
     """Save as `torch.save(value, store.path)` does, on this rank alone, but atomically and durably."""
-    started = time.monotonic()
-    contents = TorchFileContents(value)  # Out here, what can't be pickled raises what it does under torch.
-    checkpointer.clock.phases.plan_s += time.monotonic() - started
-    checkpointer.start(lambda: contents, store, Ranks(alone=True), asynchronous=False, repeats=repeats)
+    save_alone(checkpointer, lambda: TorchFileContents(value), store, repeats)
 
 
 class _Pickler(pickle.Pickler):
@@ -57,7 +52,7 @@ class _Pickler(pickle.Pickler):
         return ("storage", storage_class, key, torch.serialization.location_tag(storage), count)
 
 
-class TorchFileContents:
+class TorchFileContents(FileContents):
     """Each storage is a frame. The pickle is in the trailer, so saves of the same tensors share the rest."""
 
     grouping = "torch.save"
@@ -69,24 +64,23 @@ class TorchFileContents:
         members = {name: tensors.from_bytes(content) for name, content in small.items()}
         for key, storage in enumerate(pickler.storages):
             members[f"data/{key}"] = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
-        self._names, self._sources, self._pickle = list(members), list(members.values()), pickled.getvalue()
-        self._sizes = [source.nbytes for source in self._sources]
-
-    def files(self, site: SaveSite) -> OneFile:
-        return OneFile(site.store, functools.partial(_trailer, self._names, self._pickle))
-
-    def sources(self, plan: Plan) -> list[torch.Tensor] | None:
-        return self._sources if plan.signature == self._sizes else None
+        self._names, self._pickle = list(members), pickled.getvalue()
+        super().__init__(list(members.values()), [source.nbytes for source in members.values()])
 
     def make_plan(self, planning: Planning) -> tuple[Plan, list[torch.Tensor] | None]:
-        frames = list(map(member_frame, self._names, self._sizes))
+        frames = [
+            member_frame(name, source.nbytes) for name, source in zip(self._names, self._sources, strict=True)
+        ]
         layout = lay_out(frames, 1, planning.resources.block_size)
-        return Plan(self._sizes, planning.context, [], [], layout), self._sources
+        return Plan(self._signature, planning.context, [], [], layout), self._sources
+
+    def _ending(self) -> Ending:
+        return functools.partial(_trailer, self._names, self._pickle)
 
 
-def _trailer(names: list[str], pickled: bytes, layout: Layout, crcs: Sequence[int]) -> bytes:
+def _trailer(names: list[str], pickled: bytes, layout: Layout, crcs: Sequence[int]) -> FileEnding:
     members = [
         Member(name, offset, frame.nbytes, crc)
         for name, (_, offset), frame, crc in zip(names, layout.places, layout.frames, crcs, strict=True)
     ]
-    return zip_ending(members, layout.nbytes, "data.pkl", pickled)
+    return FileEnding(layout.nbytes, zip_ending(members, layout.nbytes, "data.pkl", pickled))

@@ -97,17 +97,21 @@ class Run:
         return self._run.local_save_due(_checked(step))
 
     @contextlib.contextmanager
-    def step(self, number: int, *, local: bool = False, asynchronous: bool = False) -> Iterator["StepWriter"]:
+    def step(
+        self, number: int, *, local: bool = False, asynchronous: bool | None = None
+    ) -> Iterator["StepWriter"]:
         """Save one checkpoint. All that the block saves is committed together, or not at all.
 
         Args:
             number: The step that has just been trained.
             local: Save to the local tier. A failure there gives an alert, and training goes on.
             asynchronous: Return once the tensors are copied. The next step waits for the commit and raises
-                its failure, as `wait` and `close` do.
+                its failure, as `wait` and `close` do. By default, the setting `asynchronous` decides.
         """
         if self._run.saving:
             raise SaveError(f"step {number} can't begin inside the save of {self._run.saving.path}")
+        if asynchronous is None:
+            asynchronous = self._run.config.asynchronous == "on"
         self._run.note_training()
         with self._run.step(_checked(number), local=local) as step:
             members = StepMembers(step)

@@ -24,7 +24,9 @@ def add_to(parser: argparse.ArgumentParser) -> None:
     for flag, name in _FLAGS.items():
         field = SETTINGS[name]
         default = "" if field.default is None else f" Default: {field.default}."
-        optional = {"nargs": "?", "const": "on"} if isinstance(field.default, bool) else {}
+        optional = (
+            {"nargs": "?", "const": "on"} if isinstance(field.default, bool) or name == "asynchronous" else {}
+        )
         text = field.metadata["help"] + default
         group.add_argument(flag, metavar=name.upper(), default=argparse.SUPPRESS, help=text, **optional)  # type: ignore[arg-type]
 

@@ -87,14 +87,25 @@ def test_a_killed_verl_save_is_unfinished_until_the_tracker_names_it(verl):
     assert statuses(verl, 1)["global_step_3/actor"] == "damaged"
 
 
-@pytest.mark.parametrize("last", ["step-20", "checkpoint-20", "iter_0000020", "epoch_0_step_20"])
-def test_a_step_in_hugging_faces_format_is_named_as_unknown(tmp_path, last):
+@pytest.mark.parametrize("last", ["step-20", "epoch_0_step_20"])
+def test_each_file_of_a_step_in_hugging_faces_format_is_checked(tmp_path, last):
     save(tmp_path / "step-10", STATE)
     hugging_face(tmp_path / last)
+    assert "These files have no checksum: model.safetensors" in command("verify", tmp_path, status=2)
     cut_in_half(write(tmp_path / last / "optimizer.pt"))
+    found = {"step-10": "whole", f"{last}/model.safetensors": "whole", f"{last}/optimizer.pt": "damaged"}
+    assert statuses(tmp_path, 1) == found
+    cut_in_half(tmp_path / last / "model.safetensors")
+    assert statuses(tmp_path / last, 1, "inspect")["model.safetensors"] == "damaged"
+
+
+@pytest.mark.parametrize("last", ["step-20", "checkpoint-20", "iter_0000020"])
+def test_a_step_in_an_unknown_format_is_named(tmp_path, last):
+    save(tmp_path / "step-10", STATE)
+    write(tmp_path / last / "model.other")
     assert statuses(tmp_path, 2) == {"step-10": "whole", last: "unknown"}
     assert statuses(tmp_path / last, 2, "inspect") == {".": "unknown"}
-    assert "model.safetensors" in command("verify", tmp_path, status=2)
+    assert "model.other" in command("verify", tmp_path, status=2)
     assert "a format that we don't know" in command("diff", tmp_path / "step-10", tmp_path / last, status=2)
 
 
@@ -106,7 +117,7 @@ def test_safetensors_are_not_passed_over_wherever_they_lie(tmp_path, weights):
     save(tmp_path / "step_1/actor/optimizer", STATE)
     hugging_face(tmp_path / weights)
     file = os.path.normpath(f"{weights}/model.safetensors")
-    assert statuses(tmp_path, 2) == {"step_1/actor/optimizer": "whole", file: "unknown"}
+    assert statuses(tmp_path, 2) == {"step_1/actor/optimizer": "whole", file: "whole"}
 
 
 @pytest.mark.parametrize(

@@ -76,8 +76,8 @@ def test_a_loader_that_does_not_fit_is_left_to_lightning_by_the_switch_alone(
 
 @pytest.mark.parametrize(
     ("options", "lines"),
-    [({}, 1), ({"sharded": True}, 0), ({"like_nemo": True}, 0)],
-    ids=["one file", "FSDP2", "through NeMo's callback"],
+    [({}, 0), ({"sharded": True}, 0), ({"like_nemo": True}, 0), ({"own_io": True}, 1)],
+    ids=["one file", "FSDP2", "through NeMo's callback", "a CheckpointIO of the user's own"],
 )
 def test_one_line_says_that_the_switch_does_not_reach_a_save(
     lightning: Runner, losses: list[float], tmp_path: Path, options: dict[str, bool], lines: int

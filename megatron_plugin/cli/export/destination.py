@@ -14,9 +14,9 @@ from ...integrity.block_threads import BlockOutput, BlockThreads
 from ...integrity.kinds import holds_shards
 from ...stores import Store
 from ...stores.base import Target
-from ...torchfiles import safetensors
 from ..discover import is_within, place_of
 from ..source import Source
+from . import safetensors_files
 
 _MEGATRONS_NAME = re.compile(r"iter_([0-9]{7,})|release")
 _PARTS_IN_FLIGHT = 4  # a bucket's client keeps each in memory
@@ -176,7 +176,7 @@ def _layouts(store: Store) -> set[DirectoryLayout]:
         DirectoryLayout.NEMO: NEMO_WEIGHTS in names
         and holds_shards(store.child(NEMO_WEIGHTS).entries() or ()),
         DirectoryLayout.SHARDS: holds_shards(names),
-        DirectoryLayout.SAFETENSORS: safetensors.INDEX_FILE in names and not holds_shards(names),
+        DirectoryLayout.SAFETENSORS: safetensors_files.INDEX_FILE in names and not holds_shards(names),
         DirectoryLayout.OTHER: any(name.startswith(LEGACY_RANK_PREFIX) for name in names),
     }
     return {layout for layout, is_there in signs.items() if is_there}

@@ -61,12 +61,16 @@ class ValuesRequest(NamedTuple):
     finite: bool = False  # whether to count NaNs and infinities
     progress: Progress = lambda done, total: None
     may_bypass_cache: bool = False
+    # Ranks may share the work. This gets a file's path, and the rank that wrote it or else the file's number.
+    is_mine: Callable[[str, int], bool] = lambda path, number: True
 
 
 @dataclass
 class ValueFindings:
     problems: list[Problem] = field(default_factory=list)
     unchecked: int = 0  # items without a CRC
+    unchecked_files: list[str] = field(default_factory=list)  # that have no CRC at all
+    nbytes: int = 0  # that were read
     nans: Counter[str] = field(default_factory=Counter)
     infinities: Counter[str] = field(default_factory=Counter)
     opaque: dict[str, str] = field(default_factory=dict)  # tensors whose values can't be looked at, and why
@@ -123,9 +127,17 @@ class CheckpointFormat:
         """Compare with its CRC all that a check of the structure has left unread."""
         return ValueFindings()
 
+    def tensor_files(self, found: DetectedCheckpoint) -> Sequence[str]:
+        """Return the `torch.save` and safetensors files in `found.data` that are a part of it."""
+        return found.torch_files
+
     def covered(self, found: DetectedCheckpoint) -> Sequence[str]:
         """Return the names in `found.data` that need no check of their own, beside this format's."""
         return found.torch_files
+
+    def inner(self, found: DetectedCheckpoint) -> Sequence[str]:
+        """Return the subdirectories that a resume reads, and that are checkpoints of their own."""
+        return ()
 
     def is_evident(self, found: DetectedCheckpoint) -> bool:
         """Whether the files show that this is a checkpoint, whatever its directory is called."""

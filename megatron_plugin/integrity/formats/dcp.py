@@ -87,7 +87,8 @@ class _Dcp(CheckpointFormat):
         files, problems = _stored_items(store, index)
         blocks = [
             block
-            for size, items in files
+            for number, (size, items) in enumerate(files)
+            if items and request.is_mine(store.path_of(items[0].extent.file), number)
             for block in blocks_of([item for item in items if item.key != COMMON_KEY], size)
         ]
         padding = functools.cache(lambda key: padding_of(key, index.tensors[key]))

@@ -27,8 +27,6 @@ class LightningCallback(Callback):
         self.config = FastCkptConfig(**settings)
         self._saver: Saver | None = None
         self._loggers: Loggers | None = None
-        if self.config.keep:
-            warn_once("the keep setting does nothing in NeMo and Lightning; save_top_k decides what is kept")
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy belongs to no trainer."""
@@ -51,6 +49,11 @@ class LightningCallback(Callback):
             self._loggers = Loggers(trainer)
             self._saver = kind(trainer, Clock(self.config, self._deliver_outside_run))
         self._attach(self._saver, pl_module)
+        if self.config.keep and not self._saver.options().keep:
+            warn_once(
+                "the keep setting does nothing in NeMo, and needs save_top_k=-1 in Lightning; "
+                "save_top_k decides what is kept"
+            )
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._saver and trainer.checkpoint_callback:
@@ -60,6 +63,10 @@ class LightningCallback(Callback):
         if self._saver and self._loggers:
             self._saver.after_step()
             self._loggers.deliver()
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._saver:
+            self._saver.after_training()
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         if self._loggers:

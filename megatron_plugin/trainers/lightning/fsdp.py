@@ -43,7 +43,8 @@ class Fsdp(SingleFile):
             save = type(strategy).save_checkpoint
             if checkpoint := shards.collect(save, strategy, state, path, *args, **kwargs):
                 step.timed.path = absolute(checkpoint.path)  # Lightning gives all ranks the first one's path.
-                checkpoint.save_in(step, self._repeats if self._links_shards else None)
+                repeats = self._repeats if self._links_shards else None
+                checkpoint.save_in(step, repeats, asynchronous=self._background.is_asked)
 
 
 class LinkingFsdp(Fsdp):

@@ -7,7 +7,7 @@ from typing import Any
 from lightning.pytorch.callbacks import ModelCheckpoint
 
 from ...patching.arguments import by_position
-from ...patching.fit import Need, names_in
+from ...patching.fit import Need, check, names_in
 from ...patching.patch import Hook, patch, require
 from ...patching.rebind import rebound
 from . import shards
@@ -69,6 +69,20 @@ def guard_loads(trainer: Any, load: Hook, restore: Hook, *, in_strategy: bool) -
 def write_files_with(strategy: Any, write: Hook, around_strategy: Hook) -> None:
     patch(strategy.checkpoint_io, "save_checkpoint", _by_position(2, write))
     patch(strategy, "save_checkpoint", around_strategy)
+
+
+def only_model_checkpoint(trainer: Any) -> Any:
+    """None if there are several, or if it is of a subclass, which may have rules of its own."""
+    callbacks = trainer.checkpoint_callbacks
+    return callbacks[0] if [type(callback) for callback in callbacks] == [ModelCheckpoint] else None
+
+
+def watch_files(callback: Any, save: Hook, remove: Hook, exists: Hook) -> None:
+    """For one `ModelCheckpoint`. Each hook gets the first two arguments by position."""
+    names = ("_save_checkpoint", "_remove_checkpoint", "file_exists")
+    check("this Lightning", names_in(callback, *names))
+    for name, hook in zip(names, (save, remove, exists), strict=True):
+        patch(callback, name, _by_position(2, hook), stacks=name == "_save_checkpoint")
 
 
 def saves_shards(strategy: Any) -> bool:

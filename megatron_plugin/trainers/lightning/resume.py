@@ -7,12 +7,13 @@ from typing import Any
 from ...distributed.ranks import Ranks
 from ...errors import LoadError
 from ...run.directory import RunOptions
-from ...runs.choice import NAMED, Choice, ResumeRequest
+from ...runs.choice import FALLBACK_OFF, NAMED, Choice, ResumeRequest
 from ...runs.namings import NemoNaming
 from ...stores import store_at
 from ...timing.timed_save import size_on_storage
 from ...util.paths import is_url
 from ...util.threads import within
+from . import WANTS_LATEST
 from .saver import Saver
 
 
@@ -26,6 +27,9 @@ class Resume:
     def restore(self, original: Any, checkpoint_path: Any = None) -> None:
         if checkpoint_path or self._run.config.local_dir:
             self._saver.loader(original, checkpoint_path or "")
+        self._run.wait()
+        if not checkpoint_path and self._wants_latest:
+            checkpoint_path = self._on_first(self._lost_last, "the last checkpoint")
         has_local_tier = self._continues and self._run.has_local_tier
         if checkpoint_path:
             self._restore_from(original, checkpoint_path)
@@ -40,6 +44,7 @@ class Resume:
     def load(self, original: Any, checkpoint_path: Any = None, *args: Any, **kwargs: Any) -> Any:
         if not checkpoint_path:
             return original(checkpoint_path, *args, **kwargs)
+        self._run.wait()
         location, read = self._saver.location(checkpoint_path), self._saver.loader(original, checkpoint_path)
 
         def load(path: Any) -> Any:
@@ -63,8 +68,21 @@ class Resume:
         return False
 
     def _restore_from(self, original: Any, checkpoint_path: Any) -> None:
-        """The user has named the checkpoint, so no other takes its place."""
-        self._through_run(checkpoint_path, original, NAMED, continues=self._continues)
+        """If the user has named the checkpoint, no other takes its place."""
+        no_fallback = NAMED if not self._wants_latest else None if self._run.config.fallback else FALLBACK_OFF
+        self._through_run(checkpoint_path, original, no_fallback, continues=self._continues)
+
+    @property
+    def _wants_latest(self) -> bool:
+        return self._continues and getattr(self._trainer._checkpoint_connector, WANTS_LATEST, False)
+
+    def _lost_last(self) -> str | None:
+        """The path of a `last.ckpt` that we have committed and that is gone, beside others that are not."""
+        catalog = self._run.directory.catalog
+        if not catalog or not catalog.naming.names(catalog.run):
+            return None
+        head = catalog.recorded().head
+        return catalog.path(head) if head and head.startswith("last") else None
 
     def _through_run(
         self, path: Any, load: Callable[[Any], Any], no_fallback: str | None, *, continues: bool, **more: Any
@@ -92,7 +110,8 @@ class Resume:
 
     def _target(self, location: str) -> str | None:
         """The checkpoint to judge, which `save_last="link"` only points to. None if it can't be judged."""
-        if is_url(location) or not self._saver.knows(location):
+        is_lost = self._wants_latest and not os.path.lexists(location)
+        if is_url(location) or not (is_lost or self._saver.knows(location)):
             return None
         real, directory = os.path.realpath(location), os.path.dirname(location)
         is_sibling = os.path.dirname(real) == os.path.realpath(directory)

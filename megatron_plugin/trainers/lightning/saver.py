@@ -38,12 +38,20 @@ class Saver:
             NemoNaming(),
             format="Lightning's own" if is_url(directory) else "torch_dist",
             rotates=True,
+            keep=self.keep(),
             why_no_local_tier=self.why_no_local_tier(),
             last_step=self.trainer.max_steps if self.trainer.max_steps >= 0 else None,
         )
 
+    def keep(self) -> int | None:
+        """How many checkpoints the run keeps, if the trainer deletes none by itself."""
+        return None
+
     def why_no_local_tier(self) -> str | None:
-        return "it needs NeMo 2's MegatronStrategy, Megatron-LM, Megatron Bridge or torchtitan"
+        return (
+            "it needs NeMo 2's MegatronStrategy. After a resume from the middle of an epoch, Lightning by "
+            "itself does not go on where its data stopped"
+        )
 
     def attach(self) -> None:
         """Called before each `fit`, `validate`, `test` and `predict`."""
@@ -55,6 +63,9 @@ class Saver:
 
     def after_step(self) -> None:
         """Collective."""
+
+    def after_training(self) -> None:
+        """Collective. Other callbacks may read the checkpoints from now on."""
 
     def finish(self) -> None:
         """Collective. Commits the saves that are still in flight."""

@@ -30,9 +30,14 @@ class ShardedCheckpoint:
         self.shards, self.path = shards, path
         self.rest: dict[str, Any] | None = None
 
-    def save_in(self, step: Step, repeats: DuplicateSaves | None = None) -> None:
+    def save_in(
+        self, step: Step, repeats: DuplicateSaves | None = None, *, asynchronous: bool = False
+    ) -> None:
         take = functools.partial(_WithLightningState, self, is_first=step.timed.ranks.is_first)
-        step.start(take, asynchronous=False, repeats=repeats)
+        if asynchronous:
+            step.save_contents(take, asynchronous=True)
+        else:
+            step.start(take, asynchronous=False, repeats=repeats)
 
 
 class _WithLightningState(DcpContents):

@@ -12,6 +12,7 @@ from ...saving.repeats import DuplicateSaves
 from ...saving.reserving import pin_for_sync_saves
 from ...timing.clock import Clock
 from . import hooks
+from .background import BackgroundSaves
 from .saver import Saver
 
 
@@ -19,6 +20,7 @@ class SingleFile(Saver):
     def __init__(self, trainer: Any, clock: Clock) -> None:
         super().__init__(trainer, clock)
         self._repeats = DuplicateSaves(self.run.checkpointer.resources)
+        self._background = BackgroundSaves(trainer, self.run)
 
     @staticmethod
     def fits(strategy: Any) -> bool:
@@ -27,9 +29,33 @@ class SingleFile(Saver):
     def attach(self) -> None:
         hooks.write_files_with(self.trainer.strategy, self._write, self._save)
 
+    def keep(self) -> int | None:
+        """`last.ckpt` repeats a step, and so does not count."""
+        callback = hooks.only_model_checkpoint(self.trainer)
+        if not self.config.keep or not callback or callback.save_top_k != -1 or callback.monitor:
+            return None
+        return self.config.keep + (callback.save_last is True)
+
     def reserve(self) -> None:
-        if self.sharded or self.trainer.is_global_zero:
-            pin_for_sync_saves(self.run.checkpointer, [self.trainer.lightning_module])
+        model, self._background.is_on = self.trainer.lightning_module, self._background.attach()
+        if not (self.sharded or self.trainer.is_global_zero):
+            return
+        if self._background.is_on:
+            self.run.reserve([model], self._background.bytes_per_step())
+        else:
+            pin_for_sync_saves(self.run.checkpointer, [model])
+
+    def after_training(self) -> None:
+        self._background.is_on = False
+        self._background.wait()
+
+    def finish(self) -> None:
+        self.after_training()
+        self.run.directory.wait_for_deletions()
+
+    def timed_save(self, original: Any, path: Any, *args: Any, **kwargs: Any) -> Any:
+        with self._background.step(self.location(path)):
+            return original(path, *args, **kwargs)
 
     def after_step(self) -> None:
         self._repeats.forget()
@@ -42,7 +68,11 @@ class SingleFile(Saver):
 
     def _save(self, original: Any, *args: Any, **kwargs: Any) -> None:
         """Without an agreement, a failure of rank 0 would leave the others waiting in a barrier."""
-        if not self.run.saving or (ranks := Ranks()).size == 1:
+        if not (step := self.run.saving):
+            return original(*args, **kwargs)
+        if self._background.is_asked:  # All ranks take part, whichever of them writes.
+            step.commit_in_background()
+        if (ranks := Ranks()).size == 1:
             return original(*args, **kwargs)
         if not ranks.is_first:  # the record names the slowest kind of backend, which must be the writer's
             self.run.clock.phases.backend = "direct"
@@ -56,7 +86,9 @@ class SingleFile(Saver):
                 self.leave_alone("a save with options of its own")
             if has_options or not self.writes(path):
                 return original(checkpoint, path, *args, **kwargs)
-            step.save_file(checkpoint, self._repeats)
+            if not step.save_file(checkpoint, self._repeats, asynchronous=self._background.is_asked):
+                self.leave_alone("a save from this kind of device")
+                original(checkpoint, path, *args, **kwargs)
 
 
 def has_stock_io(strategy: Any) -> bool:

@@ -3,34 +3,17 @@
 import json
 import re
 import secrets
-import struct
 from collections.abc import Callable, Collection, Iterator, Mapping
 
-from ..errors import FastCkptError
-from ..format.layout import PAGE
-from ..integrity.block_threads import BLOCK_BYTES, BlockOutput, BlockThreads
-from ..integrity.values import Span, ValueReader, WholeTensor
+from ...errors import FastCkptError
+from ...format.layout import PAGE
+from ...format.safetensors import ALIGNMENT, CODES, RESERVED_KEY, SUFFIX, header
+from ...integrity.block_threads import BLOCK_BYTES, BlockOutput, BlockThreads
+from ...integrity.values import Span, ValueReader, WholeTensor
 
-SUFFIX = ".safetensors"
 INDEX_FILE = f"model{SUFFIX}.index.json"
 MODEL_FILE = re.compile(r"model(-[0-9]+-of-[0-9]+(-[0-9a-f]{8})?)?\.safetensors")
-_RESERVED_KEY = "__metadata__"
 _MAX_TENSORS_PER_FILE = 20_000  # The library refuses a header over 100 MB.
-
-_CODES = {
-    **{f"float{bits}": f"F{bits}" for bits in (16, 32, 64)},
-    **{f"int{bits}": f"I{bits}" for bits in (8, 16, 32, 64)},
-    **{f"uint{bits}": f"U{bits}" for bits in (8, 16, 32, 64)},
-    "bfloat16": "BF16",
-    "bool": "BOOL",
-    "complex64": "C64",
-    "float8_e4m3fn": "F8_E4M3",
-    "float8_e4m3fnuz": "F8_E4M3FNUZ",
-    "float8_e5m2": "F8_E5M2",
-    "float8_e5m2fnuz": "F8_E5M2FNUZ",
-    "float8_e8m0fnu": "F8_E8M0",
-}
-_ALIGNMENT = 8
 
 
 def plan_files(
@@ -39,7 +22,7 @@ def plan_files(
     """Share the tensors out among files, none of whose names is `taken`."""
     groups, nbytes = list[list[WholeTensor]](), 0
     for tensor in tensors:
-        if not _code_of(tensor) or tensor.key == _RESERVED_KEY:
+        if tensor.dtype not in CODES or tensor.key == RESERVED_KEY:
             raise FastCkptError(f"safetensors can't hold {tensor.key}, a tensor of {tensor.dtype}")
         tensor.check_is_covered()
         nbytes += tensor.nbytes
@@ -63,12 +46,12 @@ def write_file(
     create: Callable[[int], BlockOutput],
 ) -> Iterator[int]:
     """Yield the bytes of values in each block that is written. `create` gets the file's size."""
-    header = _header(tensors)
-    file = create(len(header) + sum(tensor.nbytes for tensor in tensors))
-    spans = _spans_by_block(tensors, len(header), file.size)
+    first_bytes = _header(tensors)
+    file = create(len(first_bytes) + sum(tensor.nbytes for tensor in tensors))
+    spans = _spans_by_block(tensors, len(first_bytes), file.size)
 
     def write(start: int, block: memoryview, memory: memoryview) -> int:
-        head, length = header[start : start + BLOCK_BYTES], min(BLOCK_BYTES, file.size - start)
+        head, length = first_bytes[start : start + BLOCK_BYTES], min(BLOCK_BYTES, file.size - start)
         block[: len(head)] = head
         reader.fill(block, spans[start], memory)
         file.write(block[:length], start)
@@ -87,20 +70,10 @@ def index(files: Mapping[str, list[WholeTensor]]) -> bytes:
     return json.dumps(document, indent=2, sort_keys=True).encode() + b"\n"
 
 
-def _code_of(tensor: WholeTensor) -> str | None:
-    return _CODES.get(str(tensor.dtype).removeprefix("torch."))
-
-
 def _header(tensors: list[WholeTensor]) -> bytes:
-    """The values follow in this order. Where alignment allows, the file then ends on a page."""
-    entries: dict[str, object] = {_RESERVED_KEY: {"format": "pt"}}
-    end = 0
-    for tensor in tensors:
-        start, end = end, end + tensor.nbytes
-        entries[tensor.key] = {"dtype": _code_of(tensor), "shape": tensor.shape, "data_offsets": (start, end)}
-    text = json.dumps(entries, separators=(",", ":")).encode()
-    text += b" " * (-len(text) % _ALIGNMENT if end % _ALIGNMENT else -(8 + len(text) + end) % PAGE)
-    return struct.pack("<Q", len(text)) + text
+    """Where alignment allows, the file then ends on a page."""
+    entries = [(tensor.key, tensor.dtype, tensor.shape) for tensor in tensors]
+    return header(entries, {"format": "pt"}, lambda size: 0 if size % ALIGNMENT else -size % PAGE)
 
 
 def _spans_by_block(tensors: list[WholeTensor], position: int, file_size: int) -> dict[int, list[Span]]:

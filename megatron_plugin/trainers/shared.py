@@ -1,0 +1,83 @@
+"""What the adapters of trainers that save plain files have in common."""
+
+import contextlib
+import contextvars
+import os
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any, Generic, TypeVar
+
+import torch
+
+from ..config import FastCkptConfig
+from ..patching.fit import NO_ADAPTER, leave_to_framework
+from ..patching.rebind import Overlay, rebound
+from ..run.file_step import Returns
+from ..run.open_step import open_step
+from ..timing.clock import Clock, say_not_asynchronous
+
+A = TypeVar("A")
+
+_checked: contextvars.ContextVar[str | None] = contextvars.ContextVar("checked", default=None)
+
+
+class Adapters(Generic[A]):
+    """Gives each of a trainer's objects one adapter, which must not refer to it.
+
+    The object itself does not change, so it can still be copied and pickled. `attach` raises if it does not
+    fit, and the object is then left to its framework, with one warning.
+    """
+
+    def __init__(self, attach: Callable[[Any, Clock], A]) -> None:
+        self._attach = attach
+        self._known: weakref.WeakKeyDictionary[Any, A | None] = weakref.WeakKeyDictionary()
+
+    def of(self, owner: Any, clock: Clock) -> A | None:
+        if owner not in self._known:
+            self._known[owner] = None
+            try:
+                self._known[owner] = self._attach(owner, clock)
+            except Exception as error:
+                leave_to_framework(error, NO_ADAPTER)
+        return self._known[owner]
+
+    def all(self) -> list[A]:
+        return [adapter for adapter in self._known.values() if adapter]
+
+    def hook(self, name: str) -> Callable[..., Any]:
+        """For `patch`: it sends a method's calls to the adapter's method `name`, if the object has one."""
+
+        def to_adapter(original: Any, owner: Any, /, *args: Any, **kwargs: Any) -> Any:
+            if adapter := self._known.get(owner):
+                return getattr(adapter, name)(original, owner, *args, **kwargs)
+            return original(owner, *args, **kwargs)
+
+        return to_adapter
+
+
+def with_our_writer(original: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """A hook for a function that calls `torch.save`. Inside a step, a copy of it gets ours instead."""
+    if files := open_step():
+        original = rebound(original, torch=Overlay(torch, save=files.torch_save))
+    return original(*args, **kwargs)
+
+
+def when_to_return(config: FastCkptConfig, obstacle: str | None, default: Returns) -> Returns:
+    """`obstacle` says why this save can't be asynchronous."""
+    if config.asynchronous == "on" and obstacle:
+        say_not_asynchronous(config, obstacle)
+    return Returns.COPIED if config.asynchronous == "on" and not obstacle else default
+
+
+@contextlib.contextmanager
+def already_checked(path: Any) -> Iterator[None]:
+    """Meanwhile a trainer that this one runs on neither checks nor logs its load of `path`."""
+    token = _checked.set(os.path.abspath(path) if path else None)
+    try:
+        yield
+    finally:
+        _checked.reset(token)
+
+
+def is_already_checked(path: Any) -> bool:
+    return _checked.get() == os.path.abspath(path)

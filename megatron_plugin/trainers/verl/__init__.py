@@ -1,0 +1,1 @@
+"""verl's checkpoint managers, and the trainers that drive them."""
