@@ -47,6 +47,7 @@ FRAMEWORKS: dict[str, Callable[[], bool]] = {
     "lightning": lambda: _has_module("lightning"),
     "bridge": lambda: _has_module("megatron.bridge"),
     "clients": lambda: all(map(_has_module, ("torchtitan", "verl", "ray", "accelerate"))),
+    "trainers": lambda: all(map(_has_module, ("deepspeed", "peft", "trl"))),
     "cloud": lambda: _has_module("obstore") and _has_module("boto3"),
     "azurite": lambda: _has_module("azure.storage.blob") and _has_module("obstore"),
     "msc": lambda: _has_module("multistorageclient"),

@@ -13,6 +13,7 @@ from typing import Any
 from ..distributed.background_ranks import BackgroundRanks
 from ..engine.staging import unpin_released
 from ..stores import Store
+from ..timing.reporter import reporter
 from ..timing.timed_save import TimedSave
 from ..util.threads import fulfil
 from .running import RunningSave
@@ -106,4 +107,5 @@ def _conclude_after(finish: Callable[[], Any], timed: TimedSave, future: SaveFut
     timed.is_in_background = True
     # No daemon: like torch's thread, it is waited for at exit.
     threading.Thread(target=fulfil, args=(future, run, ()), name="fast-ckpt-commit", daemon=False).start()
+    reporter.expect(future, timed.config)
     return future

@@ -1,11 +1,13 @@
 """Hands each event to every sink, and never lets one hold up training."""
 
 import atexit
+import concurrent.futures
 import dataclasses
 import functools
 import os
 import time
 from collections.abc import Callable
+from concurrent.futures import Future
 from typing import Any
 
 from ..config import FastCkptConfig
@@ -36,6 +38,8 @@ class Reporter:
         self._wandb: WandbSink | None = None
         self._wandb_thread = SinkThread("W&B")
         self._sinks: dict[str, tuple[Callable[[Event], object], SinkThread]] = {}
+        self._held: list[Event] | None = None
+        self._expected: list[Future[Any]] = []
         atexit.register(self.flush)
 
     def attach(self, name: str, sink: Callable[[Event], object] | None) -> None:
@@ -81,6 +85,21 @@ class Reporter:
         if self._wandb and self._wandb.drained:  # from an exit handler: nobody else will wait for the row
             self._wandb_thread.wait(2.0)
 
+    def hold_events(self) -> None:
+        """Keep the events that find no W&B run, until `send_held_events`."""
+        self._held = []
+
+    def send_held_events(self, config: FastCkptConfig) -> None:
+        held, self._held = self._held, None
+        if held and (wandb := self.find_wandb(config)):
+            for event in held:
+                wandb.send(event)
+
+    def expect(self, save: Future[Any], config: FastCkptConfig) -> None:
+        """A background thread will report this save, so a W&B run that ends before that waits for it."""
+        self._expected = [*(other for other in self._expected if not other.done()), save]
+        self.find_wandb(config)
+
     def flush(self, seconds: float = DRAIN_TIMEOUT_S) -> None:
         """Wait, for a bounded time, until the sinks have seen every event."""
         deadline = time.monotonic() + seconds
@@ -104,6 +123,7 @@ class Reporter:
             return None
         if not self._wandb or self._wandb.run is not run:
             self._wandb = WandbSink(run, self._wandb_thread, steps_are_iterations=self.steps_are_iterations)
+            self._wandb.before_drain.append(lambda: concurrent.futures.wait(self._expected, config.timeout))
             self._wandb.before_drain.append(lambda: self._watch_thread.wait(1.0))
         # Each time: after a resume, the first event comes before automatic settings are known.
         log_file = {"log_file": config.log_file and without_secrets(config.log_file)}
@@ -118,6 +138,8 @@ class Reporter:
             self._local["the JSON Lines log"].submit(functools.partial(to_log_file, event, log_file))
         if wandb := self._wandb:
             wandb.send(event)
+        elif (held := self._held) is not None:
+            held.append(event)
         for sink, thread in list(self._sinks.values()):
             thread.submit(functools.partial(sink, event))
 

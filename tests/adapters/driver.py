@@ -47,6 +47,8 @@ class Driver(abc.ABC):
     tensor: ClassVar[str]
     #: The name of a directory that the trainer would take for step 5.
     name_of_step_5: ClassVar[str]
+    #: The subdirectory of a checkpoint that its records name.
+    logged_part: ClassVar[str] = ""
     #: The features that the adapter lacks by design, with the words in which it says so.
     lacks: ClassVar[Mapping[str, str]] = {}
 

@@ -133,9 +133,11 @@ def test_our_writer_writes_every_checkpoint_on_every_rank(trainer: Driver, saved
 def test_each_save_has_one_record_under_its_true_step(trainer: Driver, saved: Job) -> None:
     records, rows = saved.records("save"), saved.wandb.rows("ckpt/blocked_s")
     assert [record["step"] for record in records] == sorted([3, 6] * trainer.saves_per_step)
-    assert len({record["path"] for record in records}) == len(records)
+    assert len({(record["step"], record["path"]) for record in records}) == len(records)
     for step in (3, 6):
-        assert {str(path) for path in saved.paths(step)} <= {r["path"] for r in records if r["step"] == step}
+        assert {str(path / trainer.logged_part) for path in saved.paths(step)} <= {
+            r["path"] for r in records if r["step"] == step
+        }
     for key in ("step", "blocked_s", "durable_s", "write_s"):
         assert [row[f"ckpt/{key}"] for row in rows] == [record[key] for record in records]
         assert all(record[key] > 0 for record in records)
@@ -169,18 +171,19 @@ def test_after_a_flipped_bit_the_job_resumes_from_the_step_before(fallback: Fall
     assert [load["step"] for load in fallback.job.records("load")] == [3]
 
 
-def test_a_fallback_gives_one_alert_that_names_the_damaged_file(fallback: Fallback) -> None:
+def test_a_fallback_gives_one_alert_that_names_the_damaged_file(trainer: Driver, fallback: Fallback) -> None:
     (logged,), (sent,) = fallback.job.records("alert"), fallback.job.wandb.alerts
     assert logged["title"] == sent.title == FELL_BACK
     for text in (logged["text"], sent.text, fallback.job.output):
         assert all(name in text for name in fallback.damaged), text
-        assert fallback.job.records("load")[0]["path"] in text
+        assert fallback.job.records("load")[0]["path"].removesuffix(f"/{trainer.logged_part}") in text
 
 
 def test_a_fallback_deletes_nothing(fallback: Fallback) -> None:
     """A trainer that rotates by itself may remove a checkpoint, which must then be kept beside the run."""
-    for name, files in fallback.checkpoints_before.items():
-        assert files in map(files_of, fallback.job.home.rglob(name)), name
+    saved_anew = {path.name for path in fallback.job.paths(7)}  # Lightning's last.ckpt
+    for name in fallback.checkpoints_before.keys() - saved_anew:
+        assert fallback.checkpoints_before[name] in map(files_of, fallback.job.home.rglob(name)), name
 
 
 def test_a_named_step_is_never_swapped_for_another(trainer: Driver, home: Path) -> None:
@@ -193,10 +196,12 @@ def test_with_fallback_off_damage_is_an_error(trainer: Driver, home: Path) -> No
 
 def test_the_lineage_records_what_a_checkpoint_continues(trainer: Driver, rolled_back: Job) -> None:
     lineage = json.loads((trainer.directory(rolled_back.home) / "fast_ckpt_lineage.json").read_text())
-    head = lineage["checkpoints"][lineage["head"]]
-    assert (head["step"], head["committed"]) == (7, True)
-    assert [lineage["head"]] == [path.name for path in rolled_back.paths(7)]
-    assert [head["parent"]] == [path.name for path in rolled_back.paths(3)]
+    name = lineage["head"]
+    for path in reversed(rolled_back.paths(7)):
+        node = lineage["checkpoints"][name]
+        assert (name, node["step"], node["committed"]) == (path.name, 7, True)
+        name = node["parent"]
+    assert [name] == [path.name for path in rolled_back.paths(3)]
 
 
 def test_a_fallback_never_returns_to_what_a_rollback_abandoned(
@@ -251,7 +256,8 @@ def test_a_job_killed_between_shared_saves_resumes_from_the_local_tier_with_a_no
     killed = trainer.train(home, variables=variables, nodes=nodes, killed_after=5)
     assert killed.statuses == [-signal.SIGKILL] * trainer.ranks, killed.output
     assert killed.steps_on_disk == [3]
-    shutil.rmtree(tmp_path / "node0")
+    if trainer.ranks > 1:
+        shutil.rmtree(tmp_path / "node0")
     assert_resumed(job := trainer.train(home, variables=variables, nodes=nodes), 5, stock)
     assert [(load["step"], load["tier"]) for load in job.records("load")] == [(5, "local")]
     assert job.steps_on_disk == [3, 6, 7]

@@ -5,7 +5,6 @@ Its own loop needs a GPU, so this one makes the same calls in the same order. It
 
 import os
 import signal
-import threading
 from types import SimpleNamespace
 from typing import Any
 
@@ -21,7 +20,7 @@ from torchtitan.config import Function
 from torchtitan.observability.metrics import BaseLogger, WandBLogger
 
 from tests.clients.scripts.job import network
-from tests.nemo_plugin.faults import die_together
+from tests.nemo_plugin.faults import die_together, wait_for_commits
 from tests.support.faults import path_of
 
 
@@ -123,7 +122,7 @@ def train(
             logger.log({"loss": _sum_of_all_ranks(loss)}, engine.step)
             manager.save(engine.step, last_step=engine.step == steps)
             if killed_after:
-                _wait_for_commits()
+                wait_for_commits()
             if engine.step == killed_after:
                 logger.close()
                 die_together()
@@ -154,13 +153,6 @@ def _build_manager(directory: str, options: dict[str, Any], **parts: Any) -> Che
 def _sum_of_all_ranks(loss: torch.Tensor) -> float:
     dist.all_reduce(total := loss.detach().double())
     return total.item()
-
-
-def _wait_for_commits() -> None:
-    """What a kill leaves must not depend on the machine's speed."""
-    for thread in threading.enumerate():
-        if thread.name.endswith("commit"):
-            thread.join()
 
 
 def _die_at_a_write_to(directory: str) -> None:

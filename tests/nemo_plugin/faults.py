@@ -77,14 +77,24 @@ def install(
         os.chdir(f"disk{rank}")
 
 
+def wait_for_commits() -> None:
+    """What a kill leaves must not depend on the machine's speed."""
+    for thread in threading.enumerate():
+        if thread.name.endswith("commit"):
+            thread.join()
+
+
 def die_together() -> None:
-    torch.distributed.barrier()
+    if torch.distributed.is_initialized():
+        torch.distributed.barrier()
     signal.raise_signal(signal.SIGKILL)
 
 
 def flip_weight(checkpoint: Path, key: str = "") -> None:
-    """Flips one bit in a `.ckpt` file's largest tensor, or in a DCP directory's largest with `key`."""
-    if checkpoint.is_file():
+    """Flips one bit in a file's largest or last tensor, or in a DCP directory's largest with `key`."""
+    if checkpoint.suffix == ".safetensors":
+        path, offset = checkpoint, checkpoint.stat().st_size - 1
+    elif checkpoint.is_file():
         with zipfile.ZipFile(checkpoint) as archive:
             tensors = [member for member in archive.infolist() if "/data/" in member.filename]
         largest = max(tensors, key=lambda member: member.file_size)

@@ -15,6 +15,7 @@ from lightning import fabric
 from lightning.fabric.strategies import model_parallel as fabric_shards
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.plugins.io import TorchCheckpointIO
 from lightning.pytorch.strategies import ModelParallelStrategy
 from lightning.pytorch.strategies import model_parallel as shards
 from lightning.pytorch.trainer.connectors.checkpoint_connector import _CheckpointConnector
@@ -63,6 +64,11 @@ class OwnStrategy(ModelParallelStrategy):
         super().save_checkpoint(*args, **kwargs)
 
 
+class OwnIO(TorchCheckpointIO):
+    def save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
+        super().save_checkpoint(*args, **kwargs)
+
+
 def train(
     directory: str,
     plugin: bool,
@@ -75,6 +81,7 @@ def train(
     wrap_loader: bool = False,
     save_last: bool = False,
     own_strategy: bool = False,
+    own_io: bool = False,
 ) -> None:
     if like_nemo:  # the switch adds the callback in a process that has imported it
         import nemo  # noqa: F401
@@ -98,6 +105,7 @@ def train(
         strategy=strategy(data_parallel_size=ranks, tensor_parallel_size=1) if sharded else "auto",
         max_steps=steps,
         callbacks=callbacks,
+        plugins=[OwnIO()] if own_io else None,
         logger=False,
         enable_progress_bar=False,
         enable_model_summary=False,

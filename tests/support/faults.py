@@ -3,6 +3,7 @@
 import contextlib
 import fcntl
 import os
+import zipfile
 from pathlib import Path
 from unittest import mock
 
@@ -78,6 +79,13 @@ def ranks_with_our_files(directory):
         return set()
     assert not any(size % 4096 for size in sizes.values()), sizes
     return {int(name.split("_")[2]) for name, size in sizes.items() if size}
+
+
+def is_our_zip(path):
+    """`torch.save` begins its archive with the pickle, and our writer does not."""
+    with zipfile.ZipFile(path) as archive:
+        first = min(archive.infolist(), key=lambda member: member.header_offset)
+    return not first.filename.endswith("data.pkl")
 
 
 def assert_our_writer_ran(directory):

@@ -19,6 +19,7 @@ from ...run.trainer_run import TrainerRun
 from ...runs.choice import NAMED, Choice, ResumeRequest
 from ...runs.namings import StepNaming
 from ...timing.clock import Clock
+from ...timing.reporter import reporter
 from ...util.notices import warn_once
 from ...util.paths import absolute, parent_and_name
 from ..shared import already_checked, when_to_return
@@ -48,6 +49,8 @@ class TrainerAdapter:
     ) -> Any:
         self.run.wait()
         self._options = self._options_of(trainer, trainer.args.output_dir)
+        self._loading_s = 0.0
+        reporter.hold_events()  # The Trainer starts its W&B run after the load.
         checkpoint = self._resume(resume_from_checkpoint)
         self._prepare(trainer)
         with already_checked(checkpoint if isinstance(checkpoint, str) else None):
@@ -58,6 +61,7 @@ class TrainerAdapter:
 
     def after_step(self, original: Any, trainer: Any, *args: Any, **kwargs: Any) -> None:
         """The Trainer calls it after each step and each epoch, and saves in there."""
+        reporter.send_held_events(self.run.config)
         self.run.note_training()
         must_save, self._has_saved = trainer.control.should_save, False
         try:
@@ -90,6 +94,7 @@ class TrainerAdapter:
                 in_loop.push(block.pop_all())
 
     def finalize(self, original: Any, trainer: Any, *args: Any, **kwargs: Any) -> Any:
+        reporter.send_held_events(self.run.config)
         self.run.wait()
         return original(trainer, *args, **kwargs)
 
@@ -111,8 +116,8 @@ class TrainerAdapter:
         """The Trainer loads the optimizer as it wraps the model, so the load's record has both."""
         started, weights_s = time.monotonic(), self._loading_s
         result = original(trainer, *args, **kwargs)
-        if log := self._log_load:
-            self._log_load, self._loading_s = None, 0.0
+        log, self._log_load = self._log_load, None
+        if log:
             log(weights_s + time.monotonic() - started)
         return result
 

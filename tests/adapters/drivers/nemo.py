@@ -1,10 +1,10 @@
 """NeMo 2's `llm.train` with `MegatronStrategy`, and NeMo 3's `.ckpt` files under `exp_manager`."""
 
-import zipfile
 from pathlib import Path
 
 from tests.adapters.driver import Options, Ranks
 from tests.adapters.drivers.forked import ForkedDriver
+from tests.support.faults import is_our_zip
 
 _ROTATES = {"keep": "save_top_k decides what is kept"}
 
@@ -83,10 +83,7 @@ class Nemo3(Nemo):
         return sorted(self.directory(home).glob(f"*step={step}*.ckpt"))
 
     def our_writers(self, checkpoint: Path) -> set[int]:
-        """`torch.save` begins its archive with the pickle, and our writer does not."""
-        with zipfile.ZipFile(checkpoint) as archive:
-            first = min(archive.infolist(), key=lambda member: member.header_offset)
-        return set() if first.filename.endswith("data.pkl") else {0}
+        return {0} if is_our_zip(checkpoint) else set()
 
 
 def _is_last(checkpoint: Path) -> bool:
