@@ -95,7 +95,7 @@ class Contents:
         return {name for name in names if not _is_bookkeeping(name)}
 
     def check_files(
-        self, threads: BlockThreads, progress: Progress, only: Collection[SavedTensor] | None = None
+        self, progress: Progress, only: Collection[SavedTensor] | None = None
     ) -> list[SourceFile]:
         """Check the CRCs of the files, or of what `only` those tensors need. Return the files with none."""
         views = collections.defaultdict[str, list[TensorView]](list)
@@ -108,7 +108,10 @@ class Contents:
             stores[file.store.path] = file.store
             blocks[file.store.path] += file.blocks_to_check(views.get(file.path))
         for path, store in stores.items():
-            for name, key, reason in Scan(threads, store).run(blocks[path], progress).problems:
+            with BlockThreads(store) as threads:
+                problems = Scan(threads, store).run(blocks[path], progress).problems
+            if problems:
+                name, key, reason = problems[0]
                 what = f"{key} in {store.path_of(name)}" if key else store.path_of(name)
                 raise DamagedCheckpointError(f"{what} is damaged: {reason}")
         return [file for file in files if not file.has_checksum]

@@ -1,7 +1,6 @@
 """`fast-ckpt diff`: how two checkpoints' whole tensors differ, however each was sharded."""
 
 import argparse
-import hashlib
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -10,18 +9,17 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..engine.reader import CheckedReader, Request
 from ..format.container import ALIGNMENT
 from ..format.layout import round_up
-from ..format.names import COMMON_KEY
-from ..integrity.block_threads import BLOCK_BYTES, BlockThreads, OpenFiles
-from ..integrity.values import Span, ValueReader, WholeTensor
-from .source import Source, object_name
+from ..integrity.block_threads import BLOCK_BYTES, BlockThreads
+from ..integrity.file_values import SavedTensor, TensorReader
+from ..integrity.values import Span, WholeTensor
+from .contents import Contents
 from .terminal import progress, say, show_json, show_table
 
 _STEP = 1 << 15  # elements that a thread holds in double precision at once
 
-Pair = tuple[WholeTensor, WholeTensor]
+Pair = tuple[SavedTensor, SavedTensor]
 
 
 @dataclass
@@ -40,7 +38,7 @@ class _Difference:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("a", metavar="A", help="a checkpoint, or a run, which means its newest")
+    parser.add_argument("a", metavar="A", help="a checkpoint's directory or file, or a Megatron run")
     parser.add_argument("b", metavar="B", help="another")
     parser.add_argument("--weights-only", action="store_true", help="ignore optimizer and RNG state")
     parser.add_argument("--json", action="store_true", help="print JSON instead of text")
@@ -48,24 +46,34 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    a, b = (Source(path, weights_only=arguments.weights_only) for path in (arguments.a, arguments.b))
-    document = a.began.unless_replaced(lambda: b.began.unless_replaced(lambda: _compare(a, b)))
-    (show_json if arguments.json else _show)(document)
+    a, b = (Contents(path, weights_only=arguments.weights_only) for path in (arguments.a, arguments.b))
+    a.add_lightning_state()
+    b.add_lightning_state()
+    document = a.unless_replaced(lambda: b.unless_replaced(lambda: _compare(a, b)))
+    if arguments.json:
+        show_json(document)
+    else:
+        _show(document, {file.label for file in a.files})
     return 0 if document["same"] else 1
 
 
-def _compare(a: Source, b: Source) -> dict[str, Any]:
-    old, new = a.whole_tensors(), b.whole_tensors()
+def _compare(a: Contents, b: Contents) -> dict[str, Any]:
+    old, new = a.tensors, b.tensors
     both = [(old[key], new[key]) for key in old if key in new]
     pairs = [(x, y) for x, y in both if x.shape == y.shape]
-    differences, without_crc = _compare_values(a, b, pairs)
+    with progress("checking") as report:
+        unchecked = [file for side in (a, b) for file in side.check_files(report)]
+    with BlockThreads(a.place.store, b.place.store, blocks=3) as threads:
+        differences, without_crc = _compare_values(threads, pairs)
+        objects, objects_not_compared = _compare_objects(threads, a, b)
+    without_crc |= {key for file in unchecked for key in file.tensors} & {x.key for x, _ in pairs}
     both.sort(key=lambda pair: pair[0].key)
-    # The common state holds the job's arguments, such as its paths.
-    objects = sorted((a.index.objects.keys() & b.index.objects.keys()) - {COMMON_KEY})
-    unmatched = {object_name(key) for key in a.index.objects.keys() ^ b.index.objects.keys()}
+    old_objects, new_objects = (
+        {name for part in side.parts for name in part.objects.values()} for side in (a, b)
+    )
     changes = {
-        "removed": sorted((old.keys() - new.keys()) | (a.object_names - b.object_names)),
-        "added": sorted((new.keys() - old.keys()) | (b.object_names - a.object_names)),
+        "removed": sorted((old.keys() - new.keys()) | (old_objects - new_objects)),
+        "added": sorted((new.keys() - old.keys()) | (new_objects - old_objects)),
         "shapes": [
             {"key": x.key, "a": list(x.shape), "b": list(y.shape)} for x, y in both if x.shape != y.shape
         ],
@@ -73,67 +81,66 @@ def _compare(a: Source, b: Source) -> dict[str, Any]:
         "values": [
             {"key": key, "elements": old[key].count, **vars(differences[key])} for key in sorted(differences)
         ],
-        "objects": _differing_objects(a, b, objects),
+        "objects": sorted(objects),
     }
+    files = [*a.files, *b.files]
+    as_bytes = {file.path: file.why_unlisted for file in files if file.why_unlisted}
+    as_bytes |= {key: "it is no plain view of a storage" for file in files for key in file.unusual_tensors}
     return {
         "same": not any(changes.values()),
         "a": a.place.path,
         "b": b.place.path,
         **changes,
         "tensors_compared": len(pairs),
-        "objects_not_compared": sorted(a.object_names & b.object_names & unmatched),
-        "tensors_without_crc": without_crc,
+        "objects_not_compared": sorted(old_objects & new_objects & objects_not_compared),
+        "tensors_without_crc": len(without_crc),
+        "files_without_checksum": sorted({file.path for file in unchecked}),
+        "files_not_compared": sorted(a.unread() | b.unread()),
+        "compared_as_bytes": as_bytes,
     }
 
 
-def _compare_values(a: Source, b: Source, pairs: list[Pair]) -> tuple[dict[str, _Difference], int]:
+def _compare_values(threads: BlockThreads, pairs: list[Pair]) -> tuple[dict[str, _Difference], set[str]]:
+    """Also return the keys of the DCP tensors that have no CRC."""
     for pair in pairs:
         for tensor in pair:
-            tensor.check_is_covered()
+            if isinstance(tensor, WholeTensor):
+                tensor.check_is_covered()
     differences: dict[str, _Difference] = {}
     done, total = 0, sum(x.nbytes for x, _ in pairs)
-    with BlockThreads(a.data, b.data, blocks=3) as threads, progress("comparing") as report:
-        old, new = ValueReader(threads, a.data), ValueReader(threads, b.data)
+    old, new = TensorReader(threads, (x for x, _ in pairs)), TensorReader(threads, (y for _, y in pairs))
 
-        def compare(
-            window: list[tuple[Span, Span]], left: memoryview, right: memoryview, memory: memoryview
-        ) -> list[tuple[Span, _Difference]]:
-            old.fill(left, [x for x, _ in window], memory)
-            new.fill(right, [y for _, y in window], memory)
-            return [(x, _difference(_values(x, left), _values(y, right))) for x, y in window]
+    def compare(
+        window: list[tuple[Span, Span]], left: memoryview, right: memoryview, memory: memoryview
+    ) -> list[tuple[Span, _Difference]]:
+        old.fill(left, [x for x, _ in window], memory)
+        new.fill(right, [y for _, y in window], memory)
+        return [(x, _difference(x.values(left), y.values(right))) for x, y in window]
 
+    with progress("comparing") as report:
         for results in threads.map(compare, _windows(pairs)):
             for span, difference in results:
                 done += (span.stop - span.start) * span.tensor.dtype.itemsize
                 if difference.differing:
                     differences.setdefault(span.tensor.key, _Difference()).add(difference)
             report(done, total)
-    return differences, len(old.without_crc | new.without_crc)
+    return differences, old.without_crc | new.without_crc
 
 
-def _differing_objects(a: Source, b: Source, keys: list[str]) -> list[str]:
-    with BlockThreads(a.data, b.data) as threads:
-        old, new = threads.files(a.data), threads.files(b.data)
+def _compare_objects(threads: BlockThreads, a: Contents, b: Contents) -> tuple[set[str], set[str]]:
+    """Return the names of those that differ, and of those with a key that has no counterpart."""
+    # An object in DCP's shards is hashed in another way than one in a file.
+    old, new = ({key: type(part) for part in side.parts for key in part.objects} for side in (a, b))
+    matched = {key for key in old if old[key] is new.get(key)}
+    names = {key: name for part in (*a.parts, *b.parts) for key, name in part.objects.items()}
 
-        def differs(key: str, _: memoryview) -> bool:
-            return _digests(a, old, key) != _digests(b, new, key)
+    def digests(side: Contents) -> dict[str, object]:
+        found = (part.digests(threads, sorted(matched & part.objects.keys())) for part in side.parts)
+        return {key: digest for in_part in found for key, digest in in_part.items()}
 
-        found = zip(keys, threads.map(differs, keys), strict=True)
-        return sorted({object_name(key) for key, is_different in found if is_different})
-
-
-def _digests(source: Source, files: OpenFiles, key: str) -> dict[str, bytes]:
-    """Hash an object's pickle and storages. The container's other members depend on the writer."""
-    reader, request, digests = CheckedReader(source.data), Request(key, source.index.objects[key], None), {}
-    with reader.naming(request), files.use(request.extent.file) as file:
-        archive = reader.check_alone(file, request)
-        for member in archive.records:
-            if member == "data.pkl" or member.startswith("data/"):
-                digest = hashlib.sha256()
-                for piece in archive.pieces(member):
-                    digest.update(piece)
-                digests[member] = digest.digest()
-    return digests
+    before, after = digests(a), digests(b)
+    differing = {names[key] for key in matched if before[key] != after[key]}
+    return differing, {names[key] for key in names.keys() - matched}
 
 
 def _windows(pairs: list[Pair]) -> Iterator[list[tuple[Span, Span]]]:
@@ -150,10 +157,6 @@ def _windows(pairs: list[Pair]) -> Iterator[list[tuple[Span, Span]]]:
             start, at = stop, round_up(at + (stop - start) * size, ALIGNMENT)
     if window:
         yield window
-
-
-def _values(span: Span, memory: memoryview) -> torch.Tensor:
-    return torch.frombuffer(memory, dtype=span.tensor.dtype, count=span.stop - span.start, offset=span.at)
 
 
 def _bits(values: torch.Tensor) -> np.ndarray:
@@ -205,11 +208,11 @@ def _of_wide_integers(x: np.ndarray, y: np.ndarray) -> _Difference:
     return _Difference(len(high), 0, int(distance.max()), float(relative.max()))
 
 
-def _dtype(tensor: WholeTensor) -> str:
+def _dtype(tensor: SavedTensor) -> str:
     return str(tensor.dtype).removeprefix("torch.")
 
 
-def _show(found: dict[str, Any]) -> None:
+def _show(found: dict[str, Any], plain_files: set[str]) -> None:
     say(f"A is {found['a']}, and B is {found['b']}", "dim")
     for key in found["removed"]:
         say(f"only in A: {key}", "red")
@@ -219,7 +222,7 @@ def _show(found: dict[str, Any]) -> None:
         for change in found[f"{kind}s"]:
             say(f"{kind} of {change['key']}: {change['a']} in A, {change['b']} in B", "yellow")
     for key in found["objects"]:
-        say(f"pickled object {key}: its bytes differ", "yellow")
+        say(f"{'file' if key in plain_files else 'pickled object'} {key}: its bytes differ", "yellow")
     rows = [
         (
             value["key"],
@@ -231,8 +234,15 @@ def _show(found: dict[str, Any]) -> None:
     ]
     if rows:
         show_table(("tensor", "max abs", "max rel", "differing", "NaN or Inf"), rows)
-    if count := len(found["objects_not_compared"]):
-        say(f"{count} pickled object(s) are sharded differently, and were not compared.", "dim")
+    if names := found["objects_not_compared"]:
+        text = f"{len(names)} pickled object(s) are sharded differently, or in other formats"
+        say(f"{text}, and were not compared: {', '.join(names)}", "dim")
+    if names := found["files_not_compared"]:
+        say(f"Not compared: {', '.join(names)}", "dim")
+    for name, reason in found["compared_as_bytes"].items():
+        say(f"{name} was compared only by its bytes: {reason}", "yellow")
+    if paths := found["files_without_checksum"]:
+        say(f"These files have no checksum: {', '.join(paths)}", "yellow")
     if count := found["tensors_without_crc"]:
         say(f"{count} tensor(s) have no CRC, so damage to them would show as a difference.", "yellow")
     compared = found["tensors_compared"]

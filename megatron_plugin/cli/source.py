@@ -1,38 +1,35 @@
-"""The one checkpoint that a path means to `diff` and `export`."""
+"""A DCP directory that `diff` or `export` reads."""
 
 import dataclasses
-import os
+import hashlib
+from collections.abc import Collection
 
+from ..engine.reader import CheckedReader, Request
 from ..errors import DamagedCheckpointError, FastCkptError
 from ..format.index import Index
 from ..format.names import COMMON_KEY
 from ..format.reindex import parse_annotations
 from ..format.training_state import training_group
+from ..integrity.block_threads import BlockThreads
 from ..integrity.checkup import examine
+from ..integrity.formats.base import CheckRequest, Checkup, DetectedCheckpoint
 from ..integrity.formats.dcp import DCP
-from ..integrity.kinds import MISSING
+from ..integrity.kinds import MISSING, find
 from ..integrity.values import WholeTensor
-from ..runs.catalog import Catalog
-from ..runs.namings import MegatronNaming
 from ..runs.replacing import ReplacementGuard
-from .discover import discover
 from .place import Place
-
-_CHOICES_SHOWN = 5
 
 
 class Source:
-    """Its structure has been checked, and its values have not."""
+    """Its structure has been checked, and its values have not.
 
-    def __init__(self, path: str, *, weights_only: bool) -> None:
-        self.place = place = _one_checkpoint(path)
+    As a part of a larger checkpoint, it has a `prefix` for the names of its tensors and objects.
+    """
+
+    def __init__(self, place: Place, prefix: str = "", *, weights_only: bool) -> None:
+        self.place, self.prefix = place, prefix
         self.began = ReplacementGuard(place.store)
-        checkup = examine(place.parent, place.name, untrusted=True)
-        if checkup.found.kind not in (DCP, MISSING):
-            raise FastCkptError(
-                f"{place.path} is {checkup.found.kind.description}. This command takes only directories in "
-                "PyTorch's DCP format, such as Megatron's torch_dist"
-            )
+        checkup = _examine_shards(place)
         if (flaw := checkup.flaw()) or not checkup.index:
             raise DamagedCheckpointError(f"{place.path} is not whole: {flaw}")
         self.data, self.index = checkup.found.data, checkup.index
@@ -43,8 +40,31 @@ class Source:
             self.index = self._weights(self.index)
 
     @property
-    def object_names(self) -> set[str]:
-        return {object_name(key) for key in self.index.objects if key != COMMON_KEY}
+    def objects(self) -> dict[str, str]:
+        """The name to show for each key, which lacks the suffix that says which rank's or layer's it is.
+
+        Megatron's common state is not among them, as it holds the job's arguments, such as its paths.
+        """
+        keys = (key for key in self.index.objects if key != COMMON_KEY)
+        return {self.prefix + key: self.prefix + key.partition("/shard_")[0] for key in keys}
+
+    def digests(self, threads: BlockThreads, keys: Collection[str]) -> dict[str, object]:
+        """Hash each object's pickle and storages. The container's other members depend on the writer."""
+        reader, files = CheckedReader(self.data), threads.files(self.data)
+
+        def hash_members(key: str, *_: memoryview) -> dict[str, bytes]:
+            request, digests = Request(key, self.index.objects[key.removeprefix(self.prefix)], None), {}
+            with reader.naming(request), files.use(request.extent.file) as file:
+                archive = reader.check_alone(file, request)
+                for member in archive.records:
+                    if member == "data.pkl" or member.startswith("data/"):
+                        digest = hashlib.sha256()
+                        for piece in archive.pieces(member):
+                            digest.update(piece)
+                        digests[member] = digest.digest()
+            return digests
+
+        return dict(zip(keys, threads.map(hash_members, keys), strict=True))
 
     def refuse_compressed(self) -> None:
         if self.index.transformed:
@@ -56,45 +76,27 @@ class Source:
         """In the order in which they are stored."""
         self.refuse_compressed()
         shapes = self.annotations.real_shapes
-        tensors = [WholeTensor(key, entry, shapes.get(key)) for key, entry in self.index.tensors.items()]
+        tensors = [
+            WholeTensor(self.data, key, entry, shapes.get(key), self.prefix)
+            for key, entry in self.index.tensors.items()
+        ]
         return {tensor.key: tensor for tensor in sorted(tensors, key=lambda tensor: tensor.place)}
 
     def leaves_out(self, key: str) -> bool:
         if group := training_group(key):
-            self.left_out.add(group)
+            self.left_out.add(self.prefix + group)
         return bool(group)
 
     def _weights(self, index: Index) -> Index:
         tensors = {key: entry for key, entry in index.tensors.items() if not self.leaves_out(key)}
         objects = {key: extent for key, extent in index.objects.items() if not self.leaves_out(key)}
-        if not tensors:
-            raise FastCkptError(f"{self.place.path} holds no weights")
         return dataclasses.replace(index, tensors=tensors, objects=objects)
 
 
-def object_name(key: str) -> str:
-    """Without the suffix that says which rank's or layer's it is."""
-    return key.partition("/shard_")[0]
-
-
-def _one_checkpoint(path: str) -> Place:
-    """A run stands for the checkpoint that its tracker names."""
-    found = discover(path)
-    if found.single:
-        return found.single
-    if not found.directories:
-        return found.parts[0]  # which is refused for its format
-    top = found.directories[0]
-    places = [place for directory in found.directories for place in directory.checkpoints]
-    if all(directory.path.startswith(os.path.join(top.path, "")) for directory in found.directories[1:]):
-        tracked = Catalog(top.store, MegatronNaming()).tracked()
-        if tracked.unreadable:
-            raise DamagedCheckpointError(f"{min(tracked.unreadable.values())}. Name the checkpoint itself")
-        if tracked.newest and (
-            not places or MegatronNaming().names(top.store) or tracked.newest == "release"
-        ):
-            return Place(top.store, tracked.newest, os.path.join(top.path, tracked.newest))
-    if len(places) != 1 or found.unlisted:
-        some = ", ".join(place.path for place in places[-_CHOICES_SHOWN:])
-        raise FastCkptError(f"{path} holds {len(places)} checkpoints. Name one, such as {some}")
-    return places[0]
+def _examine_shards(place: Place) -> Checkup:
+    if find(place.parent, place.name).kind in (DCP, MISSING):
+        return examine(place.parent, place.name, untrusted=True)
+    # The directory is a trainer's step too, which `examine` would check instead.
+    checkup = Checkup(DetectedCheckpoint(DCP, place.store, place.store.entries() or {}))
+    DCP.check(checkup, CheckRequest(place.parent, place.name, contents=False, untrusted=True, brief=False))
+    return checkup

@@ -9,7 +9,7 @@ import functools
 import itertools
 import math
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -25,7 +25,7 @@ from ..stores.base import Input, Store
 from .block_threads import MAX_WHOLE_BYTES, BlockThreads, Once
 
 _MAX_GAP_BYTES = 256 << 10  # Reading through it is cheaper than another request.
-_MAX_IMPLIED_ELEMENTS = 1 << 22  # of a sparse or an expanded tensor
+MAX_IMPLIED_ELEMENTS = 1 << 22  # of a sparse or an expanded tensor
 
 
 class _Shard(NamedTuple):
@@ -37,13 +37,24 @@ class _Shard(NamedTuple):
     chunk: Chunk
 
 
-class WholeTensor:
-    def __init__(self, key: str, entry: TensorEntry, real_shape: tuple[int, ...] | None) -> None:
-        """`real_shape` is that of a tensor whose shards were flattened."""
-        self.key, self.dtype, self._entry = key, entry.dtype, entry
-        self.shape = entry.shape if real_shape is None else real_shape
-        self.count = math.prod(self.shape)
-        self.nbytes = self.count * self.dtype.itemsize
+class NamedTensor:
+    """What is known of a tensor before its values are read, wherever they are."""
+
+    def __init__(self, key: str, dtype: torch.dtype, shape: tuple[int, ...]) -> None:
+        self.key, self.dtype, self.shape = key, dtype, shape
+        self.count = math.prod(shape)
+        self.nbytes = self.count * dtype.itemsize
+
+
+class WholeTensor(NamedTensor):
+    """A tensor of the DCP directory `store`."""
+
+    def __init__(
+        self, store: Store, key: str, entry: TensorEntry, real_shape: tuple[int, ...] | None, prefix: str = ""
+    ) -> None:
+        """`real_shape` is that of a tensor whose shards were flattened. `prefix` goes before its key."""
+        super().__init__(prefix + key, entry.dtype, entry.shape if real_shape is None else real_shape)
+        self.store, self._entry = store, entry
         self.place = min(chunk.extent for chunk in entry.chunks.values())
         self.padding = padding_of(key, entry)  # which reads as zeros
         self._is_flattened = real_shape is not None
@@ -105,19 +116,25 @@ class WholeTensor:
         return count + position  # which is zero, but for the end of a scalar
 
 
-class Span(NamedTuple):
+T = TypeVar("T", bound=NamedTensor, covariant=True)
+
+
+class Span(NamedTuple, Generic[T]):
     """Elements `start:stop` of a tensor, wanted at byte `at` of a buffer."""
 
-    tensor: WholeTensor
+    tensor: T
     start: int
     stop: int
     at: int
+
+    def values(self, buffer: memoryview) -> torch.Tensor:
+        return torch.frombuffer(buffer, dtype=self.tensor.dtype, count=self.stop - self.start, offset=self.at)
 
 
 class _ShardRun(NamedTuple):
     """The elements `first:last` of a shard's box."""
 
-    span: Span
+    span: Span[WholeTensor]
     shard: _Shard
     first: int
     last: int
@@ -140,7 +157,7 @@ class ValueReader:
         # A shard that is read in pieces has its values at an offset of its file, or had to be loaded whole.
         self._begun = Once[tuple[RunningCrc, int | memoryview]]()
 
-    def fill(self, target: memoryview, spans: Iterable[Span], memory: memoryview) -> None:
+    def fill(self, target: memoryview, spans: Iterable[Span[WholeTensor]], memory: memoryview) -> None:
         """The spans have one block's bytes at most. `memory` is for reading."""
         runs = []
         for span in spans:
@@ -220,7 +237,7 @@ def flat_values(
 
 def _check_is_backed(shape: tuple[int, ...], nbytes: int) -> None:
     """Without this, a few bytes could claim any amount of memory and disk."""
-    if math.prod(shape) > nbytes + _MAX_IMPLIED_ELEMENTS:
+    if math.prod(shape) > nbytes + MAX_IMPLIED_ELEMENTS:
         raise DamagedCheckpointError(f"a shard of shape {shape} is stored in only {nbytes} bytes")
 
 

@@ -8,14 +8,15 @@ from collections.abc import Callable, Collection, Iterator
 
 from ...errors import FastCkptError, SaveError, describe
 from ...format.layout import PAGE
+from ...format.manifest import STEP_MANIFEST
 from ...format.names import LEGACY_RANK_PREFIX, NEMO_WEIGHTS, TRAIN_STATE
 from ...format.trackers import MAX_TRACKER_BYTES, STATE_TRACKER, TEXT_TRACKER
 from ...integrity.block_threads import BlockOutput, BlockThreads
 from ...integrity.kinds import holds_shards
 from ...stores import Store
 from ...stores.base import Target
+from ..contents import Contents
 from ..discover import is_within, place_of
-from ..source import Source
 from . import safetensors_files
 
 _MEGATRONS_NAME = re.compile(r"iter_([0-9]{7,})|release")
@@ -28,15 +29,17 @@ class DirectoryLayout(enum.Enum):
     NEMO = "a NeMo checkpoint"
     SHARDS = "a DCP checkpoint"
     SAFETENSORS = "safetensors"
+    STEP = "a trainer's step with a manifest"
     OTHER = "a checkpoint in Megatron's legacy format"
 
 
 class ExportDestination:
     """Before the commit, leaving it by an error removes all that was made."""
 
-    def __init__(self, path: str, source: Source, as_safetensors: bool, overwrite: bool) -> None:
+    def __init__(self, path: str, source: Contents, as_safetensors: bool, overwrite: bool) -> None:
         self._place = place = place_of(path)
-        is_nemos = source.data.path != source.place.store.path
+        source_data = source.dcp.data if source.dcp else source.place.store
+        is_nemos = source_data.path != source.place.store.path
         # Megatron loads only from a directory with a tracker.
         needs_run = _MEGATRONS_NAME.fullmatch(source.place.name) and not _MEGATRONS_NAME.fullmatch(place.name)
         self._step = source.place.name if needs_run and not as_safetensors else None
@@ -55,12 +58,11 @@ class ExportDestination:
         here, there = place.store.identity(), source.place.store.identity()
         if is_within(there, here) or is_within(there, self.data.identity()):
             raise FastCkptError(f"{source.place.path} is {path} or lies inside it: export to another place")
-        if is_within(here, there) or is_within(self.data.identity(), source.data.identity()):
+        if is_within(here, there) or is_within(self.data.identity(), source_data.identity()):
             raise FastCkptError(f"{path} lies inside {source.place.path}: export to another place")
-        for name, entry in (source.data.entries() or {}).items():
-            is_linked = entry.is_link and name in source.index.file_ends and not as_safetensors
-            if is_linked and is_within(source.data.child(name).identity(), self.data.identity()):
-                raise FastCkptError(f"{source.data.path_of(name)} links into {path}: export to another place")
+        for store, name in _links(source, as_safetensors):
+            if is_within(store.child(name).identity(), self.data.identity()):
+                raise FastCkptError(f"{store.path_of(name)} links into {path}: export to another place")
         entries = place.store.entries()
         self._was_there = entries is not None
         if entries is None and place.name and place.parent.exists(place.name):
@@ -162,6 +164,15 @@ class ExportDestination:
                 parent.reclaim()
 
 
+def _links(source: Contents, as_safetensors: bool) -> Iterator[tuple[Store, str]]:
+    """The source's files that may be links to one that the export would replace."""
+    yield from ((file.store, file.name) for file in source.files if file.tensors)
+    if (dcp := source.dcp) and not as_safetensors:
+        for name, entry in (dcp.data.entries() or {}).items():
+            if entry.is_link and name in dcp.index.file_ends:
+                yield dcp.data, name
+
+
 def _holds_files(store: Store) -> bool:
     entries = store.entries() or {}
     if any(entry.is_link or not entry.is_directory for entry in entries.values()):
@@ -177,6 +188,7 @@ def _layouts(store: Store) -> set[DirectoryLayout]:
         and holds_shards(store.child(NEMO_WEIGHTS).entries() or ()),
         DirectoryLayout.SHARDS: holds_shards(names),
         DirectoryLayout.SAFETENSORS: safetensors_files.INDEX_FILE in names and not holds_shards(names),
+        DirectoryLayout.STEP: STEP_MANIFEST in names,
         DirectoryLayout.OTHER: any(name.startswith(LEGACY_RANK_PREFIX) for name in names),
     }
     return {layout for layout, is_there in signs.items() if is_there}

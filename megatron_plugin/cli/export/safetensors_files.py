@@ -9,7 +9,8 @@ from ...errors import FastCkptError
 from ...format.layout import PAGE
 from ...format.safetensors import ALIGNMENT, CODES, RESERVED_KEY, SUFFIX, header
 from ...integrity.block_threads import BLOCK_BYTES, BlockOutput, BlockThreads
-from ...integrity.values import Span, ValueReader, WholeTensor
+from ...integrity.values import Span, WholeTensor
+from .casting import CastingReader, ExportedTensor
 
 INDEX_FILE = f"model{SUFFIX}.index.json"
 MODEL_FILE = re.compile(r"model(-[0-9]+-of-[0-9]+(-[0-9a-f]{8})?)?\.safetensors")
@@ -17,14 +18,15 @@ _MAX_TENSORS_PER_FILE = 20_000  # The library refuses a header over 100 MB.
 
 
 def plan_files(
-    tensors: Collection[WholeTensor], max_bytes: int, taken: Collection[str]
-) -> dict[str, list[WholeTensor]]:
+    tensors: Collection[ExportedTensor], max_bytes: int, taken: Collection[str]
+) -> dict[str, list[ExportedTensor]]:
     """Share the tensors out among files, none of whose names is `taken`."""
-    groups, nbytes = list[list[WholeTensor]](), 0
+    groups, nbytes = list[list[ExportedTensor]](), 0
     for tensor in tensors:
         if tensor.dtype not in CODES or tensor.key == RESERVED_KEY:
             raise FastCkptError(f"safetensors can't hold {tensor.key}, a tensor of {tensor.dtype}")
-        tensor.check_is_covered()
+        if isinstance(tensor.saved, WholeTensor):
+            tensor.saved.check_is_covered()
         nbytes += tensor.nbytes
         if not groups or nbytes > max_bytes or len(groups[-1]) == _MAX_TENSORS_PER_FILE:
             groups.append([])
@@ -41,8 +43,8 @@ def plan_files(
 
 def write_file(
     threads: BlockThreads,
-    reader: ValueReader,
-    tensors: list[WholeTensor],
+    reader: CastingReader,
+    tensors: list[ExportedTensor],
     create: Callable[[int], BlockOutput],
 ) -> Iterator[int]:
     """Yield the bytes of values in each block that is written. `create` gets the file's size."""
@@ -50,10 +52,10 @@ def write_file(
     file = create(len(first_bytes) + sum(tensor.nbytes for tensor in tensors))
     spans = _spans_by_block(tensors, len(first_bytes), file.size)
 
-    def write(start: int, block: memoryview, memory: memoryview) -> int:
+    def write(start: int, block: memoryview, uncast: memoryview, memory: memoryview) -> int:
         head, length = first_bytes[start : start + BLOCK_BYTES], min(BLOCK_BYTES, file.size - start)
         block[: len(head)] = head
-        reader.fill(block, spans[start], memory)
+        reader.fill(block, spans[start], uncast, memory)
         file.write(block[:length], start)
         return length - len(head)
 
@@ -63,20 +65,20 @@ def write_file(
         yield from threads.map(write, turn)
 
 
-def index(files: Mapping[str, list[WholeTensor]]) -> bytes:
+def index(files: Mapping[str, list[ExportedTensor]]) -> bytes:
     nbytes = sum(tensor.nbytes for tensors in files.values() for tensor in tensors)
     weight_map = {tensor.key: name for name, tensors in files.items() for tensor in tensors}
     document = {"metadata": {"total_size": nbytes}, "weight_map": weight_map}
     return json.dumps(document, indent=2, sort_keys=True).encode() + b"\n"
 
 
-def _header(tensors: list[WholeTensor]) -> bytes:
+def _header(tensors: list[ExportedTensor]) -> bytes:
     """Where alignment allows, the file then ends on a page."""
     entries = [(tensor.key, tensor.dtype, tensor.shape) for tensor in tensors]
     return header(entries, {"format": "pt"}, lambda size: 0 if size % ALIGNMENT else -size % PAGE)
 
 
-def _spans_by_block(tensors: list[WholeTensor], position: int, file_size: int) -> dict[int, list[Span]]:
+def _spans_by_block(tensors: list[ExportedTensor], position: int, file_size: int) -> dict[int, list[Span]]:
     """The values begin at `position`. A block goes by its offset in the file."""
     spans: dict[int, list[Span]] = {start: [] for start in range(0, file_size, BLOCK_BYTES)}
     for tensor in tensors:
