@@ -42,14 +42,17 @@ class Contents:
         self.shards: list[Source] = []
         self.files: list[SourceFile] = []
         self._weights_only, self._files_left_out = weights_only, set[str]()
+        is_file = place.store.entries() is None
         if self.kind in (DCP, MISSING):
             self.shards.append(Source(place, weights_only=weights_only))
-        elif not self.kind.is_checkable and not (self.kind is UNKNOWN and holds_tensor_files(place)):
+        elif not self.kind.is_checkable and not (
+            self.kind is UNKNOWN and (is_file or holds_tensor_files(place))
+        ):
             raise FastCkptError(
                 f"{place.path} is {self.kind.description}. This command takes only PyTorch's DCP format, "
                 "such as Megatron's torch_dist, torch.save's zip files and safetensors"
             )
-        elif place.store.entries() is None:
+        elif is_file:
             self.files.append(SourceFile(place.parent, place.name, "", None, weights_only=weights_only))
         else:
             self._add_directory(place, "", {}, set(), is_checkpoint=True)

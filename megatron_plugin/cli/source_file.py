@@ -26,6 +26,7 @@ from ..stores.base import Input, Store
 from .training_files import training_entries
 
 _HEAD_BYTES = 512
+_FIRST_MEMBERS = (b"/data.pkl", b"/byteorder")  # These begin torch's zips, and our writer's.
 _ONLY_ENTRY = "(value)"  # It names what a single file holds, if that is no dict.
 _ATTRIBUTES = ".__dict__"
 
@@ -110,7 +111,7 @@ class SourceFile:
 
     def _list(self, file: Input) -> None:
         head = bytes(file.read(0, min(file.size, _HEAD_BYTES)))
-        is_zip = head.startswith(b"PK\x03\x04") and b"/data.pkl" in head
+        is_zip = head.startswith(b"PK\x03\x04") and any(member in head for member in _FIRST_MEMBERS)
         if self.name.endswith(safetensors.SUFFIX):
             self._list_safetensors(file)
         elif is_zip or (self.name.endswith(TORCH_SUFFIXES) and not head.startswith(b"\x80")):

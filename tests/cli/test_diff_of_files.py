@@ -230,6 +230,14 @@ def test_a_file_whose_tensors_cannot_be_listed_is_named_and_compared_by_its_byte
     assert "file old.pt: its bytes differ" in text and "old.pt was compared only by its bytes" in text
 
 
+def test_a_bin_file_whose_pickle_comes_last_as_in_ours_is_read(tmp_path):
+    stock = write(tmp_path / "stock.bin", {"w": torch.ones(1000)})
+    with zipfile.ZipFile(stock) as source, zipfile.ZipFile(ours := tmp_path / "ours.bin", "w") as turned:
+        for name in ("byteorder", "version", "data/0", "data.pkl"):
+            turned.writestr(f"archive/{name}", source.read(f"stock/{name}"))
+    assert report("diff", stock, ours)["tensors_compared"] == 1
+
+
 def test_a_view_beyond_its_storage_is_refused(tmp_path):
     good = write(tmp_path / "good.pt", {"w": torch.ones(100)})
     with zipfile.ZipFile(good) as source, zipfile.ZipFile(bad := tmp_path / "bad.pt", "w") as cut:
