@@ -2,8 +2,10 @@
 
 import collections
 import contextlib
+import os
 import socket
 import time
+import zlib
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -104,6 +106,11 @@ class Ranks:
         if row[0]:
             raise self._shared_failure(error, doing, raises) from error
         return row[1:]
+
+    def have_the_same(self, text: str, *, doing: str) -> bool:
+        mark = zlib.crc32(os.fsencode(text))
+        highest, negated_lowest = self.agree(None, mark, -mark, doing=doing)
+        return highest == -negated_lowest
 
     def on_each(self, action: Callable[[], T], *, doing: str, raises: type[FastCkptError] = SaveError) -> T:
         """This rank's result, once `action` has succeeded on all."""

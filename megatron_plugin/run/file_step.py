@@ -14,15 +14,14 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from zlib_ng.zlib_ng import crc32
 
 from ..distributed.ranks import Ranks
 from ..errors import SaveError, describe
 from ..format.manifest import MemberFile
 from ..saving.running import RunningSave
 from ..stores import files
-from ..stores.page_cache import PageCacheStore
 from ..stores.posix import PosixStore
+from ..stores.unsynced import Pace, UnsyncedStore
 from ..torchfiles.contents import FileContents
 from ..torchfiles.member_file import MemberFileSave
 from ..torchfiles.safetensors_file import SafetensorsContents
@@ -37,7 +36,7 @@ class Returns(enum.Enum):
     """How far a save has got when training goes on. A background thread does the rest."""
 
     DURABLE = enum.auto()
-    READABLE = enum.auto()  # under its own name, from the page cache, as the trainer's own save would be
+    READABLE = enum.auto()  # under its own name, but not yet durable, as the trainer's own save would be
     COPIED = enum.auto()  # into host memory
 
 
@@ -47,7 +46,7 @@ class FileStep:
     On the first rank, `when_visible` runs once the step has its name, and `when_durable` after that.
     """
 
-    def __init__(self, step: Step, returns: Returns) -> None:
+    def __init__(self, step: Step, returns: Returns, pace: Pace) -> None:
         self.path = step.given_path
         self.folder = step.path  # where the files are now
         self.returns = returns
@@ -56,6 +55,7 @@ class FileStep:
         self.timed = step.timed
         self._step, self._doing = step, f"saving {step.path}"
         self._directory: SealedDirectory | None = None  # on the first rank
+        self._pace, self._prefers_direct = pace, pace.prefers_direct
         self._number = 0  # the same on all ranks
         self._is_active = self._is_published = False
         self._written: dict[str, tuple[os.stat_result, int]] = {}  # by this rank, with their CRCs
@@ -81,11 +81,8 @@ class FileStep:
                 warn_once("the keep setting does nothing here, as the trainer's own saves are not durable")
             return
         folder, is_taken, obstacle = ranks.on_first(self._make_directory, doing=self._doing)
-        mark = crc32(os.fsencode(self.path))
-        self._number, is_blind, highest, negated_lowest = ranks.agree(
-            None, number, not os.path.isdir(folder), mark, -mark, doing=self._doing
-        )
-        if obstacle or is_blind or highest != -negated_lowest:
+        self._number, is_blind = ranks.agree(None, number, not os.path.isdir(folder), doing=self._doing)
+        if obstacle or is_blind or not ranks.have_the_same(self.path, doing=self._doing):
             self._release()
             warn_once(
                 f"{self.path} can't be committed as one step: {obstacle or 'the ranks do not share it'}. "
@@ -174,7 +171,9 @@ class FileStep:
         if not contents.can_be_copied:
             return False
         name, timeout = os.path.relpath(path, self.folder), self.timed.config.timeout
-        kind = PageCacheStore if self.returns is Returns.READABLE else PosixStore
+        directory = PosixStore(os.path.dirname(path), timeout)
+        if self.returns is Returns.READABLE:
+            directory = UnsyncedStore(directory.path, timeout, prefers_direct=self._prefers_direct)
 
         def note(status: os.stat_result, crc: int) -> None:
             self._written[name] = status, crc
@@ -183,7 +182,7 @@ class FileStep:
             save.hand_over(save.ranks)
             self._pending[name] = save
 
-        contents.place = functools.partial(MemberFileSave, kind(os.path.dirname(path), timeout), note)
+        contents.place = functools.partial(MemberFileSave, directory, note)
         is_async = self.returns is Returns.COPIED
         try:
             if earlier := self._pending.pop(name, None):
@@ -259,9 +258,14 @@ class FileStep:
 
     def _sync_own_files(self, ranks: Ranks) -> None:
         def sync() -> None:
+            started, phases = time.monotonic(), self.timed.watch.phases
             for name in self._written:
                 with contextlib.suppress(FileNotFoundError):
                     self._bounded(functools.partial(files.sync_file, os.path.join(self.folder, name)))
+
+            if self.returns is Returns.READABLE:
+                was_direct, seconds = phases.backend == "direct", time.monotonic() - started
+                self._pace.note(phases.bytes, phases.write_s, seconds, was_direct=was_direct)
 
         ranks.on_each(sync, doing=self._doing)
 

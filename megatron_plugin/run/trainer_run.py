@@ -24,12 +24,13 @@ from ..saving.reserving import reserve_alone, reserve_for
 from ..stores import store_at
 from ..stores.posix import PosixStore
 from ..stores.staged_directory import restore_replaced
+from ..stores.unsynced import Pace
 from ..timing.clock import Clock
 from ..timing.record import Alert
 from ..util.notices import warn_once
 from ..util.paths import Location, absolute, parent_and_name
 from .attempt import Attempt
-from .checking import check_together
+from .checking import CheckedFiles, IsChosen
 from .directory import RunDirectory, RunOptions
 from .file_step import FileStep, Returns
 from .open_step import opened
@@ -65,7 +66,7 @@ class TrainerRun:
         self._directories: dict[RunOptions, RunDirectory] = {}
         self._due: LocalSave | None = None
         self._last_saved: int | None = None
-        self._has_counted_ranks = False
+        self._has_counted_ranks, self._pace = False, Pace()
         self._in_background: Step | None = None
 
     @property
@@ -142,10 +143,20 @@ class TrainerRun:
         return result
 
     def check_files(
-        self, path: str, is_needed: Callable[[str], bool] = lambda file: True, ranks: Ranks | None = None
-    ) -> None:
-        """Check a checkpoint that the trainer is about to read by itself. Damage raises on every rank."""
-        self.note_load(path, check_together(path, is_needed, ranks or Ranks(), self.config.timeout))
+        self,
+        path: str,
+        is_needed: IsChosen = lambda file: True,
+        ranks: Ranks | None = None,
+        *,
+        is_kept: IsChosen = lambda file: False,
+    ) -> CheckedFiles:
+        """Check a checkpoint that the trainer is about to load by itself. Damage raises on every rank.
+
+        `is_kept` says whether this rank will load a file through the result, into the CPU's memory.
+        """
+        (files := CheckedFiles(path, self.config.timeout)).check(ranks or Ranks(), is_needed, is_kept)
+        self.note_load(path, files.nbytes)
+        return files
 
     def ends_in_an_unknown_format(self, source: RunOptions) -> bool:
         """Whether the step that the trainer by itself would resume from is one that we can't judge."""
@@ -247,7 +258,7 @@ class TrainerRun:
             if not self._has_counted_ranks:  # Each file's save is one rank's, and so can't count them.
                 self._has_counted_ranks = True
                 count_ranks_on_node(step.timed.ranks, doing=f"saving {path}")
-            files = FileStep(step, returns)
+            files = FileStep(step, returns, Pace() if local else self._pace)
             step.timed.on_failure.append(files.abort)
             files.begin()
             with opened(files):

@@ -12,6 +12,7 @@ import torch
 from ..config import FastCkptConfig
 from ..patching.fit import NO_ADAPTER, leave_to_framework
 from ..patching.rebind import Overlay, rebound
+from ..run.checking import CheckedFiles
 from ..run.file_step import Returns
 from ..run.open_step import open_step
 from ..timing.clock import Clock, say_not_asynchronous
@@ -60,6 +61,11 @@ def with_our_writer(original: Any, /, *args: Any, **kwargs: Any) -> Any:
     if files := open_step():
         original = rebound(original, torch=Overlay(torch, save=files.torch_save))
     return original(*args, **kwargs)
+
+
+def with_our_reader(function: Any, files: CheckedFiles) -> Any:
+    """A copy of a function that calls `torch.load`, which gets the files that have been read already."""
+    return rebound(function, torch=Overlay(torch, load=files.torch_load))
 
 
 def when_to_return(config: FastCkptConfig, obstacle: str | None, default: Returns) -> Returns:

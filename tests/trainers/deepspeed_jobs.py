@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 import wandb
 
-from tests.trainers.deepspeed_on_cpu import config_for, deepspeed
+from examples.trainers.deepspeed_on_cpu import config_for, deepspeed
 
 
 def train(

@@ -10,8 +10,8 @@ from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file, save_file
 from transformers import Trainer, TrainerCallback, TrainingArguments, trainer_utils
 
+from examples.trainers.deepspeed_on_cpu import config_for
 from tests.nemo_plugin.faults import die_together, release, wait_for_commits
-from tests.trainers.deepspeed_on_cpu import config_for
 from tests.trainers.models import tiny_llama, tokens
 
 

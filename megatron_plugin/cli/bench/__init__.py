@@ -18,14 +18,14 @@ from ...util.paths import is_url
 from ..options import typed
 from ..scratch import scratch_in, served_bucket
 
-_STATES, _PARTS = ("dense", "moe"), ("save", "async", "local", "load", "file")
+_STATES, _PARTS = ("dense", "moe"), ("save", "async", "local", "load", "file", "file-load")
 _COLD_LOAD = "cold-load"  # half of `load`
 _BUCKET_PARTS = ("save", "async", "load", _COLD_LOAD)
 OWN_CONTENDERS = ("ours", "limits", "busy-loop", "unprepared")
 _CONTENDERS = (
     *OWN_CONTENDERS,
     *("switch", "stock", "stock-threads", "torch.save", "dcp-async", "nvrx", "fastpersist"),
-    *("torch-checkpointing", "lightning", "s3torchconnector"),
+    *("torch-checkpointing", "lightning", "safetensors", "s3torchconnector"),
 )
 
 
@@ -101,8 +101,9 @@ def _check(arguments: argparse.Namespace) -> None:
         served_bucket(arguments.directory).check_writable()
         return
     os.makedirs(arguments.directory, exist_ok=True)
-    # A checkpoint and its copy on a peer, or the one that is loaded and the CPU floor's file.
-    needed, free = 2 * max(map(workloads.total_bytes, chosen)), free_bytes(arguments.directory)
+    # A checkpoint and its copy on a peer, or those that are loaded and the CPU floor's file.
+    copies = 3 if "file-load" in arguments.parts else 2
+    needed, free = copies * max(map(workloads.total_bytes, chosen)), free_bytes(arguments.directory)
     if free is not None and needed > free:
         raise FastCkptError(
             f"{arguments.directory} has {format_bytes(free)} free; this needs {format_bytes(needed)}"

@@ -1,7 +1,7 @@
 """What the benchmark times: one way to write or read a state."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -33,6 +33,10 @@ class Absent(NamedTuple):
     group: str
     name: str
     reason: str
+
+
+# What makes each kind of contender.
+Lineup = dict[str, Callable[[], Iterable[Contender | Absent]]]
 
 
 def turn_directory(scratch: str) -> str:

@@ -61,13 +61,14 @@ def _data_files(directory: str) -> Iterator[str]:
     return (os.path.join(directory, name) for name in os.listdir(directory) if name.startswith(prefix))
 
 
-def raw_read(directory: str) -> Callable[[], None]:
+def raw_read(directory: str, paths: list[str] | None = None) -> Callable[[], None]:
+    """By default, the paths are this rank's data files."""
     # Probed beside the checkpoint, which the other ranks are listing.
     flags = os.O_DIRECT if is_direct(os.path.dirname(directory)) else 0
     blocks = warm_blocks()
 
     def read(thread: int) -> None:
-        for path in _data_files(directory):
+        for path in paths or _data_files(directory):
             fd = os.open(path, os.O_RDONLY | flags)
             for offset in range(thread * _BLOCK, os.fstat(fd).st_size, _THREADS * _BLOCK):
                 os.preadv(fd, [blocks[thread]], offset)

@@ -4,18 +4,14 @@ import contextlib
 import functools
 import io
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 
-from ...saving.checkpointer import Checkpointer
-from ...stores.posix import PosixStore
-from ...torchfiles.torch_file import save_torch_file
-from . import busy_loop, floors, limits, local, peers, pytorch_peer, switched
+from . import busy_loop, floors, limits, local, peers, pytorch_peer, single_files, switched
 from .apis import Action, Megatron, PlainDcp
-from .contender import Absent, Contender, State, blank, input_directory, rank_file, state_bytes
+from .contender import Absent, Contender, Lineup, State, blank, input_directory, state_bytes
 
-Lineup = dict[str, Callable[[], Iterable[Contender | Absent]]]
 _STOCK_THREADS = (2, 4, 8)
 
 
@@ -119,27 +115,12 @@ def local_tier(state: State, api: PlainDcp, scratch: str) -> Lineup:
     }
 
 
-def single_file(state: State, api: PlainDcp, scratch: str) -> Lineup:
-    checkpointer = Checkpointer(api.config)
-
-    def ready(directory: str) -> Callable[[], None]:
-        store = PosixStore(rank_file(directory, ".ckpt"), api.config.timeout)
-        return lambda: save_torch_file(checkpointer, state, store)
-
-    ours = Contender(
-        "file",
-        "ours",
-        ready,
-        lambda directory: torch.load(rank_file(directory, ".ckpt"), weights_only=True),
-    )
-    return {"ours": lambda: [ours], "lightning": lambda: peers.lightning(state)}
-
-
 PARTS: dict[str, Callable[[State, PlainDcp, str], Lineup]] = {
     "save": save,
     "async": async_save,
     "local": local_tier,
     "load": load,
     "cold-load": functools.partial(load, caches=("cold",)),
-    "file": single_file,
+    "file": single_files.saves,
+    "file-load": single_files.loads,
 }

@@ -43,6 +43,15 @@ def lightning(state: State) -> Iterator[Contender | Absent]:
     )
 
 
+def safetensors(state: State) -> Iterator[Contender | Absent]:
+    if not is_installed("safetensors"):
+        yield Absent("file", "safetensors", "safetensors is not installed")
+        return
+    from safetensors.torch import save_file
+
+    yield Contender("file", "safetensors", _synced(lambda path: save_file(state, path)))
+
+
 def fast_persist(state: State) -> Iterator[Contender | Absent]:
     """DeepSpeed's writer, in torch's legacy format, which has no checksums."""
     if not is_installed("deepspeed"):

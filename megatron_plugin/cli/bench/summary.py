@@ -11,6 +11,7 @@ from ...errors import printable
 from ...timing.record import format_bytes
 from .floors import NAME as FLOOR
 from .limits import BARE_TRANSFER
+from .single_files import SAFETENSORS, ZIP
 
 _WIDTH_OF_A_PIPE = 200
 _RATIO_LABELS = {
@@ -48,6 +49,15 @@ _RATIO_LABELS = {
     "cold_load_vs_s3torchconnector": "cold load: times as fast as s3torchconnector",
     "warm_load_vs_stock": "warm load: times as fast as stock",
     "file_vs_lightning": "single file: times as fast as TorchCheckpointIO",
+    "file_vs_torch_save": "single file: times as fast as torch.save",
+    "file_vs_fast_persist": "single file: times as fast as DeepSpeed FastPersist",
+    "file_over_limit": "single file: time over the limit",
+    "safetensors_vs_library": "safetensors: times as fast as the library",
+    "safetensors_over_limit": "safetensors: time over the limit",
+    "file_load_vs_torch_load": "single file, checked load: times as fast as torch.load",
+    "file_load_over_limit": "single file, checked load: time over the limit",
+    "safetensors_load_vs_library": "safetensors, checked load: times as fast as the library",
+    "safetensors_load_over_limit": "safetensors, checked load: time over the limit",
     "memory_over_staging_limit": "the most memory that one call of ours added, over staging_limit",
 }
 
@@ -71,7 +81,9 @@ def ratios(rows: list[dict[str, Any]], staging_limit: int) -> dict[str, float]:
         return best(group, (BARE_TRANSFER,)) or max(filter(None, found), default=None)
 
     our_memory = [
-        row["later"].get("added_memory", 0) for (_, name), row in done.items() if name.startswith("ours")
+        row["later"].get("added_memory", 0)
+        for (group, name), row in done.items()
+        if name.startswith("ours") and group != "file load"  # Its memory is the tensors that it returns.
     ]
 
     load, alone = figure("cold load", "ours"), figure("cold load", "ours, strategy alone")
@@ -122,6 +134,15 @@ def ratios(rows: list[dict[str, Any]], staging_limit: int) -> dict[str, float]:
         "cold_load_vs_s3torchconnector": (figure("cold load", "s3torchconnector"), load),
         "warm_load_vs_stock": (figure("warm load", "stock"), figure("warm load", "ours")),
         "file_vs_lightning": (figure("file", "TorchCheckpointIO"), figure("file", "ours")),
+        "file_vs_torch_save": (figure("file", "torch.save"), figure("file", ZIP)),
+        "file_vs_fast_persist": (figure("file", "DeepSpeed FastPersist"), figure("file", ZIP)),
+        "file_over_limit": (figure("file", ZIP), limit("file")),
+        "safetensors_vs_library": (figure("file", "safetensors"), figure("file", SAFETENSORS)),
+        "safetensors_over_limit": (figure("file", SAFETENSORS), limit("file")),
+        "file_load_vs_torch_load": (figure("file load", "torch.load"), figure("file load", ZIP)),
+        "file_load_over_limit": (figure("file load", ZIP), limit("file load")),
+        "safetensors_load_vs_library": (figure("file load", "safetensors"), figure("file load", SAFETENSORS)),
+        "safetensors_load_over_limit": (figure("file load", SAFETENSORS), limit("file load")),
         "memory_over_staging_limit": (max(our_memory, default=None), staging_limit),
     }
     return {name: above / below for name, (above, below) in quotients.items() if above and below}

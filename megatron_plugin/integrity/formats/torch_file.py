@@ -30,6 +30,7 @@ TORCH_SUFFIXES = (".ckpt", ".pt", ".pth")
 TENSOR_SUFFIXES = (*TORCH_SUFFIXES, ".bin", safetensors.SUFFIX)
 _ZIP_MAGIC = b"PK\x03\x04"
 _PRE_ZIP_MAGIC = b"\x80\x02\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19"
+_FIRST_MEMBERS = (b"/data.pkl", b"/byteorder")  # of torch's zip, and of ours
 _HEAD_BYTES = 512  # enough for the name of a zip's first member
 
 
@@ -77,7 +78,9 @@ class _TorchFile(TorchFiles):
         if candidate.name.endswith(TORCH_SUFFIXES):
             return [candidate.name]
         head = _head(candidate, candidate.name)  # Hugging Face calls such files .bin and .pkl
-        is_torchs = head.startswith(_PRE_ZIP_MAGIC) or (head.startswith(_ZIP_MAGIC) and b"/data.pkl" in head)
+        is_torchs = head.startswith(_PRE_ZIP_MAGIC) or (
+            head.startswith(_ZIP_MAGIC) and any(name in head for name in _FIRST_MEMBERS)
+        )
         return [candidate.name] if is_torchs else ()
 
 
@@ -90,6 +93,11 @@ class _SafetensorsFile(TorchFiles):
 TORCH_FILE = _TorchFile("a torch.save file")
 SAFETENSORS_FILE = _SafetensorsFile("a safetensors file")
 _PRE_ZIP = TorchFiles("in torch's old format without CRCs", is_checkable=False)
+
+
+def is_zip(path: str) -> bool:
+    with open(path, "rb") as file:
+        return file.read(len(_ZIP_MAGIC)) == _ZIP_MAGIC
 
 
 def holds_tensors(name: str) -> bool:

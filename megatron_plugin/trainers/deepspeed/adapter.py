@@ -20,11 +20,12 @@ from ...timing.clock import Clock
 from ...util.notices import warn_once
 from ...util.paths import absolute, is_url
 from ..shared import is_already_checked, when_to_return
-from .engine import saving_into
+from .engine import LoadingEngine, SavingEngine, using
 
 _NAMING = DeepSpeedNaming()
 _NO_LOCAL_TIER = "DeepSpeed learns a script's own state, such as its place in the data, only when that saves"
 _WRAPPED = "another trainer, which has no adapter, gives DeepSpeed a new directory for each step"
+_OF_THE_OPTIMIZER = "optim_states.pt"
 _OPTIMIZER_BYTES = 12  # for each weight: a copy in fp32, and two moments
 
 
@@ -52,7 +53,7 @@ class DeepSpeedAdapter:
         del given["self"]
         save_dir, tag = given["save_dir"], given.get("tag")
         if (outer := open_step()) and outer.holds(os.path.join(save_dir or "", "any")):  # Hugging Face's
-            with saving_into(outer, engine):
+            with using(SavingEngine, outer, engine):
                 return original(engine, **given)
         if not save_dir or is_url(save_dir):
             return original(engine, **given)
@@ -67,7 +68,7 @@ class DeepSpeedAdapter:
                 files.when_visible.append(functools.partial(engine._write_latest_tag, save_dir, tag))
             if files.is_active:
                 files.when_durable.append(functools.partial(self.run.directory.note_saved, path))
-            with saving_into(files, engine):
+            with using(SavingEngine, files, engine):
                 return original(engine, **given | {"tag": tag, "save_latest": False})
 
     def load(self, original: Any, engine: Any, *args: Any, **kwargs: Any) -> Any:
@@ -82,13 +83,23 @@ class DeepSpeedAdapter:
         _, log_directory = self._enter(load_dir, tag)
         needs_optimizer = not given.get("load_module_only") or engine.zero_optimization_partition_weights()
 
+        def is_own(file: str) -> bool:
+            """Other ranks read the weights too, which the page cache should then serve."""
+            if file.endswith(_OF_THE_OPTIMIZER) and engine.zero_optimization():
+                own = engine._get_zero_ckpt_name(load_dir, "")
+                return os.path.basename(file) == os.path.basename(own)
+            return Ranks().size == 1
+
         def load_choice(choice: Choice | None) -> Any:
             chosen = choice.name if choice else tag
             if not chosen or not (choice or exists):
                 return original(engine, **given)
             path = os.path.join(absolute(load_dir), chosen)
-            self.run.check_files(path, lambda file: needs_optimizer or "optim_states" not in file)
-            return original(engine, **given | {"tag": chosen})
+            files = self.run.check_files(
+                path, lambda file: needs_optimizer or _OF_THE_OPTIMIZER not in file, is_kept=is_own
+            )
+            with using(LoadingEngine, files, engine):
+                return original(engine, **given | {"tag": chosen})
 
         source = RunOptions(absolute(load_dir), _NAMING)
         # Who takes only the weights may have deleted the rest, and must not get another step's unnoticed.

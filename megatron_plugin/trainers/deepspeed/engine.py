@@ -1,4 +1,4 @@
-"""Our writer as a `CheckpointEngine`, which is DeepSpeed's own extension point."""
+"""Our writer and reader as a `CheckpointEngine`, which is DeepSpeed's own extension point."""
 
 import contextlib
 from collections.abc import Iterator
@@ -6,10 +6,11 @@ from typing import Any
 
 from deepspeed.runtime.checkpoint_engine import TorchCheckpointEngine
 
+from ...run.checking import CheckedFiles
 from ...run.file_step import FileStep
 
 
-class StepEngine(TorchCheckpointEngine):
+class SavingEngine(TorchCheckpointEngine):
     """It puts all of DeepSpeed's files into one step."""
 
     def __init__(self, theirs: Any, files: FileStep) -> None:
@@ -23,11 +24,20 @@ class StepEngine(TorchCheckpointEngine):
         self._files.torch_save(state_dict, self._files.redirect(path))
 
 
+class LoadingEngine(TorchCheckpointEngine):
+    def __init__(self, theirs: Any, files: CheckedFiles) -> None:
+        self.__dict__.update(vars(theirs))
+        self._files = files
+
+    def load(self, path: str, map_location: Any = None) -> Any:
+        return self._files.torch_load(path, map_location=map_location, weights_only=False)
+
+
 @contextlib.contextmanager
-def saving_into(files: FileStep, engine: Any) -> Iterator[None]:
-    """It is there only during a save, because DeepSpeed's loads look at the class of their engine."""
+def using(kind: type, files: FileStep | CheckedFiles, engine: Any) -> Iterator[None]:
+    """Ours is there for one call, because DeepSpeed's universal load looks at the class of its engine."""
     theirs = engine.checkpoint_engine
-    engine.checkpoint_engine = StepEngine(theirs, files)
+    engine.checkpoint_engine = kind(theirs, files)
     try:
         yield
     finally:

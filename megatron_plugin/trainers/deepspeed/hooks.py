@@ -37,5 +37,7 @@ def _needs() -> list[Need]:
         Need(_MODULE, save, ("self", "save_dir", "tag"), ("save_latest",), mentions=("checkpoint_engine",)),
         Need(_MODULE, load, ("self", "load_dir", "tag"), ("load_optimizer_states", "load_module_only")),
         Need(_MODULE, "DeepSpeedEngine._write_latest_tag", ("save_dir", "tag"), closed=True),
+        Need(_MODULE, "DeepSpeedEngine._get_zero_ckpt_name", ("self", "checkpoints_path", "tag")),
+        Need(_MODULE, "TorchCheckpointEngine.load", ("self", "path", "map_location"), closed=True),
         Need(_MODULE, "TorchCheckpointEngine.save", ("self", "state_dict", "path"), closed=True),
     ]

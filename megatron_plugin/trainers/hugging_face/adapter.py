@@ -10,9 +10,11 @@ from typing import Any
 
 import torch.distributed as dist
 
+from ...distributed.ranks import Ranks
 from ...distributed.roll_call import all_arrive
 from ...engine.resources import shared_resources
 from ...patching.rebind import Overlay, rebound
+from ...run.checking import CheckedFiles
 from ...run.directory import RunOptions
 from ...run.file_step import FileStep, Returns
 from ...run.trainer_run import TrainerRun
@@ -22,13 +24,14 @@ from ...timing.clock import Clock
 from ...timing.reporter import reporter
 from ...util.notices import warn_once
 from ...util.paths import absolute, parent_and_name
-from ..shared import already_checked, when_to_return
+from ..shared import already_checked, when_to_return, with_our_reader
 from .latest import directory_searched_for
 from .readers import first_reader
 
 # Each takes the checkpoint's directory first.
 WRITERS = ("save_model", "_save_optimizer_and_scheduler", "_save_scaler", "_save_rng_state")
 _NAMING = StepNaming("checkpoint-")
+_LOADED_ON_THE_CPU = ("model.safetensors", "optimizer.pt")
 _ADAM_MOMENTS = 2
 
 
@@ -42,6 +45,7 @@ class TrainerAdapter:
         self._until_callbacks_end: contextlib.ExitStack | None = None  # while the loop may save
         self._has_saved = False
         self._log_load: Callable[[float], None] | None = None
+        self._checked: CheckedFiles | None = None
         self._loading_s = 0.0
 
     def train(
@@ -51,7 +55,10 @@ class TrainerAdapter:
         self._options = self._options_of(trainer, trainer.args.output_dir)
         self._loading_s = 0.0
         reporter.hold_events()  # The Trainer starts its W&B run after the load.
-        checkpoint = self._resume(resume_from_checkpoint)
+        is_sharded = trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled
+        checkpoint = self._resume(
+            resume_from_checkpoint, is_alone=trainer.args.world_size == 1 and not is_sharded
+        )
         self._prepare(trainer)
         with already_checked(checkpoint if isinstance(checkpoint, str) else None):
             result = original(trainer, checkpoint, *args, **kwargs)
@@ -109,8 +116,21 @@ class TrainerAdapter:
 
     def load_weights(self, original: Any, trainer: Any, *args: Any, **kwargs: Any) -> None:
         started = time.monotonic()
+        if files := self._checked:
+            import safetensors.torch
+
+            def load_file(path: str, device: str = "cpu") -> Any:
+                state = files.safetensors(path) if device == "cpu" else None
+                return safetensors.torch.load_file(path, device) if state is None else state
+
+            library = Overlay(safetensors, torch=Overlay(safetensors.torch, load_file=load_file))
+            original = rebound(original, safetensors=library)
         original(trainer, *args, **kwargs)
         self._loading_s = time.monotonic() - started
+
+    def load_optimizer(self, original: Any, trainer: Any, *args: Any, **kwargs: Any) -> None:
+        files, self._checked = self._checked, None
+        (with_our_reader(original, files) if files else original)(trainer, *args, **kwargs)
 
     def load_the_rest(self, original: Any, trainer: Any, *args: Any, **kwargs: Any) -> Any:
         """The Trainer loads the optimizer as it wraps the model, so the load's record has both."""
@@ -121,19 +141,29 @@ class TrainerAdapter:
             log(weights_s + time.monotonic() - started)
         return result
 
-    def _resume(self, asked: Any) -> Any:
+    def _resume(self, asked: Any, *, is_alone: bool) -> Any:
         """Check what `train` is asked to resume from, and return what it must get instead."""
-        own = str(self._options.directory)
-        if directory := directory_searched_for(asked, own):
+        own, ranks = str(self._options.directory), Ranks()
+        if not ranks.have_the_same(f"{own} {asked or ''}", doing="resuming"):  # as under Ray Train
+            if asked:
+                warn_once("the ranks resume from different paths, so the Trainer loads them unchecked")
+            return asked
+        # A script may look for its last checkpoint on one rank, or while another makes the directory.
+        directory, is_named = ranks.from_first((directory_searched_for(asked, own), _is_directory(asked)))
+        if directory:
             source = dataclasses.replace(self._options, directory=directory)
             request = source.request(None, self.run.config)
             if self.run.ends_in_an_unknown_format(source):
                 return asked
-        elif asked and os.path.isdir(asked):
+        elif is_named:
             directory, name = parent_and_name(asked)
             source, request = RunOptions(directory, _NAMING), ResumeRequest(name, NAMED)
         else:
             return asked
+
+        def is_kept(file: str) -> bool:
+            """With more ranks, all of them read these, and straight into their GPUs."""
+            return is_alone and os.path.basename(file) in _LOADED_ON_THE_CPU
 
         def check(choice: Choice | None) -> Any:
             if not choice or not choice.path:
@@ -141,7 +171,7 @@ class TrainerAdapter:
                     raise ValueError(f"No valid checkpoint found in output directory ({own})")
                 return None
             if not choice.local_step:  # The tier has checked its own.
-                self.run.check_files(choice.path)
+                self._checked = self.run.check_files(choice.path, is_kept=is_kept)
             self.run.note_load(choice.path, 0)
             return choice.path
 
@@ -213,6 +243,10 @@ def _save_into(files: FileStep, save: Any, trainer: Any, model: Any, trial: Any)
     )
     writers = {name: redirected(getattr(trainer, name)) for name in WRITERS}
     copy(Overlay(trainer, _push_from_checkpoint=push, **writers), model, trial)
+
+
+def _is_directory(value: object) -> bool:
+    return isinstance(value, str | os.PathLike) and os.path.isdir(value)
 
 
 def _is_scheduled(trainer: Any) -> bool:

@@ -20,6 +20,7 @@ _HOOKED = {
     "_finalize_training": "finalize",
     "_load_best_model": "load_best_model",
     "_load_from_checkpoint": "load_weights",
+    "_load_optimizer_and_scheduler": "load_optimizer",
     "_prepare_for_training": "load_the_rest",
 }
 
@@ -56,6 +57,8 @@ def _needs() -> list[Need]:
         *(method(name, "output_dir") for name in WRITERS),
         *(method(name, rebinds=("torch",)) for name in _CALLERS_OF_TORCH_SAVE),
         *(Need(_MODULE, name, rebinds=("torch",)) for name in _FSDP_SAVES),
+        method("_load_from_checkpoint", rebinds=("safetensors",)),
+        method("_load_optimizer_and_scheduler", rebinds=("torch",)),
         method("train", "resume_from_checkpoint", mentions=("get_last_checkpoint",)),
         method("_maybe_log_save_evaluate", mentions=("_save_checkpoint", "on_save")),
         method(

@@ -1,15 +1,18 @@
 """Every patch of Lightning, and every private name of it that we use. Only one trainer's objects change."""
 
+import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 
+from ...errors import FastCkptError
 from ...patching.arguments import by_position
 from ...patching.fit import Need, check, names_in
 from ...patching.patch import Hook, patch, require
-from ...patching.rebind import rebound
+from ...patching.rebind import Overlay, rebound
 from . import shards
 
 _MODEL_PARALLEL = "lightning.pytorch.strategies.model_parallel"
@@ -69,6 +72,21 @@ def guard_loads(trainer: Any, load: Hook, restore: Hook, *, in_strategy: bool) -
 def write_files_with(strategy: Any, write: Hook, around_strategy: Hook) -> None:
     patch(strategy.checkpoint_io, "save_checkpoint", _by_position(2, write))
     patch(strategy, "save_checkpoint", around_strategy)
+
+
+@contextlib.contextmanager
+def reading_files_with(strategy: Any, torch_load: Callable[..., Any]) -> Iterator[None]:
+    """Meanwhile the strategy's `CheckpointIO` gets `torch_load`, unless this release loads in another way."""
+    io, load = strategy.checkpoint_io, type(strategy.checkpoint_io).load_checkpoint
+    with contextlib.suppress(FastCkptError, KeyError, AttributeError):
+        read = rebound(load.__globals__["pl_load"], torch=Overlay(torch, load=torch_load))
+        if "load_checkpoint" not in vars(io):
+            io.load_checkpoint = load = functools.partial(rebound(load, pl_load=read), io)
+    try:
+        yield
+    finally:
+        if vars(io).get("load_checkpoint") is load:
+            del io.load_checkpoint
 
 
 def only_model_checkpoint(trainer: Any) -> Any:

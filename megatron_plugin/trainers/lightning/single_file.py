@@ -1,6 +1,7 @@
 """Lightning's `.ckpt` files, which rank 0 writes."""
 
 import os
+import zipfile
 from typing import Any
 
 from lightning.pytorch.plugins.io import TorchCheckpointIO
@@ -64,7 +65,27 @@ class SingleFile(Saver):
         return os.path.isfile(location)
 
     def needs_crcs(self, path: Any, location: str) -> bool:
-        return os.path.isfile(location)
+        return os.path.isfile(location) and not self._reads(location)
+
+    def loader(self, original: Any, path: Any) -> Any:
+        def load(path: Any, *args: Any, **kwargs: Any) -> Any:
+            if not self._reads(location := self.location(path)):
+                return original(path, *args, **kwargs)
+            files = self.run.check_files(location, is_kept=lambda file: True)
+            with hooks.reading_files_with(self.trainer.strategy, files.torch_load):
+                return original(path, *args, **kwargs)
+
+        return load
+
+    def _reads(self, location: str) -> bool:
+        """With more ranks, the first one checks the file, and all then read it from the page cache."""
+        is_alone = Ranks().size == 1 and not self.sharded and self.config.backend != "stock"
+        return (
+            is_alone
+            and location.endswith(".ckpt")
+            and os.path.isfile(location)
+            and zipfile.is_zipfile(location)
+        )
 
     def _save(self, original: Any, *args: Any, **kwargs: Any) -> None:
         """Without an agreement, a failure of rank 0 would leave the others waiting in a barrier."""

@@ -27,7 +27,7 @@ def _attach_worker(manager: Any, clock: Clock) -> WorkerAdapter:
         *names_in(
             manager, "previous_saved_paths", "remove_previous_save_local_path", "should_load_optimizer"
         ),
-        Need(own, "load_checkpoint", ("self", "local_path")),
+        Need(own, "load_checkpoint", ("self", "local_path"), rebinds=() if is_megatron else ("torch",)),
         Need(own, "save_checkpoint", _SAVE, closed=True, rebinds=() if is_megatron else ("torch",)),
     ]
     if is_megatron:

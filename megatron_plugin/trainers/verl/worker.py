@@ -20,7 +20,7 @@ from ...runs.steps import step_and_run, step_directory
 from ...timing.clock import Clock
 from ...util.paths import absolute, is_url
 from ...util.threads import in_thread
-from ..shared import when_to_return, with_our_writer
+from ..shared import when_to_return, with_our_reader, with_our_writer
 from .handshake import Handshake
 
 NAMING = VerlNaming()
@@ -98,8 +98,10 @@ class WorkerAdapter:
             return not (is_skipped or name.startswith("huggingface/") or name.endswith(DATA_SUFFIX))
 
         def load(choice: None) -> Any:
-            self.run.check_files(path, is_needed)
-            return original(manager, local_path, *args, **kwargs)
+            own = f"_rank_{Ranks().rank}.pt"
+            files = self.run.check_files(path, is_needed, is_kept=lambda file: file.endswith(own))
+            read = original if self._is_megatron else with_our_reader(original, files)
+            return read(manager, local_path, *args, **kwargs)
 
         # The driver chooses the step, and the next one after damage.
         source, log_directory = RunOptions(None, NAMING), step_and_run(path)[1]
