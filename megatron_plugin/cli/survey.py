@@ -28,6 +28,7 @@ _MISSING = "missing"
 _NAMES_SHOWN = 5
 _CHECKS_OF_A_CHANGING_CHECKPOINT = 5
 _SETTLE_S = 0.05
+_LIGHTNINGS_LAST = "last.ckpt"
 _VERL_STEP = "global_step_"
 
 
@@ -264,6 +265,11 @@ class _RunFiles:
     def note_lines(self) -> None:
         with contextlib.suppress(LoadError):  # the verdicts stand without it
             lineage = self._catalog.recorded()
+            # Lightning has no tracker, and without this checkpoint it would start from scratch.
+            if lineage.head == _LIGHTNINGS_LAST and not self._catalog.run.exists(lineage.head):
+                self._result.problems.append(
+                    f"{self._prefix}{lineage.head}, which was saved last, is missing"
+                )
             for name in lineage.nodes.keys() - set(lineage.line(lineage.head)):
                 if self._status(name) == WHOLE:
                     self._verdicts[self._path(name)].notes.append(

@@ -55,7 +55,7 @@ class FileStep:
         self.timed = step.timed
         self._step, self._doing = step, f"saving {step.path}"
         self._directory: SealedDirectory | None = None  # on the first rank
-        self._pace, self._prefers_direct = pace, pace.prefers_direct
+        self._pace = pace
         self._number = 0  # the same on all ranks
         self._is_active = self._is_published = False
         self._written: dict[str, tuple[os.stat_result, int]] = {}  # by this rank, with their CRCs
@@ -173,7 +173,10 @@ class FileStep:
         name, timeout = os.path.relpath(path, self.folder), self.timed.config.timeout
         directory = PosixStore(os.path.dirname(path), timeout)
         if self.returns is Returns.READABLE:
-            directory = UnsyncedStore(directory.path, timeout, prefers_direct=self._prefers_direct)
+            is_direct = self.timed.config.backend == "auto" and self._pace.prefers_direct(
+                directory, contents.nbytes
+            )
+            directory = UnsyncedStore(directory.path, timeout, prefers_direct=is_direct)
 
         def note(status: os.stat_result, crc: int) -> None:
             self._written[name] = status, crc

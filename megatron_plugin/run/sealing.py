@@ -48,9 +48,7 @@ class SealedDirectory:
             (parts, members),
             StepManifest(self._step, parts, {}, members, uuid.uuid4().hex),
         )
-        with open(temporary := files.temporary_name(self._path(STEP_MANIFEST)), "xb") as file:
-            file.write(seal(manifest._asdict()))
-        os.replace(temporary, self._path(STEP_MANIFEST))
+        files.replace_unsynced(self._path(STEP_MANIFEST), seal(manifest._asdict()))
         self._unsynced |= {STEP_MANIFEST, *in_parts}
 
     def sync(self) -> None:

@@ -66,7 +66,8 @@ class TrainerRun:
         self._directories: dict[RunOptions, RunDirectory] = {}
         self._due: LocalSave | None = None
         self._last_saved: int | None = None
-        self._has_counted_ranks, self._pace = False, Pace()
+        self._has_counted_ranks = False
+        self._paces = {is_local: Pace() for is_local in (False, True)}
         self._in_background: Step | None = None
 
     @property
@@ -254,11 +255,12 @@ class TrainerRun:
         log_directory: str | None = None,
     ) -> Iterator[FileStep]:
         """Like `step`, for a trainer that writes a directory of files, and must put them in its `folder`."""
+        log_directory = log_directory or self._log_directory
         with self.step(number, absolute(path), local=local, log_directory=log_directory) as step:
             if not self._has_counted_ranks:  # Each file's save is one rank's, and so can't count them.
                 self._has_counted_ranks = True
                 count_ranks_on_node(step.timed.ranks, doing=f"saving {path}")
-            files = FileStep(step, returns, Pace() if local else self._pace)
+            files = FileStep(step, returns, self._paces[local])
             step.timed.on_failure.append(files.abort)
             files.begin()
             with opened(files):

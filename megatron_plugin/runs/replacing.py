@@ -32,7 +32,7 @@ class ReplacementGuard:
             raise replaced(self.path)
 
     def _mark_now(self) -> int:
-        return int(fingerprint(self._store, ".") or "0", 16)
+        return int((fingerprint(self._store, ".") or "0").rpartition("-")[2], 16)
 
 
 def replaced(path: str) -> LoadError:

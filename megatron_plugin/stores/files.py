@@ -249,6 +249,12 @@ def replace_durably(path: str, content: bytes) -> None:
     sync_directory(os.path.dirname(path))
 
 
+def replace_unsynced(path: str, content: bytes) -> None:
+    with naming(path), open(temporary := temporary_name(path), "xb") as file:
+        file.write(content)
+    os.replace(temporary, path)
+
+
 def sync_file(path: str) -> None:
     with naming(path):
         fd = descriptors.open_unshared(path, os.O_RDONLY)

@@ -31,6 +31,10 @@ class FileContents(ABC):
         """False if a tensor is on a device that only the format's own library knows."""
         return all(source.device.type in _DEVICES for source in self._sources)
 
+    @property
+    def nbytes(self) -> int:
+        return sum(source.nbytes for source in self._sources)
+
     def files(self, site: SaveSite) -> SaveFiles:
         return self.place(site.store, self._ending())
 

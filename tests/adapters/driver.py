@@ -25,6 +25,7 @@ class Options:
     asynchronous: bool = False
     write_delay_s: float = 0
     killed_after: int | None = None
+    faults: dict[str, Any] = field(default_factory=dict)  # See `tests.nemo_plugin.faults.install`.
     nodes: list[tuple[str, str]] | None = None  # Each rank's disk, and where the rank sees it.
 
 

@@ -255,7 +255,7 @@ def test_a_job_killed_between_shared_saves_resumes_from_the_local_tier_with_a_no
     nodes = [(str(tmp_path / f"node{rank}"), local) for rank in range(trainer.ranks)]
     killed = trainer.train(home, variables=variables, nodes=nodes, killed_after=5)
     assert killed.statuses == [-signal.SIGKILL] * trainer.ranks, killed.output
-    assert killed.steps_on_disk == [3]
+    assert killed.steps_on_disk == [3] and killed.records("local_save")
     if trainer.ranks > 1:
         shutil.rmtree(tmp_path / "node0")
     assert_resumed(job := trainer.train(home, variables=variables, nodes=nodes), 5, stock)

@@ -13,6 +13,7 @@ from pathlib import Path
 
 import torch
 
+from tests.support.copies import copy_before_each_change
 from tests.support.faults import imitate_reflinks
 
 # A job sets this to let held writes go on.
@@ -32,6 +33,7 @@ def install(
     own_directories: bool = False,
     no_links: bool = False,
     reflinks: bool = False,
+    copies: tuple[str, str] | None = None,
 ) -> None:
     """The texts are parts of a path. Only `unwritable` affects more than the writer threads."""
     pwrite, link, counting = os.pwrite, os.link, threading.Lock()
@@ -70,6 +72,8 @@ def install(
         os.link = faulty_link
     if reflinks:
         imitate_reflinks().start()
+    if copies:
+        copy_before_each_change(*copies)
     if unwritable:
         sys.addaudithook(refuse)
     if own_directories:

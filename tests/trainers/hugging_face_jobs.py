@@ -1,5 +1,6 @@
 """What the ranks of Hugging Face's Trainer run. It never names the plugin."""
 
+import functools
 import os
 from pathlib import Path
 from typing import Any
@@ -45,11 +46,6 @@ class Edits(TrainerCallback):
             (step / "notes.txt").write_text("added")
 
 
-class SavesOnTheFirstRank(TrainerCallback):
-    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        control.should_save |= state.global_step == 2 and state.is_world_process_zero
-
-
 class Peeks(TrainerCallback):
     """Notes what is in the directory as each step begins."""
 
@@ -87,7 +83,7 @@ def train(
     output = f"{directory}/checkpoints"
     model = get_peft_model(tiny_llama(), LoraConfig(r=4, target_modules=["q_proj"])) if lora else tiny_llama()
     rows = [{"input_ids": row, "labels": row} for row in tokens(0, rows=40)]
-    extra = {"edits": Edits, "first rank": SavesOnTheFirstRank, "peeks": lambda: Peeks(seen)}
+    extra = {"edits": Edits, "peeks": lambda: Peeks(seen)}
     callbacks = [Stop(until, killed_after), *([extra[callback]()] if callback else [])]
     if trl:
         trainer = _trl_trainer(model, output, options, rows, callbacks)
@@ -116,3 +112,9 @@ def _trl_trainer(model: Any, output: str, options: dict[str, Any], rows: list[An
     data = Dataset.from_list([{"input_ids": row["input_ids"].tolist()} for row in rows])
     config = SFTConfig(output, bf16=False, **options)
     return SFTTrainer(model, config, train_dataset=data, processing_class=tokenizer, callbacks=callbacks)
+
+
+def train_on_another_release(*args: Any) -> None:
+    """In it, the optimizer is saved by a function that we can't reach."""
+    Trainer._save_optimizer_and_scheduler = functools.partialmethod(Trainer._save_optimizer_and_scheduler)
+    train(*args)

@@ -66,15 +66,14 @@ def train(
 ) -> None:
     ranks, checkpoints = int(os.environ["WORLD_SIZE"]), f"{directory}/checkpoints"
     policy = {"save_top_k": -1, "save_last": True} | policy
-    saves = ModelCheckpoint(checkpoints, "{step}", every_n_train_steps=interval, **policy)
-    # Like the other trainers of the contract, it saves the step at which it stops.
+    saves = ModelCheckpoint(checkpoints, "{step}", every_n_train_steps=1, **policy)
     skips = saves._should_skip_saving_checkpoint
 
-    def stop_with_a_save(trainer: Trainer) -> bool:
-        saves._every_n_train_steps = 1 if trainer.global_step == until else interval
-        return skips(trainer)
+    def skips_between_intervals(trainer: Trainer) -> bool:
+        """Like the other trainers of the contract, it also saves the step at which it stops."""
+        return skips(trainer) or bool(trainer.global_step % interval and trainer.global_step != until)
 
-    saves._should_skip_saving_checkpoint = stop_with_a_save
+    saves._should_skip_saving_checkpoint = skips_between_intervals
     trainer = Trainer(
         accelerator="cpu",
         devices=ranks,

@@ -10,12 +10,13 @@ from ...errors import LoadError
 from ...format.trackers import DEEPSPEED_TRACKER
 from ...patching.arguments import by_name
 from ...run.directory import RunOptions
-from ...run.file_step import Returns
+from ...run.file_step import FileStep, Returns
 from ...run.open_step import open_step
 from ...run.trainer_run import TrainerRun
 from ...runs.choice import NAMED, Choice, ResumeRequest
 from ...runs.namings import DeepSpeedNaming
 from ...runs.steps import step_and_run
+from ...stores.unsynced import UnsyncedStore
 from ...timing.clock import Clock
 from ...util.notices import warn_once
 from ...util.paths import absolute, is_url
@@ -65,7 +66,7 @@ class DeepSpeedAdapter:
         returns = when_to_return(self.run.config, obstacle, Returns.READABLE)
         with self.run.file_step(engine.global_steps, path, returns, log_directory=log_directory) as files:
             if given.get("save_latest", True):
-                files.when_visible.append(functools.partial(engine._write_latest_tag, save_dir, tag))
+                self._move_tracker(files, engine, save_dir, tag)
             if files.is_active:
                 files.when_durable.append(functools.partial(self.run.directory.note_saved, path))
             with using(SavingEngine, files, engine):
@@ -108,6 +109,16 @@ class DeepSpeedAdapter:
         else:
             request = source.request(None, self.run.config) if asked is None else ResumeRequest(tag, NAMED)
         return self.run.resume(load_choice, request, source=source, log_directory=log_directory)
+
+    def _move_tracker(self, files: FileStep, engine: Any, save_dir: Any, tag: str) -> None:
+        durably = functools.partial(engine._write_latest_tag, save_dir, tag)
+        if not files.is_active or files.returns is not Returns.READABLE:
+            files.when_visible.append(durably)
+            return
+        # An fsync now would make many disks flush all of the step first.
+        run = UnsyncedStore(save_dir, self.run.config.timeout, prefers_direct=False)
+        files.when_visible.append(lambda: run.write(DEEPSPEED_TRACKER, tag.encode()))
+        files.when_durable.append(durably)
 
     def _enter(self, directory: Any, tag: str) -> tuple[str, str]:
         """Return the tag's path, and the directory for the log."""

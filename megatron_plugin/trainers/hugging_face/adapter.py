@@ -11,7 +11,6 @@ from typing import Any
 import torch.distributed as dist
 
 from ...distributed.ranks import Ranks
-from ...distributed.roll_call import all_arrive
 from ...engine.resources import shared_resources
 from ...patching.rebind import Overlay, rebound
 from ...run.checking import CheckedFiles
@@ -84,10 +83,6 @@ class TrainerAdapter:
     def save_checkpoint(self, original: Any, trainer: Any, model: Any, trial: Any) -> None:
         number, reader, self._has_saved = trainer.state.global_step, first_reader(trainer), True
         in_loop = self._until_callbacks_end
-        if not (in_loop and _is_scheduled(trainer)) and not all_arrive(f"trainer/{number}"):
-            warn_once("only some ranks ask for a save, so the Trainer's own code makes it, unchecked")
-            self.run.wait()
-            return original(trainer, model, trial)
         self._options = self._options_of(trainer, trainer._get_output_dir(trial=trial))
         obstacle = f"{reader} may read a checkpoint as soon as it is saved" if reader else None
         returns = when_to_return(self.run.config, obstacle, Returns.READABLE) if in_loop else Returns.DURABLE
@@ -247,14 +242,6 @@ def _save_into(files: FileStep, save: Any, trainer: Any, model: Any, trial: Any)
 
 def _is_directory(value: object) -> bool:
     return isinstance(value, str | os.PathLike) and os.path.isdir(value)
-
-
-def _is_scheduled(trainer: Any) -> bool:
-    """Whether all ranks save now for certain. A callback may ask only some of them."""
-    state, strategy = trainer.state, trainer.args.save_strategy
-    if strategy == "steps":
-        return state.global_step % state.save_steps == 0 or state.global_step >= state.max_steps
-    return strategy == "best" or (strategy == "epoch" and float(state.epoch).is_integer())
 
 
 def _why_no_local_tier(trainer: Any) -> str | None:

@@ -22,7 +22,7 @@ class ForkedDriver(Driver):
             plugin=False,
             variables=options.variables,
             nodes=options.nodes,
-            faults={"delay_s": options.write_delay_s},
+            faults={"delay_s": options.write_delay_s} | options.faults,
             **arguments,
         )
 
