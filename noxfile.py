@@ -37,6 +37,9 @@ LONG_TESTS = [
     "tests/training/test_gpu_scenarios.py",
 ]
 WITHOUT_LONG_TESTS = [f"--ignore={path}" for path in LONG_TESTS]
+# `make test-long` runs the other sweeps of kills, and the second variant of each trainer on all its tests.
+QUICK_TRAINER_TESTS = "not (test_file_trainers and (Lora or Zero3)) and (not any_file_operation"
+QUICK_TRAINER_TESTS += " or (HuggingFace and async) or (Zero2 and not async))"
 RAY_TRAIN_TESTS = "tests/clients/test_ray_train.py"
 
 
@@ -179,14 +182,30 @@ def clients(session: nox.Session) -> None:
     environment = with_megatron(session, MEGATRON)
     packages = clients_beside(environment)
     path = os.pathsep.join([packages, nvrx_beside(environment)])
-    tests = ["tests/clients", "tests/adapters", f"--ignore={RAY_TRAIN_TESTS}"]
-    environment.test(*tests, "-m", "clients", require="clients", PYTHONPATH=path)
+    tests = ["tests/clients", "tests/adapters", "tests/trainers", f"--ignore={RAY_TRAIN_TESTS}"]
+    environment.test(
+        *tests, "-m", "clients", "-k", "not any_file_operation", require="clients", PYTHONPATH=path
+    )
     # verl schedules async saves on a queue that later releases don't have.
     older = beside(
         environment, "megatron-for-verl", "--no-compile", f"megatron-core=={MEGATRON_WITH_VERLS_QUEUE}"
     )
     path = os.pathsep.join([older, packages])
     environment.test("tests/clients/test_verl.py", "-k", "async", require="clients", PYTHONPATH=path)
+
+
+def with_trainers(session: nox.Session) -> Environment:
+    """It has no megatron-core, as most of these trainers' users don't."""
+    environment = virtual_environment(session, ENVIRONMENTS / "trainers", sys.executable)
+    environment.install("-r", "requirements/trainers.txt", "--editable", ".[dev,dashboard]")
+    return environment
+
+
+@nox.session(tags=["matrix"])
+def trainers(session: nox.Session) -> None:
+    """The switch under Hugging Face's Trainer, DeepSpeed and Lightning without NeMo."""
+    tests = ["tests/trainers", "tests/adapters", "-m", "trainers", "-k", QUICK_TRAINER_TESTS]
+    with_trainers(session).test(*tests, require="trainers")
 
 
 @nox.session(tags=["matrix"])
@@ -262,7 +281,9 @@ def long(session: nox.Session) -> None:
     """The sweeps of kills and interrupts, the GPU's scenarios on gloo, and Ray Train."""
     environment = with_megatron(session, MEGATRON)
     environment.test(*LONG_TESTS, require="training")
-    environment.test(RAY_TRAIN_TESTS, require="clients", PYTHONPATH=clients_beside(environment))
+    tests = [RAY_TRAIN_TESTS, "tests/adapters/test_file_trainers.py", "-m", "clients"]
+    environment.test(*tests, require="clients", PYTHONPATH=clients_beside(environment))
+    with_trainers(session).test("tests/adapters/test_file_trainers.py", require="trainers")
 
 
 @nox.session(default=False)

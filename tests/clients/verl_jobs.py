@@ -15,7 +15,7 @@ from verl.trainer.ppo.ray_trainer import RayPPOTrainer
 from verl.utils.checkpoint import checkpoint_manager
 from verl.utils.checkpoint.fsdp_checkpoint_manager import FSDPCheckpointManager
 
-from tests.trainers.models import tiny_llama, tokens
+from examples.trainers.models import tiny_llama, tokens
 
 
 class Worker:

@@ -55,3 +55,23 @@ def train(
 def script(directory: str, plugin: bool, seen: dict[str, Any]) -> None:
     sys.argv = ["pretrain.py", directory]
     runpy.run_module("examples.bridge.pretrain", run_name="__main__")
+
+
+def export(directory: str, plugin: bool, seen: dict[str, Any]) -> None:
+    """Takes a Hugging Face model into Megatron, and saves its weights back."""
+    import torch
+    from megatron.bridge.models.conversion.auto_bridge import AutoBridge
+    from megatron.bridge.models.gpt_provider import local_layer_spec
+    from megatron.bridge.models.llama import llama_bridge  # noqa: F401
+
+    from examples.trainers.models import tiny_llama
+
+    torch.distributed.init_process_group("gloo")
+    tiny_llama().save_pretrained(source := f"{directory}/source")
+    bridge = AutoBridge.from_hf_pretrained(source)
+    provider = bridge.to_megatron_provider()
+    provider.transformer_layer_spec, provider.use_cpu_initialization = local_layer_spec, True
+    provider.gradient_accumulation_fusion = provider.persist_layer_norm = provider.apply_rope_fusion = False
+    provider.finalize()
+    model = provider.provide_distributed_model(wrap_with_ddp=False)
+    bridge.save_hf_weights(model, f"{directory}/checkpoints/step-5", show_progress=False)

@@ -12,8 +12,8 @@ from safetensors.torch import load_file, save_file
 from transformers import Trainer, TrainerCallback, TrainingArguments, trainer_utils
 
 from examples.trainers.deepspeed_on_cpu import config_for
+from examples.trainers.models import tiny_llama, tokens
 from tests.nemo_plugin.faults import die_together, release, wait_for_commits
-from tests.trainers.models import tiny_llama, tokens
 
 
 class Stop(TrainerCallback):

@@ -132,7 +132,7 @@ def test_a_full_local_disk_costs_only_the_local_steps(jobs: Runner, tmp_path: Pa
         jobs, tmp_path / "run", local, ranks=2, faults={"unwritable": "/iter_0000002/config"}
     ).succeeded()
     assert [alert["title"] for alert in run.log("alert")] == ["Local checkpoint failed"]
-    assert [save["step"] for save in run.log("local_save")] == [4] and "checkpoint-7" in run.names
+    assert "ENOSPC" in run.log("alert")[0]["text"] and "checkpoint-7" in run.names
 
 
 def test_ranks_without_a_shared_directory_save_as_they_would_without_us(jobs: Runner, tmp_path: Path) -> None:

@@ -1,6 +1,7 @@
 """Tells a `TrainerRun` where and when one of verl's checkpoint managers saves and loads its role."""
 
 import atexit
+import contextlib
 import functools
 import os
 import threading
@@ -133,6 +134,7 @@ class WorkerAdapter:
                 if not tracked or tracked not in (old, os.path.dirname(old)):
                     manager.previous_saved_paths.remove(old)
                     manager.remove_previous_save_local_path(old)
+                    _remove_if_empty_step(os.path.dirname(old))
             if step and speaks_for_step and tracked == step:
                 directory.after_commit(step)
             return tracked in (None, step)
@@ -160,6 +162,13 @@ class _Tidying:
         while not is_last:
             is_last, pause = self._is_late.wait(pause), min(2 * pause, _SLOWEST_LOOK_S)
             is_last |= self._attempt()
+
+
+def _remove_if_empty_step(folder: str) -> None:
+    """It would look like a save that was killed."""
+    if os.path.basename(folder).startswith(NAMING.name(0)[:-1]):
+        with contextlib.suppress(OSError):
+            os.rmdir(folder)
 
 
 def _active_step() -> FileStep | None:
