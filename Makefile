@@ -5,6 +5,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 NOX := .nox/runner/bin/nox
 MINIO := .nox/servers/bin/minio
 SLOW := tests/cli/test_bench.py tests/nemo_plugin/test_nemo3.py tests/adapters
+LONG := tests/cli/test_bench.py::test_two_ranks_give_every_ratio_as_json tests/cloud/test_interrupts.py
 CEPH := ceph-mon ceph-osd ceph-mds ceph-fuse ceph-common fuse3
 PINS := pyproject.toml constraints.txt
 
@@ -23,12 +24,13 @@ test: .venv/.test
 	$(BIN)/python -m pytest --require torchao -m "not cloud" $(addprefix --ignore ,$(SLOW)) $(ARGS)
 
 test-slow: .venv/.test
-	$(BIN)/python -m pytest --require nemo3 -m "not cloud" $(SLOW) $(ARGS)
+	$(BIN)/python -m pytest --require nemo3 -m "not cloud" $(SLOW) $(addprefix --deselect ,$(LONG)) $(ARGS)
 
 test-cloud: .venv/.test $(MINIO)
-	$(BIN)/python -m pytest --require cloud -m cloud $(ARGS)
+	$(BIN)/python -m pytest --require cloud -m cloud $(addprefix --deselect ,$(LONG)) $(ARGS)
 
-test-long: $(NOX)
+test-long: .venv/.test $(NOX) $(MINIO)
+	$(BIN)/python -m pytest --require cloud $(LONG) $(ARGS)
 	$(NOX) --sessions long -- $(ARGS)
 
 test-cephfs: $(NOX)

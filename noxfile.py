@@ -35,12 +35,13 @@ LONG_TESTS = [
     "tests/strategies/test_crash.py",
     "tests/strategies/test_interrupts.py",
     "tests/training/test_gpu_scenarios.py",
+    "tests/training/test_preemption.py",
 ]
 WITHOUT_LONG_TESTS = [f"--ignore={path}" for path in LONG_TESTS]
 # `make test-long` runs the other sweeps of kills, and the second variant of each trainer on all its tests.
 QUICK_TRAINER_TESTS = "not (test_file_trainers and (Lora or Zero3)) and (not any_file_operation"
 QUICK_TRAINER_TESTS += " or (HuggingFace and async) or (Zero2 and not async))"
-RAY_TRAIN_TESTS = "tests/clients/test_ray_train.py"
+LONG_CLIENT_TESTS = [f"tests/clients/test_{name}.py" for name in ("ray", "ray_train", "verl")]
 
 
 @dataclass(frozen=True)
@@ -137,9 +138,9 @@ def training(session: nox.Session) -> None:
     environment.test("-m", "nvrx", require="nvrx", PYTHONPATH=nvrx_beside(environment))
 
 
-@nox.session(name="training-oldest", tags=["matrix"])
+@nox.session(name="training-oldest", default=False)
 def training_oldest(session: nox.Session) -> None:
-    """The flag on the first megatron-core whose wheel holds megatron.training."""
+    """A quick look at the flag on the first megatron-core whose wheel holds megatron.training."""
     with_megatron(session, OLDEST_TRAINING).test("tests/training", "-k", MAIN_FLAG_TESTS, require="training")
 
 
@@ -178,20 +179,20 @@ def bridge(session: nox.Session) -> None:
 
 @nox.session(tags=["matrix"])
 def clients(session: nox.Session) -> None:
-    """The switch under torchtitan, verl, Accelerate and Ray."""
+    """The switch under torchtitan, verl and Accelerate."""
     environment = with_megatron(session, MEGATRON)
-    packages = clients_beside(environment)
-    path = os.pathsep.join([packages, nvrx_beside(environment)])
-    tests = ["tests/clients", "tests/adapters", "tests/trainers", f"--ignore={RAY_TRAIN_TESTS}"]
-    environment.test(
-        *tests, "-m", "clients", "-k", "not any_file_operation", require="clients", PYTHONPATH=path
-    )
-    # verl schedules async saves on a queue that later releases don't have.
-    older = beside(
-        environment, "megatron-for-verl", "--no-compile", f"megatron-core=={MEGATRON_WITH_VERLS_QUEUE}"
-    )
-    path = os.pathsep.join([older, packages])
-    environment.test("tests/clients/test_verl.py", "-k", "async", require="clients", PYTHONPATH=path)
+    path = os.pathsep.join([clients_beside(environment), nvrx_beside(environment)])
+    tests = [
+        "tests/clients",
+        "tests/adapters",
+        "tests/trainers",
+        "-m",
+        "clients",
+        "-k",
+        "not any_file_operation",
+    ]
+    ignored = [f"--ignore={path}" for path in LONG_CLIENT_TESTS]
+    environment.test(*tests, *ignored, require="clients", PYTHONPATH=path)
 
 
 def with_trainers(session: nox.Session) -> Environment:
@@ -278,12 +279,19 @@ def demo_local(session: nox.Session) -> None:
 
 @nox.session(default=False)
 def long(session: nox.Session) -> None:
-    """The sweeps of kills and interrupts, the GPU's scenarios on gloo, and Ray Train."""
-    environment = with_megatron(session, MEGATRON)
+    """The sweeps of kills and interrupts, preemption, the GPU's scenarios on gloo, Ray, and verl's helpers."""
+    environment, sweeps = with_megatron(session, MEGATRON), "tests/adapters/test_file_trainers.py"
     environment.test(*LONG_TESTS, require="training")
-    tests = [RAY_TRAIN_TESTS, "tests/adapters/test_file_trainers.py", "-m", "clients"]
-    environment.test(*tests, require="clients", PYTHONPATH=clients_beside(environment))
-    with_trainers(session).test("tests/adapters/test_file_trainers.py", require="trainers")
+    packages = clients_beside(environment)
+    path = os.pathsep.join([packages, nvrx_beside(environment)])
+    environment.test(*LONG_CLIENT_TESTS, sweeps, "-m", "clients", require="clients", PYTHONPATH=path)
+    # verl schedules async saves on a queue that later releases don't have.
+    older = beside(
+        environment, "megatron-for-verl", "--no-compile", f"megatron-core=={MEGATRON_WITH_VERLS_QUEUE}"
+    )
+    path = os.pathsep.join([older, packages])
+    environment.test("tests/clients/test_verl.py", "-k", "async", require="clients", PYTHONPATH=path)
+    with_trainers(session).test(sweeps, require="trainers")
 
 
 @nox.session(default=False)

@@ -108,3 +108,10 @@ def test_a_config_is_a_value():
 def test_the_manual_lists_every_setting():
     manual = (Path(__file__).parents[1] / "docs" / "settings.md").read_text()
     assert [name for name in SETTINGS if f"| `{name}` |" not in manual] == []
+
+
+@pytest.mark.parametrize(("given", "meant"), [("ON", "on"), (True, "on"), ("0", "off"), ("auto", "auto")])
+def test_asynchronous_is_auto_on_or_off(given, meant):
+    assert FastCkptConfig(asynchronous=given).asynchronous == meant
+    with pytest.raises(ConfigError, match="expected auto, on or off"):
+        FastCkptConfig(asynchronous="later")
