@@ -279,7 +279,7 @@ def demo_local(session: nox.Session) -> None:
 
 @nox.session(default=False)
 def long(session: nox.Session) -> None:
-    """The sweeps of kills and interrupts, preemption, the GPU's scenarios on gloo, Ray, and verl's helpers."""
+    """The sweeps of kills and interrupts, preemption, the GPU's scenarios on gloo, Ray and verl."""
     environment, sweeps = with_megatron(session, MEGATRON), "tests/adapters/test_file_trainers.py"
     environment.test(*LONG_TESTS, require="training")
     packages = clients_beside(environment)

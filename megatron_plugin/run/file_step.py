@@ -219,7 +219,9 @@ class FileStep:
             self._sync_own_files(ranks)
 
         def seal_and_publish() -> None:
-            if not directory:
+            if not directory or (
+                self._is_published and not os.path.isdir(self.path)
+            ):  # as `_finish` will say
                 return
             joined = {name: MemberFile(*row) for rows in members for name, row in rows.items()}
             directory.seal(joined)  # This reads what other code has written, which may take any time.
@@ -244,6 +246,8 @@ class FileStep:
         self._release()
         if directory and not os.path.isdir(self.path):
             warn_once(f"{self.path} was moved or deleted before it was durable", key="moved step")
+            if not os.path.isdir(os.path.dirname(self.path)):
+                self.timed.run_directory = ""  # The log would make a temporary directory again.
             return
         try:
             _call_each(self.when_durable if directory else [])

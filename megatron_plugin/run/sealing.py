@@ -86,7 +86,13 @@ class SealedDirectory:
         folders = {os.path.dirname(name) for name in names if os.path.basename(name) == METADATA}
         superseded = {name for name in names if os.path.dirname(name) in folders}
         with contextlib.suppress(DamagedCheckpointError):
-            superseded.update(manifest.members if (manifest := read_step_manifest(store)) else ())
+            members = manifest.members if (manifest := read_step_manifest(store)) else {}
+            sealed_at = os.stat(store.path_of(STEP_MANIFEST)).st_mtime_ns
+            # A script may have written a file of the new step there, before it called the trainer's save.
+            present = members.keys() & names
+            superseded.update(
+                name for name in present if os.lstat(store.path_of(name)).st_mtime_ns <= sealed_at
+            )
         return superseded
 
     def _path(self, name: str) -> str:

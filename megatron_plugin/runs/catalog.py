@@ -146,10 +146,12 @@ class Catalog:
         return list(itertools.islice(filter(is_finished, ranked), 1))
 
     def ends_in_an_unknown_format(self) -> bool:
-        """Whether the highest step is in a format that we don't know, and we did not commit it."""
+        """Whether the highest step is in a format that we don't know, in a run that we have not saved to."""
+        if self.recorded().head:
+            return False
         steps = {self.naming.step(self.run, name) or 0: name for name in self.naming.names(self.run)}
         checkup = self.examine(steps[max(steps)], brief=True) if steps else None
-        return checkup is not None and checkup.found.kind is UNKNOWN and not checkup.problems
+        return checkup is not None and checkup.found.kind is UNKNOWN
 
     def recorded(self) -> Lineage:
         """As its file has it."""

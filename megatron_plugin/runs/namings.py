@@ -116,6 +116,8 @@ class VersionedStepNaming(StepNaming):
 class NemoNaming(Naming):
     """Without links and EMA weights, which belong to another checkpoint."""
 
+    disposable: str = ""  # a regular expression for the names that `keep` may delete
+
     def name(self, step: int) -> str:
         """Only for the log of a local step. NeMo names all others itself."""
         return f"step={step}"
@@ -139,7 +141,7 @@ class NemoNaming(Naming):
         return None
 
     def is_disposable(self, name: str) -> bool:
-        return step_named(name) is not None or bool(re.search(r"epoch=[0-9]+", name))
+        return bool(re.fullmatch(self.disposable, name))
 
     def _holds_one(self, run: Store, name: str) -> bool:
         try:

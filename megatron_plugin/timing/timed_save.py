@@ -29,7 +29,7 @@ class TimedSave:
         run_directory: str | None = None,
     ) -> None:
         self.step, self.path, self.config = step, path, config
-        self._run_directory = run_directory  # holds the log; by default the parent of `path`
+        self.run_directory = run_directory  # holds the log; by default the parent of `path`
         self.watch = Stopwatch()
         self.ranks = ranks or Ranks()
         self.commits: list[Callable[[], object]] = []  # collective, and run once all data is written
@@ -112,7 +112,7 @@ class TimedSave:
             )
 
     def _report(self, event: Event) -> None:
-        reporter.report(event, self.config, self._run_directory, is_first=self.ranks.is_first)
+        reporter.report(event, self.config, self.run_directory, is_first=self.ranks.is_first)
 
     def __call__(self) -> None:
         """So that it can be an async request's last finalizer."""

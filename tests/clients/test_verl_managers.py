@@ -44,6 +44,16 @@ def test_a_limit_of_one_spares_the_step_that_the_tracker_still_names(verl: Runne
     assert roles(run) == ["global_step_3", "global_step_6"]
 
 
+def test_the_tracker_leaves_a_damaged_step_before_that_is_saved_again(verl: Runner, tmp_path: Path) -> None:
+    options = {"ranks": 2, "plugin": False, "until": 6}
+    run = verl(tmp_path, variables=ON, **options).succeeded().checkpoints
+    flip_weight(run / "global_step_6/actor/model_world_size_2_rank_0.pt")
+    (run / "global_step_6/data.pt").unlink()
+    (run / "global_step_6/data.pt").mkdir()  # The driver fails after the actor's save, as a critic might.
+    failed = verl(tmp_path, variables=ON | {"FAST_CKPT_KEEP": "1"}, **options)
+    assert failed.errors and (run / TRACKER).read_text() == "3" and "global_step_3" in roles(failed)
+
+
 def test_a_failed_async_save_leaves_the_tracker_where_it_was(verl: Runner, tmp_path: Path) -> None:
     faults = {"disk_full_at": "global_step_6", "on_rank": 1, "delay_s": 0.1}
     run = verl(tmp_path, ranks=2, plugin=False, variables=ASYNC, faults=faults)

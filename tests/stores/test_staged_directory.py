@@ -1,5 +1,6 @@
 """A directory that takes another's place, and the choice of how to write its files."""
 
+import contextlib
 import errno
 import itertools
 import os
@@ -46,12 +47,14 @@ def test_a_kill_at_any_rename_leaves_the_old_directory_or_the_new(tmp_path, can_
             rename(*paths)
 
         exchange = libc.exchange if can_exchange else lambda *_: errno.EINVAL
-        with mock.patch("os.rename", rename_until_killed), mock.patch.object(libc, "exchange", exchange):
-            try:
-                directory.publish(superseded={"stale"})
-                directory.release()
-            except Killed:
-                restore_replaced(str(path.parent))
+        with (
+            mock.patch("os.rename", rename_until_killed),
+            mock.patch.object(libc, "exchange", exchange),
+            contextlib.suppress(Killed),
+        ):
+            directory.publish(superseded={"stale"})
+            directory.release()
+        restore_replaced(str(path.parent))
         found.append(contents(path))
     old, new = dict.fromkeys(("weights", "stale", "notes"), "old"), {"weights": "new", "notes": "old"}
     assert found == [old] * found.count(old) + [new] * found.count(new) and found[0] != found[-1]

@@ -46,6 +46,27 @@ class Edits(TrainerCallback):
             (step / "notes.txt").write_text("added")
 
 
+class Moves(TrainerCallback):
+    def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        os.rename(
+            f"{args.output_dir}/checkpoint-{state.global_step}", f"{args.output_dir}/mine-{state.global_step}"
+        )
+
+
+class Scores(TrainerCallback):
+    """Step 2 is the best one that is saved, and step 3 is better."""
+
+    def on_evaluate(self, args: Any, state: Any, control: Any, metrics: Any, **_: Any) -> None:
+        metrics["eval_loss"] = {2: 100.0, 3: 200.0}.get(state.global_step, 0.0)
+
+
+class WritesFirst(Trainer):
+    def _save_checkpoint(self, model: Any, trial: Any) -> None:
+        (step := Path(self.args.output_dir, f"checkpoint-{self.state.global_step}")).mkdir(exist_ok=True)
+        (step / "ema.txt").write_text(str(self.args.seed))
+        super()._save_checkpoint(model, trial)
+
+
 class Peeks(TrainerCallback):
     """Notes what is in the directory as each step begins."""
 
@@ -70,6 +91,7 @@ def train(
     trl: bool = False,
     zero: int | None = None,
     callback: str | None = None,
+    subclass: bool = False,
     **arguments: Any,
 ) -> None:
     """Without `resume`, it asks for the last checkpoint as the examples of transformers do."""
@@ -83,17 +105,22 @@ def train(
     output = f"{directory}/checkpoints"
     model = get_peft_model(tiny_llama(), LoraConfig(r=4, target_modules=["q_proj"])) if lora else tiny_llama()
     rows = [{"input_ids": row, "labels": row} for row in tokens(0, rows=40)]
-    extra = {"edits": Edits, "peeks": lambda: Peeks(seen)}
-    callbacks = [Stop(until, killed_after), *([extra[callback]()] if callback else [])]
+    extra = {"edits": Edits, "moves": Moves, "scores": Scores, "peeks": lambda: Peeks(seen)}
+    callbacks = [
+        Stop(until, killed_after),
+        *([extra[callback]()] if callback and os.environ["RANK"] == "0" else []),
+    ]
     if trl:
         trainer = _trl_trainer(model, output, options, rows, callbacks)
     else:
         arguments_ = TrainingArguments(output, **options)
-        trainer = Trainer(model, arguments_, train_dataset=rows, eval_dataset=rows[:4], callbacks=callbacks)
+        trainer = (WritesFirst if subclass else Trainer)(
+            model, arguments_, train_dataset=rows, eval_dataset=rows[:4], callbacks=callbacks
+        )
     if resume is None and os.path.isdir(output):
         resume = trainer_utils.get_last_checkpoint(output)
     try:
-        trainer.train(resume_from_checkpoint=resume)
+        trainer.train(resume_from_checkpoint=resume or None)
     finally:
         wandb.finish()
     seen["losses"] = {row["step"]: row["loss"] for row in trainer.state.log_history if "loss" in row}
@@ -112,6 +139,15 @@ def _trl_trainer(model: Any, output: str, options: dict[str, Any], rows: list[An
     data = Dataset.from_list([{"input_ids": row["input_ids"].tolist()} for row in rows])
     config = SFTConfig(output, bf16=False, **options)
     return SFTTrainer(model, config, train_dataset=data, processing_class=tokenizer, callbacks=callbacks)
+
+
+def train_twice(directory: str, *args: Any) -> None:
+    """The script looks for a checkpoint once, finds none, and trains two models from their start."""
+    os.makedirs(output := f"{directory}/checkpoints")
+    assert trainer_utils.get_last_checkpoint(output) is None
+    for _ in range(2):
+        os.environ.update(LOCAL_RANK="0", WORLD_SIZE="1")
+        train(directory, *args, resume=False)
 
 
 def train_on_another_release(*args: Any) -> None:

@@ -44,9 +44,15 @@ class Peeks(Callback):
     def __init__(self, directory: str, seen: dict[str, Any]) -> None:
         self._directory, self._listings = directory, seen.setdefault("listings", {})
 
-    def on_train_batch_start(self, trainer: Trainer, *args: Any) -> None:
+    def _note(self, when: int | str) -> None:
         names = os.listdir(self._directory) if os.path.isdir(self._directory) else []
-        self._listings[trainer.global_step] = sorted(name for name in names if name.endswith(".ckpt"))
+        self._listings[when] = sorted(name for name in names if name.endswith(".ckpt"))
+
+    def on_train_epoch_end(self, *args: Any) -> None:
+        self._note("epoch")
+
+    def on_train_batch_start(self, trainer: Trainer, *args: Any) -> None:
+        self._note(trainer.global_step)
         if trainer.global_step == 5:
             faults.release.set()
 

@@ -73,6 +73,12 @@ def test_the_weights_alone_load_without_the_optimizers_files_and_are_checked(
     assert all("global_step7/mp_rank_00_model_states.pt" in error for error in errors)
 
 
+def test_under_accelerates_tag_a_save_is_readable_at_once(jobs: Runner, tmp_path: Path) -> None:
+    run = train(jobs, tmp_path, ON | {"FAST_CKPT_ASYNCHRONOUS": "on"}, tag="pytorch_model", converts=True)
+    assert "".join(run.succeeded().outputs).count("asynchronous=on does nothing here") == 1
+    assert (tmp_path / "fast_ckpt_log.jsonl").exists() and not list(run.checkpoints.glob("fast_ckpt*"))
+
+
 def test_verify_misses_no_rank_of_deepspeeds_own_checkpoint(stock: Run, tmp_path: Path) -> None:
     run = stock.copy_to(tmp_path).checkpoints
     assert "latest names global_step7" in command("verify", run)

@@ -95,6 +95,31 @@ def test_what_a_callback_changes_is_a_part_of_the_step(jobs: Runner, stock: Run,
     assert losses(run) == losses(stock) and not run.log("alert")
 
 
+def test_a_callback_that_only_one_rank_has_may_move_the_step(jobs: Runner, tmp_path: Path) -> None:
+    run = train(jobs, tmp_path, ASYNC, ranks=2, callback="moves").succeeded()
+    assert run.names == {"mine-3", "mine-6", "mine-7"}
+    command("verify", run.checkpoints)
+
+
+def test_keep_spares_the_best_step_that_was_saved(jobs: Runner, tmp_path: Path) -> None:
+    best = {"metric_for_best_model": "loss", "greater_is_better": True, "load_best_model_at_end": True}
+    options = best | {"eval_strategy": "steps", "eval_steps": 1, "save_steps": 2, "callback": "scores"}
+    run = train(jobs, tmp_path, ON | {"FAST_CKPT_KEEP": "1"}, **options).succeeded()
+    assert run.names == {"checkpoint-2", "checkpoint-7"}
+
+
+def test_a_file_that_a_subclass_writes_first_survives_a_second_save(jobs: Runner, tmp_path: Path) -> None:
+    for seed in (1, 2):
+        run = train(jobs, tmp_path, ON, subclass=True, resume=False, seed=seed, until=3).succeeded()
+        assert (run.checkpoints / "checkpoint-3/ema.txt").read_text() == str(seed)
+        command("verify", run.checkpoints)
+
+
+def test_an_old_answer_of_get_last_checkpoint_resumes_nothing(jobs: Runner, tmp_path: Path) -> None:
+    run = jobs(tmp_path, "train_twice", plugin=False, variables=ON).succeeded()
+    assert [save["step"] for save in run.log("save")] == [3, 6, 7] * 2 and not run.log("load")
+
+
 def test_a_step_that_is_saved_again_keeps_the_users_files(jobs: Runner, stock: Run, tmp_path: Path) -> None:
     step = train(jobs, tmp_path, ON, until=6).succeeded().checkpoints / "checkpoint-6"
     (step / "mine").mkdir()

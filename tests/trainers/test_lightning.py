@@ -49,9 +49,9 @@ def test_two_ranks_fall_back_from_a_damaged_file(jobs: Runner, tmp_path: Path) -
 
 def test_keep_spares_a_checkpoint_that_the_user_has_named(jobs: Runner, tmp_path: Path) -> None:
     run = train(jobs, tmp_path, ON, until=3).checkpoints
-    shutil.copy(run / "step=3.ckpt", run / "mine.ckpt")
+    shutil.copy(run / "step=3.ckpt", run / "mine-step=3.ckpt")
     assert train(jobs, tmp_path, ON | {"FAST_CKPT_KEEP": "1"}).names == {
-        "mine.ckpt",
+        "mine-step=3.ckpt",
         "step=7.ckpt",
         "last.ckpt",
     }
@@ -62,3 +62,8 @@ def test_a_linked_last_checkpoint_is_saved_synchronously_and_says_so(jobs: Runne
     assert run.outputs[0].count("asynchronous=on does nothing here") == 1
     assert not any(save["asynchronous"] for save in run.log("save"))
     assert (run.checkpoints / "last.ckpt").resolve().name == "step=7.ckpt"
+
+
+def test_a_callback_sees_the_last_checkpoint_at_the_end_of_an_epoch(jobs: Runner, tmp_path: Path) -> None:
+    run = train(jobs, tmp_path, ASYNC, peeks=True, until=3, faults={"delay_s": 0.1})
+    assert run.seen[0]["listings"]["epoch"] == ["last.ckpt", "step=3.ckpt"]

@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ...patching.patch import substitute
+
 # They are tried if a config names no class, as one does that was saved without its model.
 _HEADS = (
     "MODEL_FOR_CAUSAL_LM_MAPPING",
@@ -56,11 +58,12 @@ def _offline() -> Iterator[None]:
     """Some configs look up a backbone on the Hub. Its variable is read only once, at the import."""
     from huggingface_hub import constants
 
-    before, constants.HF_HUB_OFFLINE = constants.HF_HUB_OFFLINE, True
+    before = constants.HF_HUB_OFFLINE
+    substitute(constants, "HF_HUB_OFFLINE", True)
     try:
         yield
     finally:
-        constants.HF_HUB_OFFLINE = before
+        substitute(constants, "HF_HUB_OFFLINE", before)
 
 
 def _model_classes(transformers: Any, config: Any) -> list[Any]:

@@ -15,7 +15,7 @@ from ...run.open_step import open_step
 from ...run.trainer_run import TrainerRun
 from ...runs.choice import NAMED, Choice, ResumeRequest
 from ...runs.namings import DeepSpeedNaming
-from ...runs.steps import step_and_run
+from ...runs.steps import step_and_run, step_directory
 from ...stores.unsynced import UnsyncedStore
 from ...timing.clock import Clock
 from ...util.notices import warn_once
@@ -27,6 +27,7 @@ _NAMING = DeepSpeedNaming()
 _NO_LOCAL_TIER = "DeepSpeed learns a script's own state, such as its place in the data, only when that saves"
 _WRAPPED = "another trainer, which has no adapter, gives DeepSpeed a new directory for each step"
 _OF_THE_OPTIMIZER = "optim_states.pt"
+_ACCELERATES_TAG = "pytorch_model"
 _OPTIMIZER_BYTES = 12  # for each weight: a copy in fp32, and two moments
 
 
@@ -56,7 +57,7 @@ class DeepSpeedAdapter:
         if (outer := open_step()) and outer.holds(os.path.join(save_dir or "", "any")):  # Hugging Face's
             with using(SavingEngine, outer, engine):
                 return original(engine, **given)
-        if not save_dir or is_url(save_dir):
+        if not save_dir or tag == "" or is_url(save_dir):
             return original(engine, **given)
         tag = _NAMING.name(engine.global_steps) if tag is None else str(tag)
         path, log_directory = self._enter(save_dir, tag)
@@ -123,11 +124,12 @@ class DeepSpeedAdapter:
     def _enter(self, directory: Any, tag: str) -> tuple[str, str]:
         """Return the tag's path, and the directory for the log."""
         directory = absolute(directory)
-        log_directory = step_and_run(path := os.path.join(directory, tag or "any"))[1]
-        if directory.endswith(".ckpt"):  # Lightning's
-            log_directory = os.path.dirname(directory)
-        if len(log_directory) < len(os.path.dirname(os.path.dirname(directory))):  # A folder far above only
-            log_directory = directory  # happens to be named like a step.
+        path, log_directory = os.path.join(directory, tag), directory
+        step = step_directory(os.path.join(directory, tag or "any"))
+        names_the_step = step is not None and step.path == directory
+        # Under Lightning, Accelerate and others, the directory is the step.
+        if names_the_step or directory.endswith(".ckpt") or tag.startswith(_ACCELERATES_TAG):
+            log_directory = step_and_run(directory)[1] if names_the_step else os.path.dirname(directory)
         is_run = log_directory == directory
         self._options = RunOptions(directory if is_run else None, _NAMING, why_no_local_tier=_NO_LOCAL_TIER)
         return path, log_directory

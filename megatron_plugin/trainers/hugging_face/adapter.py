@@ -19,12 +19,13 @@ from ...run.file_step import FileStep, Returns
 from ...run.trainer_run import TrainerRun
 from ...runs.choice import NAMED, Choice, ResumeRequest
 from ...runs.namings import StepNaming
+from ...runs.steps import step_named
 from ...timing.clock import Clock
 from ...timing.reporter import reporter
 from ...util.notices import warn_once
 from ...util.paths import absolute, parent_and_name
 from ..shared import already_checked, when_to_return, with_our_reader
-from .latest import directory_searched_for
+from .latest import directory_searched_for, forget_answers
 from .readers import first_reader
 
 # Each takes the checkpoint's directory first.
@@ -58,6 +59,7 @@ class TrainerAdapter:
         checkpoint = self._resume(
             resume_from_checkpoint, is_alone=trainer.args.world_size == 1 and not is_sharded
         )
+        forget_answers()
         self._prepare(trainer)
         with already_checked(checkpoint if isinstance(checkpoint, str) else None):
             result = original(trainer, checkpoint, *args, **kwargs)
@@ -81,16 +83,21 @@ class TrainerAdapter:
             self._save_locally(trainer)
 
     def save_checkpoint(self, original: Any, trainer: Any, model: Any, trial: Any) -> None:
-        number, reader, self._has_saved = trainer.state.global_step, first_reader(trainer), True
-        in_loop = self._until_callbacks_end
-        self._options = self._options_of(trainer, trainer._get_output_dir(trial=trial))
+        number, reader, in_loop = trainer.state.global_step, first_reader(trainer), self._until_callbacks_end
+        self._has_saved, self._options = True, self._options_of(trainer, trainer._get_output_dir(trial=trial))
+        forget_answers()
+        if Ranks().agree(None, bool(reader), doing=f"saving step {number}")[0]:
+            reader = reader or "another rank's callback"
         obstacle = f"{reader} may read a checkpoint as soon as it is saved" if reader else None
         returns = when_to_return(self.run.config, obstacle, Returns.READABLE) if in_loop else Returns.DURABLE
         with contextlib.ExitStack() as block:
             files = block.enter_context(self.run.file_step(number, self._path_of(number), returns))
-            self._best_steps.add(best := trainer.state.best_global_step)
-            files.when_durable.append(lambda: self._best_steps.intersection_update([best]))
             _save_into(files, original, trainer, model, trial)
+            # The earlier best step is spared until this one, which names the new best, is durable.
+            self._best_steps.add(
+                best := step_named(os.path.basename(trainer.state.best_model_checkpoint or ""))
+            )
+            files.when_durable.append(lambda: self._best_steps.intersection_update([best]))
             if reader and in_loop:  # What it changes in the checkpoint must be in the manifest.
                 files.publish()
                 in_loop.push(block.pop_all())

@@ -13,6 +13,11 @@ def note_answer(original: Any, folder: Any) -> str | None:
     return answer
 
 
+def forget_answers() -> None:
+    """After a save, or a `train` that has used it, an answer no longer means the latest."""
+    _answers.clear()
+
+
 def directory_searched_for(checkpoint: object, output_dir: str) -> str | None:
     """The directory whose latest step `train` is asked for, if any. An equal path is not the same answer."""
     if checkpoint is True or (checkpoint is None and _answers.get(output_dir, "") is None):

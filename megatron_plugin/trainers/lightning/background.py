@@ -11,6 +11,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.loggers import Logger
 from torch.distributed.tensor import DTensor
 
+from ...distributed.ranks import Ranks
 from ...errors import describe
 from ...patching.fit import inherits
 from ...run.step import Step
@@ -20,6 +21,7 @@ from ...util.notices import warn
 from ...util.paths import absolute, is_url
 from . import hooks
 
+_KNOWN_PACKAGES = ("lightning.", "megatron_plugin.")
 _ADAM_MOMENTS = 2
 
 
@@ -35,11 +37,12 @@ class BackgroundSaves:
         self._will_exist: dict[str, bool] = {}  # once what is pending is done; the same on all ranks
 
     def attach(self) -> bool:
-        """Return whether saves can be asynchronous. Call it as each training starts."""
+        """Return whether saves can be asynchronous. All ranks call it as training starts."""
         if self._run.config.asynchronous != "on" or self._run.config.backend == "stock":
             return False
-        if obstacle := self._obstacle():
-            say_not_asynchronous(self._run.config, obstacle)
+        obstacle = self._obstacle()
+        if Ranks().agree(None, bool(obstacle), doing="preparing to save")[0]:
+            say_not_asynchronous(self._run.config, obstacle or "another rank reads its checkpoints at once")
             return False
         for callback in self._trainer.checkpoint_callbacks:
             hooks.watch_files(callback, self._save, self._remove, self._exists)
@@ -71,6 +74,13 @@ class BackgroundSaves:
         self._run.wait()
         concurrent.futures.wait(self._removals)
         self._latest, self._removals, self._will_exist = None, [], {}
+
+    def before_hook(self, name: str) -> None:
+        """A user's callback that has this hook may read a checkpoint in it."""
+        packages = (getattr(callback, name).__module__ or "" for callback in self._trainer.callbacks)
+        if self._latest and not all(package.startswith(_KNOWN_PACKAGES) for package in packages):
+            with self._latest.timed.watch.blocking():
+                self.wait()
 
     def _obstacle(self) -> str | None:
         for callback in self._trainer.checkpoint_callbacks:

@@ -64,6 +64,14 @@ class LightningCallback(Callback):
             self._saver.after_step()
             self._loggers.deliver()
 
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._saver:
+            self._saver.before_hook("on_train_epoch_end")
+
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._saver:
+            self._saver.before_hook("on_validation_end")
+
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._saver:
             self._saver.after_training()

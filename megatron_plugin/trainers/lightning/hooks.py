@@ -2,6 +2,8 @@
 
 import contextlib
 import functools
+import re
+import string
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -77,22 +79,38 @@ def write_files_with(strategy: Any, write: Hook, around_strategy: Hook) -> None:
 @contextlib.contextmanager
 def reading_files_with(strategy: Any, torch_load: Callable[..., Any]) -> Iterator[None]:
     """Meanwhile the strategy's `CheckpointIO` gets `torch_load`, unless this release loads in another way."""
-    io, load = strategy.checkpoint_io, type(strategy.checkpoint_io).load_checkpoint
-    with contextlib.suppress(FastCkptError, KeyError, AttributeError):
+    io = strategy.checkpoint_io
+    load = type(io).load_checkpoint
+    try:
         read = rebound(load.__globals__["pl_load"], torch=Overlay(torch, load=torch_load))
-        if "load_checkpoint" not in vars(io):
-            io.load_checkpoint = load = functools.partial(rebound(load, pl_load=read), io)
+        ours = functools.partial(rebound(load, pl_load=read), io)
+    except (FastCkptError, KeyError, AttributeError):
+        ours = None
+    if not ours or "load_checkpoint" in vars(io):
+        yield
+        return
+    patch(io, "load_checkpoint", lambda original, /, *args, **kwargs: ours(*args, **kwargs))
     try:
         yield
     finally:
-        if vars(io).get("load_checkpoint") is load:
-            del io.load_checkpoint
+        del io.load_checkpoint
 
 
 def only_model_checkpoint(trainer: Any) -> Any:
     """None if there are several, or if it is of a subclass, which may have rules of its own."""
     callbacks = trainer.checkpoint_callbacks
     return callbacks[0] if [type(callback) for callback in callbacks] == [ModelCheckpoint] else None
+
+
+def pattern_of_names(trainer: Any) -> str:
+    """A regular expression for the names that the only `ModelCheckpoint` gives, other than `last`."""
+    callback = only_model_checkpoint(trainer)
+    template = callback.filename or "{epoch}" + callback.CHECKPOINT_JOIN_CHAR + "{step}"
+    pattern = ""
+    for text, field, _, _ in string.Formatter().parse(template):
+        label = re.escape(f"{field}{callback.CHECKPOINT_EQUALS_CHAR}")
+        pattern += re.escape(text) + (f"({label})?[-+0-9.e]+" if field else "")
+    return rf"{pattern}(-v[0-9]+)?{re.escape(callback.FILE_EXTENSION)}"
 
 
 def watch_files(callback: Any, save: Hook, remove: Hook, exists: Hook) -> None:

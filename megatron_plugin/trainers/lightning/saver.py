@@ -14,6 +14,7 @@ from ...saving.serving import served_store
 from ...timing.clock import Clock
 from ...util.notices import warn_once
 from ...util.paths import absolute, is_url
+from . import hooks
 
 
 class Saver:
@@ -35,7 +36,7 @@ class Saver:
         directory = str(getattr(self.trainer.checkpoint_callback, "dirpath", None) or "")
         return RunOptions(
             directory,
-            NemoNaming(),
+            NemoNaming(hooks.pattern_of_names(self.trainer) if self.keep() else ""),
             format="Lightning's own" if is_url(directory) else "torch_dist",
             rotates=True,
             keep=self.keep(),
@@ -63,6 +64,9 @@ class Saver:
 
     def after_step(self) -> None:
         """Collective."""
+
+    def before_hook(self, name: str) -> None:
+        """Called before the other callbacks' hooks of this name."""
 
     def after_training(self) -> None:
         """Collective. Other callbacks may read the checkpoints from now on."""

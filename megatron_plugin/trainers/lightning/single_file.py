@@ -46,6 +46,9 @@ class SingleFile(Saver):
         else:
             pin_for_sync_saves(self.run.checkpointer, [model])
 
+    def before_hook(self, name: str) -> None:
+        self._background.before_hook(name)
+
     def after_training(self) -> None:
         self._background.is_on = False
         self._background.wait()

@@ -10,6 +10,7 @@ from typing import Any
 from ...distributed.ranks import Ranks
 from ...engine.resources import shared_resources
 from ...format.metadata import DATA_SUFFIX
+from ...format.trackers import TEXT_TRACKER
 from ...integrity.formats.verl_step import ACTOR
 from ...run.directory import RunOptions
 from ...run.file_step import FileStep, Returns
@@ -18,6 +19,7 @@ from ...run.trainer_run import TrainerRun
 from ...runs.choice import ResumeRequest
 from ...runs.namings import VerlNaming
 from ...runs.steps import step_and_run, step_directory
+from ...stores.posix import PosixStore
 from ...timing.clock import Clock
 from ...util.paths import absolute, is_url
 from ...util.threads import in_thread
@@ -39,6 +41,7 @@ class WorkerAdapter:
         self.run = TrainerRun(lambda: self._options, clock, shared_resources(clock.config))
         self.run.note_training()  # This says that there is no local tier.
         self._tidying: _Tidying | None = None
+        self._loaded: str | None = None  # the step that this job has resumed from, until its first save
 
     def save(
         self,
@@ -64,6 +67,7 @@ class WorkerAdapter:
         with self.run.file_step(number, path, returns, log_directory=log_directory) as files:
             if self._tidying:
                 self._tidying.hurry()
+            ranks.on_each(lambda: self._leave_tracked_step(path, step), doing=f"saving {path}")
             if has_accepted and ranks.is_first:
                 files.when_durable.append(lambda: handshake.finish(path))
                 files.timed.on_failure.append(lambda error: handshake.withdraw())
@@ -109,6 +113,7 @@ class WorkerAdapter:
         result = self.run.resume(load, ResumeRequest(), source=source, log_directory=log_directory)  # type: ignore[arg-type]
         if step and Ranks().is_first:
             self.run.directory.note_loaded(step)
+            self._loaded = step
         return result
 
     def _enter(self, local_path: Any) -> tuple[str, str | None]:
@@ -120,9 +125,18 @@ class WorkerAdapter:
         self._options = RunOptions(step and os.path.dirname(step), NAMING, why_no_local_tier=NO_LOCAL_TIER)
         return path, step
 
+    def _leave_tracked_step(self, path: str, step: str | None) -> None:
+        """After a fallback, the tracker may name the very step that is now saved again, role by role."""
+        loaded, self._loaded = self._loaded, None
+        if not (step and loaded and loaded != step and _speaks_for(step, path)):
+            return
+        run = PosixStore(os.path.dirname(step), self.run.config.timeout)
+        if os.path.dirname(loaded) == run.path and self.run.directory.tracked_path() == step:
+            run.write(TEXT_TRACKER, str(NAMING.step(run, os.path.basename(loaded))).encode())
+
     def _tidy(self, manager: Any, path: str, step: str | None, limit: Any) -> None:
         directory = self.run.directory
-        speaks_for_step = step and path in (step, os.path.join(step, ACTOR))
+        speaks_for_step = step and _speaks_for(step, path)
         if step and speaks_for_step:
             directory.record(step)
         manager.previous_saved_paths = [*(old for old in manager.previous_saved_paths if old != path), path]
@@ -162,6 +176,11 @@ class _Tidying:
         while not is_last:
             is_last, pause = self._is_late.wait(pause), min(2 * pause, _SLOWEST_LOOK_S)
             is_last |= self._attempt()
+
+
+def _speaks_for(step: str, role: str) -> bool:
+    """One role does what is done once for each step."""
+    return role in (step, os.path.join(step, ACTOR))
 
 
 def _remove_if_empty_step(folder: str) -> None:
