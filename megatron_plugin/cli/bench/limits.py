@@ -23,6 +23,15 @@ def warm_blocks(count: int = _THREADS, size: int = _BLOCK) -> list[memoryview]:
     return [memoryview(memory)[start : start + size] for start in range(0, len(memory), size)]
 
 
+def warm_free_memory(nbytes: int) -> None:
+    """A virtual machine's host takes idle memory back, and whoever came first would pay to get it again."""
+    with mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS) as memory:
+        with contextlib.suppress(OSError):
+            memory.madvise(mmap.MADV_HUGEPAGE)
+        for offset in range(0, nbytes, mmap.PAGESIZE):
+            memory[offset] = 1
+
+
 def is_direct(directory: str) -> bool:
     return filesystems.choose(directory, "auto").backend == "direct"
 

@@ -53,7 +53,7 @@ def safetensors(state: State) -> Iterator[Contender | Absent]:
 
 
 def fast_persist(state: State) -> Iterator[Contender | Absent]:
-    """DeepSpeed's writer, in torch's legacy format, which has no checksums."""
+    """DeepSpeed's writer of `torch.save`'s zip, called as its `FastCheckpointEngine` calls it."""
     if not is_installed("deepspeed"):
         yield Absent("save", "DeepSpeed FastPersist", "deepspeed is not installed")
         return
@@ -89,12 +89,7 @@ def fast_persist(state: State) -> Iterator[Contender | Absent]:
                 kept[0], kept[1], double_buffer=True, num_parallel_writers=1, writer_rank=0
             )
             writer = FastFileWriter(file_path=path, config=config)
-            # What DeepSpeed's patch of torch.save does: the pickle, then all storages in one call.
-            described = {key: (t.shape, t.dtype) for key, t in state.items()}
-            torch.save(described, writer, _use_new_zipfile_serialization=False)
-            writer.save_torch_storage_object_list(
-                [(t.untyped_storage(), t.dtype) for t in state.values()], True
-            )
+            writer.save(state)
             writer.close()
 
         return _synced(write)(directory)

@@ -65,6 +65,7 @@ def loads(state: State, api: PlainDcp, scratch: str) -> Lineup:
     def contender(name: str, path: str, load: Callable[[str], State]) -> Contender:
         def ready(_: str) -> Action:
             loaded.clear()
+            limits.warm_free_memory(state_bytes(state))
             limits.set_file_cache(path, warm=False)
             return lambda: loaded.update(state=load(path))
 
