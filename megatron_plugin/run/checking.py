@@ -51,7 +51,11 @@ class CheckedFiles:
             folder, name = parent_and_name(self._path)
             found = check_share(PosixStore(folder, self._timeout), name, is_mine)
             for problem in found.problems:
-                if problem.file == self._path or is_needed(problem.file):
+                if (
+                    problem.file == self._path
+                    or problem.file.endswith(STEP_MANIFEST)
+                    or is_needed(problem.file)
+                ):
                     raise DamagedCheckpointError(str(problem))
             images = self._images = self._read(to_keep)
             for file in (*found.unchecked_files, *(path for path in images if not images[path].has_checksum)):

@@ -138,7 +138,7 @@ class FileStep:
         timed.watch.asynchronous = self.returns is Returns.COPIED
         if self.is_local:
             timed.ranks.agree(self._error, doing=self._doing)
-            self._step.finish_in_background(self._number, lambda: self._finish_writing(timed.ranks))
+            self._step.finish_in_background(self._number, self._finish_locally)
         elif self.returns is Returns.COPIED:
             timed.ranks.agree(self._error, doing=self._doing)
             self._step.finish_in_background(self._number, self._commit_and_finish)
@@ -205,6 +205,11 @@ class FileStep:
 
         ranks.on_each(finish, doing=self._doing)
         self.timed.watch.phases.note_no_file()
+
+    def _finish_locally(self) -> None:
+        """The tier's own commit follows."""
+        self._finish_writing(self.timed.ranks)
+        self.timed.ranks.on_each(self._step.store.sync, doing=self._doing)
 
     def _commit_and_finish(self) -> None:
         self._commit(self.timed.ranks)

@@ -49,12 +49,12 @@ def _add_callback(trainer: Any) -> None:
 
         AddedByTheSwitch.add_to(trainer)
         return
-    from ..trainers.lightning.callback import LightningCallback
+    from ..trainers.lightning.callback import VisitingCallback
     from ..trainers.lightning.fsdp import Fsdp
     from ..trainers.lightning.single_file import SingleFile
 
     if Fsdp.fits(trainer.strategy) or SingleFile.fits(trainer.strategy):
-        LightningCallback.add_to(trainer)
+        VisitingCallback.add_to(trainer)
 
 
 def _writes() -> bool:

@@ -31,25 +31,26 @@ class Adapters(Generic[A]):
 
     def __init__(self, attach: Callable[[Any, Clock], A]) -> None:
         self._attach = attach
-        self._known: weakref.WeakKeyDictionary[Any, A | None] = weakref.WeakKeyDictionary()
+        self._known: dict[int, A | None] = {}  # by identity, as a subclass need not be hashable
 
     def of(self, owner: Any, clock: Clock) -> A | None:
-        if owner not in self._known:
-            self._known[owner] = None
+        if id(owner) not in self._known:
+            weakref.finalize(owner, self._known.pop, id(owner)).atexit = False
+            self._known[id(owner)] = None
             try:
-                self._known[owner] = self._attach(owner, clock)
+                self._known[id(owner)] = self._attach(owner, clock)
             except Exception as error:
                 leave_to_framework(error, NO_ADAPTER)
-        return self._known[owner]
+        return self._known[id(owner)]
 
     def all(self) -> list[A]:
-        return [adapter for adapter in self._known.values() if adapter]
+        return [adapter for adapter in list(self._known.values()) if adapter]
 
     def hook(self, name: str) -> Callable[..., Any]:
         """For `patch`: it sends a method's calls to the adapter's method `name`, if the object has one."""
 
         def to_adapter(original: Any, owner: Any, /, *args: Any, **kwargs: Any) -> Any:
-            if adapter := self._known.get(owner):
+            if adapter := self._known.get(id(owner)):
                 return getattr(adapter, name)(original, owner, *args, **kwargs)
             return original(owner, *args, **kwargs)
 

@@ -2,8 +2,10 @@
 
 import functools
 import os
+from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 import wandb
@@ -67,6 +69,11 @@ class WritesFirst(Trainer):
         super()._save_checkpoint(model, trial)
 
 
+class SavesByItself(Trainer):
+    def _save_checkpoint(self, model: Any, trial: Any) -> None:
+        self.save_model()
+
+
 class Peeks(TrainerCallback):
     """Notes what is in the directory as each step begins."""
 
@@ -91,7 +98,7 @@ def train(
     trl: bool = False,
     zero: int | None = None,
     callback: str | None = None,
-    subclass: bool = False,
+    subclass: str = "Trainer",
     **arguments: Any,
 ) -> None:
     """Without `resume`, it asks for the last checkpoint as the examples of transformers do."""
@@ -114,7 +121,7 @@ def train(
         trainer = _trl_trainer(model, output, options, rows, callbacks)
     else:
         arguments_ = TrainingArguments(output, **options)
-        trainer = (WritesFirst if subclass else Trainer)(
+        trainer = globals()[subclass](
             model, arguments_, train_dataset=rows, eval_dataset=rows[:4], callbacks=callbacks
         )
     if resume is None and os.path.isdir(output):
@@ -148,6 +155,19 @@ def train_twice(directory: str, *args: Any) -> None:
     for _ in range(2):
         os.environ.update(LOCAL_RANK="0", WORLD_SIZE="1")
         train(directory, *args, resume=False)
+
+
+def train_with_a_hub(directory: str, plugin: bool, seen: dict[str, Any]) -> None:
+    """The Hub's client is a mock, which notes what each folder holds as its upload is asked for."""
+
+    def upload_folder(folder_path: str, **_: Any) -> Any:
+        seen.setdefault("uploads", {})[os.path.basename(folder_path)] = sorted(os.listdir(folder_path))
+        (done := Future()).set_result(None)
+        return done
+
+    hub = mock.Mock(upload_folder=upload_folder)
+    with mock.patch("transformers.trainer.hf_api", return_value=hub):
+        train(directory, plugin, seen, push_to_hub=True, hub_strategy="all_checkpoints", hub_model_id="a/b")
 
 
 def train_on_another_release(*args: Any) -> None:

@@ -68,6 +68,7 @@ def train(
     resume: str = "last",
     logs: bool = False,
     peeks: bool = False,
+    fits_again: bool = False,
     **policy: Any,
 ) -> None:
     ranks, checkpoints = int(os.environ["WORLD_SIZE"]), f"{directory}/checkpoints"
@@ -93,6 +94,11 @@ def train(
     )
     seen["losses"] = (model := Model()).losses
     try:
+        before = list(trainer.callbacks)
         trainer.fit(model, DataLoader(range(100)), ckpt_path=resume)
+        assert trainer.callbacks == before
+        if fits_again:
+            trainer.fit_loop.epoch_loop.max_steps = 9
+            trainer.fit(model, DataLoader(range(100)))
     finally:
         wandb.finish()

@@ -101,6 +101,19 @@ def test_a_callback_that_only_one_rank_has_may_move_the_step(jobs: Runner, tmp_p
     command("verify", run.checkpoints)
 
 
+def test_an_upload_sees_a_whole_step(jobs: Runner, tmp_path: Path) -> None:
+    run = jobs(tmp_path, "train_with_a_hub", plugin=False, variables=ASYNC).succeeded()
+    assert run.seen[0]["uploads"]["checkpoint-3"] == sorted(os.listdir(run.checkpoints / "checkpoint-3"))
+    assert (run.checkpoints / "model.safetensors").read_bytes() == (
+        run.checkpoints / "checkpoint-7/model.safetensors"
+    ).read_bytes()
+
+
+def test_one_line_says_that_a_trainer_saves_by_itself(jobs: Runner, tmp_path: Path) -> None:
+    run = train(jobs, tmp_path, ON, subclass="SavesByItself").succeeded()
+    assert run.outputs[0].count("SavesByItself saves by itself") == 1
+
+
 def test_keep_spares_the_best_step_that_was_saved(jobs: Runner, tmp_path: Path) -> None:
     best = {"metric_for_best_model": "loss", "greater_is_better": True, "load_best_model_at_end": True}
     options = best | {"eval_strategy": "steps", "eval_steps": 1, "save_steps": 2, "callback": "scores"}
@@ -110,7 +123,7 @@ def test_keep_spares_the_best_step_that_was_saved(jobs: Runner, tmp_path: Path) 
 
 def test_a_file_that_a_subclass_writes_first_survives_a_second_save(jobs: Runner, tmp_path: Path) -> None:
     for seed in (1, 2):
-        run = train(jobs, tmp_path, ON, subclass=True, resume=False, seed=seed, until=3).succeeded()
+        run = train(jobs, tmp_path, ON, subclass="WritesFirst", resume=False, seed=seed, until=3).succeeded()
         assert (run.checkpoints / "checkpoint-3/ema.txt").read_text() == str(seed)
         command("verify", run.checkpoints)
 

@@ -67,3 +67,8 @@ def test_a_linked_last_checkpoint_is_saved_synchronously_and_says_so(jobs: Runne
 def test_a_callback_sees_the_last_checkpoint_at_the_end_of_an_epoch(jobs: Runner, tmp_path: Path) -> None:
     run = train(jobs, tmp_path, ASYNC, peeks=True, until=3, faults={"delay_s": 0.1})
     assert run.seen[0]["listings"]["epoch"] == ["last.ckpt", "step=3.ckpt"]
+
+
+def test_a_second_fit_goes_on_with_the_same_run(jobs: Runner, tmp_path: Path) -> None:
+    run = train(jobs, tmp_path, ASYNC | {"FAST_CKPT_KEEP": "1"}, until=3, fits_again=True)
+    assert run.names == {"step=9.ckpt", "last.ckpt"} and all(save["asynchronous"] for save in run.log("save"))

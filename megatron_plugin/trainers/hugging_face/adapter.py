@@ -77,7 +77,7 @@ class TrainerAdapter:
                 original(trainer, *args, **kwargs)
         finally:
             self._until_callbacks_end = None
-        if must_save and trainer.control.should_save and not self._has_saved:
+        if must_save and trainer.args.save_strategy != "best" and not self._has_saved:
             warn_once(f"{type(trainer).__name__} saves by itself, so that is not faster, verified or timed")
         if self.run.has_local_tier and self.run.local_save_due(trainer.state.global_step):
             self._save_locally(trainer)
@@ -188,7 +188,7 @@ class TrainerAdapter:
         returns = Returns.COPIED if self.run.config.asynchronous == "on" else Returns.READABLE
         with self.run.file_step(number, self._path_of(number), returns, local=True) as files:
             try:
-                _save_into(files, Trainer._save_checkpoint.__wrapped__, trainer, trainer.model, None)
+                _save_into(files, Trainer._save_checkpoint.stock_function, trainer, trainer.model, None)
             except Exception as error:  # Such as a full disk, which only this node has.
                 files.fail(error)
 

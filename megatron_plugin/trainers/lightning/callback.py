@@ -17,6 +17,8 @@ from .resume import Resume
 from .saver import Saver
 from .single_file import SingleFile
 
+_AWAY = "_fast_ckpt_callback"
+
 
 class LightningCallback(Callback):
     """`ModelCheckpoint` still decides what is saved, when, and what is removed."""
@@ -104,3 +106,19 @@ class LightningCallback(Callback):
         """After `fit`, no hook comes to pass a record on."""
         if self._loggers and self._saver and not self._saver.running:
             self._loggers.deliver_all()
+
+
+class VisitingCallback(LightningCallback):
+    """The switch's. Between runs it leaves `trainer.callbacks`, where scripts find theirs by position."""
+
+    @classmethod
+    def add_to(cls, trainer: Trainer) -> None:
+        if earlier := vars(trainer).pop(_AWAY, None):
+            trainer.callbacks.insert(0, earlier)
+        super().add_to(trainer)
+
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        super().teardown(trainer, pl_module, stage)
+        # Lightning is going through the list, so this makes another.
+        trainer.callbacks = [callback for callback in trainer.callbacks if callback is not self]
+        setattr(trainer, _AWAY, self)
