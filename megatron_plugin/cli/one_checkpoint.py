@@ -4,6 +4,7 @@ import contextlib
 import os
 
 from ..errors import DamagedCheckpointError, FastCkptError
+from ..format import safetensors
 from ..integrity.formats.dcp import DCP
 from ..integrity.formats.torch_file import holds_tensors
 from ..integrity.kinds import VERL_STEP, find
@@ -55,7 +56,8 @@ def _chosen(path: str, found: Discovery) -> Place:
             not places or MegatronNaming().names(top.store) or tracked.newest == "release"
         ):
             return Place(top.store, tracked.newest, os.path.join(top.path, tracked.newest))
-    return _the_only(path, places, found)
+    weights = [part for part in found.parts if part.name.endswith(safetensors.SUFFIX)]
+    return _the_only(path, places + weights, found)
 
 
 def _the_only(path: str, places: list[Place], found: Discovery) -> Place:

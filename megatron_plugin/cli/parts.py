@@ -5,7 +5,6 @@ A trainer's step is often more than one checkpoint: a loader's state or safetens
 
 import collections
 import os
-import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -17,11 +16,11 @@ from ..integrity.formats.base import DetectedCheckpoint
 from ..integrity.formats.dcp import ASSETS
 from ..integrity.formats.json_state import JSON_STATE_FILES
 from ..integrity.formats.torch_file import TORCH_SUFFIXES
+from ..integrity.formats.verl_step import VERL_LOADER_STATE
 from ..runs.steps import step_directory, step_named
 from ..stores.base import Entry
 from .place import Place, natural_order
 
-VERL_LOADER_STATE = re.compile(r"data(_[0-9]+)?\.pt")
 # Configuration, tokenizers, logs and markers hold no training state.
 _NO_STATE = (
     *(".json", ".jsonl", ".yaml", ".yml", ".toml", ".txt", ".md", ".py", ".log", ".csv"),

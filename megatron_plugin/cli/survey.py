@@ -14,11 +14,12 @@ from ..format.trackers import DEEPSPEED_TRACKER, MAX_TRACKER_BYTES, STATE_TRACKE
 from ..integrity import kinds
 from ..integrity.checkup import Checkup, examine
 from ..integrity.formats.base import DetectedCheckpoint, ValueFindings, ValuesRequest
+from ..integrity.formats.verl_step import VERL_LOADER_STATE
 from ..runs.catalog import Catalog
 from ..runs.namings import DeepSpeedNaming, MegatronNaming
 from ..runs.steps import step_named
 from .discover import Directory, Discovery, discover
-from .parts import VERL_LOADER_STATE, parts_inside
+from .parts import parts_inside
 from .place import Place, natural_order
 from .terminal import progress_bar, say
 

@@ -52,6 +52,7 @@ class FileStep:
         self.returns = returns
         self.when_visible: list[Callable[[], object]] = []
         self.when_durable: list[Callable[[], object]] = []
+        self.unlisted: tuple[str, ...] = ()  # Files that start so may change later, and get no CRC.
         self.timed = step.timed
         self._step, self._doing = step, f"saving {step.path}"
         self._directory: SealedDirectory | None = None  # on the first rank
@@ -229,7 +230,8 @@ class FileStep:
             ):  # as `_finish` will say
                 return
             joined = {name: MemberFile(*row) for rows in members for name, row in rows.items()}
-            directory.seal(joined)  # This reads what other code has written, which may take any time.
+            # This reads what other code has written, which may take any time.
+            directory.seal(joined, self.unlisted)
             if self.returns is not Returns.READABLE:
                 self._bounded(directory.sync)
             if not self._is_published:

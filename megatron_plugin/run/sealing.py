@@ -33,15 +33,16 @@ class SealedDirectory:
         self._staged.begin()
         return self._folder
 
-    def seal(self, written: Mapping[str, MemberFile]) -> None:
-        """List what our writer has `written`, and whatever else is there. It may be called again."""
+    def seal(self, written: Mapping[str, MemberFile], unlisted: tuple[str, ...]) -> None:
+        """List what our writer has `written`, and all else but what starts as in `unlisted`. It may recur."""
         names = set(files.tree(self._folder)) - {STEP_MANIFEST, *written}
         folders = [os.path.dirname(name) for name in names if name.endswith(f"/{METADATA}")]
         parts = {name: part_fingerprint(PosixStore(self._folder), name) for name in sorted(folders)}
         in_parts = {name for name in names if os.path.dirname(name) in parts}
         regular = [name for name in names - in_parts if not os.path.islink(self._path(name))]
         self._others = {name: self._describe(name) for name in regular}
-        members = dict(sorted({**written, **{name: it for name, (_, it) in self._others.items()}}.items()))
+        every = {**written, **{name: member for name, (_, member) in self._others.items()}}
+        members = {name: every[name] for name in sorted(every) if not name.startswith(unlisted)}
         if self._sealed == (parts, members):
             return
         self._sealed, manifest = (

@@ -61,6 +61,7 @@ _TRAINERS = {
         f"verl.trainer.ppo.{module}": {
             f"{trainer}._save_checkpoint": "verl_driver_save",
             f"{trainer}._load_checkpoint": "verl_driver_load",
+            f"{trainer}.fit": "verl_driver_fit",
         }
         for module, trainer in (("ray_trainer", "RayPPOTrainer"), ("v1.trainer_base", "PPOTrainer"))
     },

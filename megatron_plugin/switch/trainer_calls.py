@@ -32,6 +32,7 @@ deepspeed_save = functools.partial(_to_adapter, engines, "save")
 verl_worker_save = functools.partial(_to_adapter, workers, "save")
 verl_worker_load = functools.partial(_to_adapter, workers, "load")
 verl_driver_save = functools.partial(_to_adapter, drivers, "save")
+verl_driver_fit = functools.partial(_to_adapter, drivers, "fit")
 verl_driver_load = functools.partial(_to_adapter, drivers, "load")
 
 

@@ -257,3 +257,27 @@ def test_a_file_that_is_replaced_meanwhile_is_not_mixed(tmp_path, monkeypatch):
 
     monkeypatch.setattr(InputFile, "read_block", replace_and_read)
     assert f"{b} was replaced" in command("diff", a, b, status=2)
+
+
+def test_the_shards_of_a_step_do_not_stand_for_its_weights_in_safetensors(tmp_path):
+    for step in (1, 2):
+        save(tmp_path / f"global_step_{step}/actor/extra/dist_ckpt", {"rng": torch.ones(2)})
+        write(
+            tmp_path / f"global_step_{step}/actor/model/huggingface/model.safetensors",
+            {"w": torch.ones(2) * step},
+        )
+    assert "Name one" in command(
+        "diff", tmp_path / "global_step_1/actor", tmp_path / "global_step_2/actor", status=2
+    )
+    assert "model.safetensors" in command(
+        "diff", tmp_path / "global_step_1", tmp_path / "global_step_2", status=1
+    )
+
+
+def test_an_export_never_replaces_the_weights_of_a_trainers_step(tmp_path):
+    step = tmp_path / "checkpoint-2"
+    for name in ("model.safetensors", "scheduler.pt"):
+        write(step / name, {"w": torch.ones(2)})
+    before, source = files_in(step), save(tmp_path / "source", {"w": torch.zeros(2)})
+    command("export", source, step, "--format", "safetensors", "--overwrite", status=2)
+    assert files_in(step) == before

@@ -180,3 +180,11 @@ def test_lightnings_state_shows_whether_its_save_ended(tmp_path):
     write(directory / "meta.pt")
     (directory / ".metadata").unlink()
     assert statuses(directory, 1) == {".": "damaged"}
+
+
+def test_the_trainers_own_step_with_fsdps_shards_is_known(tmp_path):
+    save(tmp_path / "checkpoint-9/pytorch_model_fsdp_0", STATE)
+    write(tmp_path / "checkpoint-9/scheduler.pt")
+    assert statuses(tmp_path, 1)["checkpoint-9"] == "unfinished"
+    (tmp_path / "checkpoint-9/trainer_state.json").write_text("{}")
+    assert statuses(tmp_path, 0) == {"checkpoint-9": "whole", "checkpoint-9/pytorch_model_fsdp_0": "whole"}

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -68,6 +69,35 @@ def test_a_loop_of_ones_own_saves_synchronously_and_falls_back(verl: Runner, tmp
     flip_weight(saved.checkpoints / "global_step_6/actor/model_world_size_2_rank_1.pt")
     resumed = verl(tmp_path, until=5, **options).succeeded()
     assert resumed.seen[0]["losses"] == {step: saved.seen[0]["losses"][step] for step in (4, 5)}
+
+
+def test_the_supervised_trainer_falls_back_from_a_cut_state_of_its_loader(
+    verl: Runner, tmp_path: Path
+) -> None:
+    options = {"job": "train_supervised", "ranks": 2, "plugin": False, "variables": ON}
+    saved = verl(tmp_path, until=6, **options).succeeded()
+    command("verify", saved.checkpoints)
+    os.truncate(saved.checkpoints / "global_step_6/data_1.pt", 100)
+    resumed = verl(tmp_path, until=5, **options).succeeded()
+    assert resumed.seen[1]["losses"] == {step: saved.seen[1]["losses"][step] for step in (4, 5)}
+
+
+def test_a_resume_needs_only_what_it_loads(verl: Runner, tmp_path: Path) -> None:
+    options = {"ranks": 2, "plugin": False, "until": 3}
+    actor = verl(tmp_path, variables=ON, **options).succeeded().checkpoints / "global_step_3/actor"
+    (actor / "huggingface/config.json").write_text("{}")  # as verl's model merger would
+    for path in actor.glob("optim_*"):
+        path.unlink()
+    run = verl(tmp_path, variables=ON, load_contents=["model"], **options).succeeded()
+    assert [load["step"] for load in run.log("load")] == [3] and not run.log("alert")
+
+
+def test_a_rank_that_is_missing_from_verls_own_step_causes_a_fallback(verl: Runner, tmp_path: Path) -> None:
+    options = {"ranks": 2, "plugin": False, "until": 6}
+    (
+        verl(tmp_path, **options).succeeded().checkpoints / "global_step_6/actor/optim_world_size_2_rank_1.pt"
+    ).unlink()
+    assert [load["step"] for load in verl(tmp_path, variables=ON, **options).succeeded().log("load")] == [3]
 
 
 def test_under_megatron_the_shards_and_the_safetensors_are_one_step(tmp_path: Path) -> None:

@@ -13,17 +13,23 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from verl.trainer.ppo.ray_trainer import RayPPOTrainer
 from verl.utils.checkpoint import checkpoint_manager
+from verl.utils.checkpoint.checkpoint_handler import CheckpointHandler
 from verl.utils.checkpoint.fsdp_checkpoint_manager import FSDPCheckpointManager
 
 from examples.trainers.models import tiny_llama, tokens
 
 
 class Worker:
-    def __init__(self) -> None:
+    def __init__(self, contents: list[str] | None = None) -> None:
         self._model = fully_shard(tiny_llama(), mesh=init_device_mesh("cpu", (dist.get_world_size(),)))
         self._adam = torch.optim.AdamW(self._model.parameters(), lr=0.01)
         self._schedule = torch.optim.lr_scheduler.ExponentialLR(self._adam, 0.9)
-        self._manager = FSDPCheckpointManager(self._model, self._adam, self._schedule)
+        self._manager = FSDPCheckpointManager(
+            self._model,
+            self._adam,
+            self._schedule,
+            checkpoint_config=contents and OmegaConf.create({"load_contents": contents}),
+        )
         self.save_checkpoint, self.load_checkpoint = (
             self._manager.save_checkpoint,
             self._manager.load_checkpoint,
@@ -88,7 +94,7 @@ def train(
     **options: Any,
 ) -> None:
     dist.init_process_group("gloo")
-    workers, failure = WorkerGroup(Worker()), None
+    workers, failure = WorkerGroup(Worker(options.pop("load_contents", None))), None
     if dist.get_rank():
         return workers.serve()
     if logs:
@@ -127,3 +133,16 @@ def train_in_a_loop_of_ones_own(directory: str, plugin: bool, seen: dict[str, An
             if dist.get_rank() == 0:
                 with open(f"{run}/latest_checkpointed_iteration.txt", "w") as tracker:
                     tracker.write(str(step))
+
+
+def train_supervised(directory: str, plugin: bool, seen: dict[str, Any], *, until: int) -> None:
+    dist.init_process_group("gloo")
+    worker, seen["losses"] = Worker(), {}
+    worker.is_mp_src_rank_with_outputs, worker.get_data_parallel_rank = lambda: True, dist.get_rank
+    handler = CheckpointHandler(
+        worker, Loader(), default_local_dir=f"{directory}/checkpoints", lora_train_meta={"r": 1}
+    )
+    for step in range(handler.load_checkpoint() + 1, until + 1):
+        seen["losses"][step] = worker.train(step)
+        if step % 3 == 0:
+            handler.save_checkpoint(step)

@@ -19,6 +19,7 @@ from ..contents import Contents
 from ..discover import is_within, place_of
 from . import safetensors_files
 
+_OF_A_TRAINERS_STEP = re.compile(r"scheduler\.pt|rng_state(_[0-9]+)?\.pth|.*_states\.pt|.*_rank_[0-9]+\.pt")
 _MEGATRONS_NAME = re.compile(r"iter_([0-9]{7,})|release")
 _PARTS_IN_FLIGHT = 4  # a bucket's client keeps each in memory
 _NOT_WRITTEN = "was not written"
@@ -188,7 +189,7 @@ def _layouts(store: Store) -> set[DirectoryLayout]:
         and holds_shards(store.child(NEMO_WEIGHTS).entries() or ()),
         DirectoryLayout.SHARDS: holds_shards(names),
         DirectoryLayout.SAFETENSORS: safetensors_files.INDEX_FILE in names and not holds_shards(names),
-        DirectoryLayout.STEP: STEP_MANIFEST in names,
+        DirectoryLayout.STEP: STEP_MANIFEST in names or any(map(_OF_A_TRAINERS_STEP.fullmatch, names)),
         DirectoryLayout.OTHER: any(name.startswith(LEGACY_RANK_PREFIX) for name in names),
     }
     return {layout for layout, is_there in signs.items() if is_there}

@@ -12,6 +12,7 @@ from .torch_file import TorchFiles
 
 STATE_FILE = "trainer_state.json"  # The Trainer writes it last.
 _ARGUMENTS, _OPTIMIZER, _SCHEDULER = "training_args.bin", "optimizer.pt", "scheduler.pt"
+_FSDP_SHARDS = "pytorch_model_fsdp_0"  # With it, the Trainer saves no arguments.
 _INDEX = f"model{safetensors.SUFFIX}.index.json"
 _STEP = re.compile("checkpoint-[0-9]+")
 # These come before the arguments. The safetensors library writes under a hidden name.
@@ -30,9 +31,9 @@ class _HuggingFace(TorchFiles):
         was_killed_early = is_step and names and all(map(_WRITTEN_FIRST.fullmatch, names))
         # `save_model` leaves the arguments in the run's own directory too.
         is_run = any(map(_STEP.fullmatch, names))
-        if not (
-            was_killed_early or (_ARGUMENTS in names and not is_run and (is_step or _SCHEDULER in names))
-        ):
+        has_arguments = _ARGUMENTS in names and not is_run and (is_step or _SCHEDULER in names)
+        has_fsdps_shards = _FSDP_SHARDS in names and (STATE_FILE in names or _SCHEDULER in names)
+        if not (was_killed_early or has_arguments or has_fsdps_shards):
             return None
         return super().detect(candidate) or DetectedCheckpoint(self, candidate.data, names)
 

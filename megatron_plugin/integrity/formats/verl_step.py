@@ -9,6 +9,7 @@ from .base import Candidate, CheckRequest, Checkup, DetectedCheckpoint, Problem
 from .torch_file import TorchFiles
 
 ACTOR, LOADER_STATE = "actor", "data.pt"
+VERL_LOADER_STATE = re.compile(r"data(_[0-9]+)?\.pt")  # The supervised trainer has one for each rank.
 ROLES = (ACTOR, "critic")
 _STEP = re.compile("global_step_[0-9]+")
 
@@ -28,8 +29,11 @@ class VerlStep(TorchFiles):
     def check(self, checkup: Checkup, request: CheckRequest) -> None:
         super().check(checkup, request)
         found = checkup.found
-        checkup.problems += [Problem(name, None, "it is missing") for name in {ACTOR} - found.names.keys()]
-        for name in self.inner(found):
+        if not any(entry.is_directory for name, entry in found.names.items() if not name.startswith(".")):
+            checkup.problems.append(Problem(ACTOR, None, "it is missing"))
+        # A resume leaves the roles to the workers, which alone know what they load, and may alone see it.
+        is_resume = not (request.brief or request.untrusted or request.contents)
+        for name in () if is_resume else self.inner(found):
             role = Checkup(self.find(found.data, name))
             if role.found.kind.is_checkable:
                 role.found.kind.check(role, request._replace(run=found.data, name=name))

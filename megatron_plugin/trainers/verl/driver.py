@@ -10,9 +10,9 @@ from collections.abc import Callable
 from typing import Any
 
 from ...distributed.ranks import Ranks
-from ...errors import SaveError
+from ...errors import LoadError, SaveError
 from ...format.trackers import TEXT_TRACKER
-from ...integrity.formats.verl_step import ACTOR, LOADER_STATE, ROLES
+from ...integrity.formats.verl_step import ROLES, VERL_LOADER_STATE
 from ...patching.rebind import rebound
 from ...run.directory import RunOptions
 from ...run.trainer_run import TrainerRun
@@ -57,7 +57,7 @@ def resume(load: Callable[[], Any], clock: Clock, directory: Any, named: Any, ra
         finally:
             _chosen.reset(token)
 
-    return _resume(clock, directory, step, load_choice, ranks, lambda file: file.endswith(f"/{LOADER_STATE}"))
+    return _resume(clock, directory, step, load_choice, ranks, lambda file: False)
 
 
 class PpoDriver:
@@ -77,6 +77,13 @@ class PpoDriver:
         return resume(
             lambda: original(trainer), self._clock, options.default_local_dir, named, Ranks(alone=True)
         )
+
+    def fit(self, original: Any, trainer: Any, *args: Any, **kwargs: Any) -> Any:
+        """Training may run out of epochs before its last step, and Ray then ends the workers."""
+        result = original(trainer, *args, **kwargs)
+        if moving := self._moving:
+            moving.result()
+        return result
 
     def save(self, original: Any, trainer: Any) -> Any:
         if is_url(directory := trainer.config.trainer.default_local_dir):
@@ -107,7 +114,7 @@ class PpoDriver:
         handshake = Handshake(step.path)
         while (is_pending := handshake.is_pending(list(ROLES))) and handshake.is_invited():
             time.sleep(_LOOK_AGAIN_S)
-        if is_pending or not step.exists(ACTOR):
+        if is_pending:
             raise SaveError(f"a worker's save of {step.path} has failed")
         handshake.withdraw()
         _move(run, step, text)
@@ -144,6 +151,10 @@ def _is_read_at_once(trainer: Any) -> bool:
     return is_last or bool(options.get("checkpoint_callback_class") or options.get("default_hdfs_dir"))
 
 
+def _loader_states(step: Any) -> list[str]:
+    return sorted(filter(VERL_LOADER_STATE.fullmatch, os.listdir(step)))
+
+
 def _has_steps(directory: Any) -> bool:
     return bool(directory) and not is_url(directory) and bool(NAMING.names(PosixStore(directory)))
 
@@ -162,6 +173,11 @@ def _resume(
     def check_and_load(choice: Choice | None) -> Any:
         if choice and choice.path:
             run.check_files(choice.path, is_checked_here, ranks)
+            # The driver saves these itself, after the manifests.
+            for name in ranks.on_first(
+                lambda: _loader_states(choice.path), doing="resuming", raises=LoadError
+            ):
+                run.check_files(os.path.join(choice.path, name), ranks=ranks)
         return load(choice or Choice())
 
     # Each worker logs its own load.

@@ -25,7 +25,10 @@ def _attach_worker(manager: Any, clock: Clock) -> WorkerAdapter:
     needs = [
         *names_in(_BASE, *(f"BaseCheckpointManager.{name}" for name in _ROTATIONS)),
         *names_in(
-            manager, "previous_saved_paths", "remove_previous_save_local_path", "should_load_optimizer"
+            manager,
+            "previous_saved_paths",
+            "remove_previous_save_local_path",
+            *(f"should_load_{part}" for part in ("model", "optimizer", "extra")),
         ),
         Need(own, "load_checkpoint", ("self", "local_path"), rebinds=() if is_megatron else ("torch",)),
         Need(own, "save_checkpoint", _SAVE, closed=True, rebinds=() if is_megatron else ("torch",)),

@@ -9,6 +9,7 @@ from typing import Any
 
 from ...distributed.ranks import Ranks
 from ...engine.resources import shared_resources
+from ...errors import DamagedCheckpointError
 from ...format.metadata import DATA_SUFFIX
 from ...format.trackers import TEXT_TRACKER
 from ...integrity.formats.verl_step import ACTOR
@@ -29,6 +30,10 @@ from .handshake import Handshake
 NAMING = VerlNaming()
 NO_LOCAL_TIER = "verl's driver, which the workers can't ask, holds a part of each step"
 _NO_DRIVER = "only verl's PPO trainers can be made to wait with their tracker, and only for FSDP"
+# verl's supervised trainer and its model merger write over these, and no resume needs them.
+_REWRITTEN_LATER = ("lora_train_meta.json", "huggingface/")
+# How the names of each part's files begin, and the option that says whether it is loaded.
+_PARTS = {"model": "should_load_model", "optim": "should_load_optimizer", "extra": "should_load_extra"}
 _FIRST_LOOK_S, _SLOWEST_LOOK_S = 0.01, 2.0
 
 
@@ -65,6 +70,7 @@ class WorkerAdapter:
         returns = when_to_return(self.run.config, None if has_accepted else _NO_DRIVER, Returns.DURABLE)
         number = global_step or named_step or 0
         with self.run.file_step(number, path, returns, log_directory=log_directory) as files:
+            files.unlisted = _REWRITTEN_LATER
             if self._tidying:
                 self._tidying.hurry()
             ranks.on_each(lambda: self._leave_tracked_step(path, step), doing=f"saving {path}")
@@ -96,14 +102,16 @@ class WorkerAdapter:
             return original(manager, local_path, *args, **kwargs)
         path, step = self._enter(local_path)
 
+        parts = [part for part, option in _PARTS.items() if getattr(manager, option)]
+        skipped = (*(_PARTS.keys() - parts), *_REWRITTEN_LATER)
+        own = f"_world_size_{Ranks().size}_rank_{Ranks().rank}.pt"
+
         def is_needed(file: str) -> bool:
             """Megatron's shards are checked as they are loaded."""
-            name = os.path.relpath(file, path)
-            is_skipped = name.startswith("optim") and not manager.should_load_optimizer
-            return not (is_skipped or name.startswith("huggingface/") or name.endswith(DATA_SUFFIX))
+            return not (os.path.relpath(file, path).startswith(skipped) or file.endswith(DATA_SUFFIX))
 
         def load(choice: None) -> Any:
-            own = f"_rank_{Ranks().rank}.pt"
+            Ranks().on_each(lambda: _check_none_is_missing(path, parts, own), doing=f"checking {path}")
             files = self.run.check_files(path, is_needed, is_kept=lambda file: file.endswith(own))
             read = original if self._is_megatron else with_our_reader(original, files)
             return read(manager, local_path, *args, **kwargs)
@@ -176,6 +184,14 @@ class _Tidying:
         while not is_last:
             is_last, pause = self._is_late.wait(pause), min(2 * pause, _SLOWEST_LOOK_S)
             is_last |= self._attempt()
+
+
+def _check_none_is_missing(role: str, parts: list[str], ending: str) -> None:
+    """It needs no manifest. A rank that has none of its files is left to verl: the world may be another."""
+    files = {part: os.path.join(role, part.replace("extra", "extra_state") + ending) for part in _PARTS}
+    present = [part for part, file in files.items() if os.path.exists(file)]
+    if present and (missing := [part for part in parts if part not in present]):
+        raise DamagedCheckpointError(f"{files[missing[0]]} is missing")
 
 
 def _speaks_for(step: str, role: str) -> bool:
