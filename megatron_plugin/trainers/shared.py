@@ -2,6 +2,7 @@
 
 import contextlib
 import contextvars
+import operator
 import os
 import weakref
 from collections.abc import Callable, Iterator
@@ -51,7 +52,7 @@ class Adapters(Generic[A]):
 
         def to_adapter(original: Any, owner: Any, /, *args: Any, **kwargs: Any) -> Any:
             if adapter := self._known.get(id(owner)):
-                return getattr(adapter, name)(original, owner, *args, **kwargs)
+                return operator.attrgetter(name)(adapter)(original, owner, *args, **kwargs)
             return original(owner, *args, **kwargs)
 
         return to_adapter

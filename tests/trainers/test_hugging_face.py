@@ -164,6 +164,24 @@ def test_a_job_that_is_killed_before_its_first_shared_save_resumes_locally(
     assert [(load["step"], load["tier"]) for load in run.log("load")] == [(2, "local")]
 
 
+def test_the_last_step_of_the_last_epoch_is_never_a_local_one(jobs: Runner, tmp_path: Path) -> None:
+    local = ON | {"FAST_CKPT_LOCAL_DIR": str(tmp_path / "local"), "FAST_CKPT_LOCAL_INTERVAL": "10"}
+    run = train(
+        jobs, tmp_path / "run", local, max_steps=-1, num_train_epochs=1, save_strategy="epoch"
+    ).succeeded()
+    assert [save["step"] for save in run.log("local_save")] == [10] and run.names >= {"checkpoint-20"}
+
+
+def test_a_damaged_best_model_is_not_loaded(jobs: Runner, tmp_path: Path) -> None:
+    best = {"metric_for_best_model": "loss", "greater_is_better": True, "load_best_model_at_end": True}
+    options = best | {"eval_strategy": "steps", "eval_steps": 1, "save_steps": 2, "callback": "scores"}
+    flip_weight(
+        train(jobs, tmp_path, ON, until=4, **options).succeeded().checkpoints
+        / "checkpoint-2/model.safetensors"
+    )
+    assert "checkpoint-2/model.safetensors" in train(jobs, tmp_path, ON, **options).errors[0]
+
+
 def test_a_full_local_disk_costs_only_the_local_steps(jobs: Runner, tmp_path: Path) -> None:
     local = ON | {"FAST_CKPT_LOCAL_DIR": str(tmp_path / "local"), "FAST_CKPT_LOCAL_INTERVAL": "2"}
     run = train(

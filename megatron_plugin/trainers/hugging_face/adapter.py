@@ -1,10 +1,8 @@
 """Tells a `TrainerRun` where and when one of Hugging Face's trainers saves and loads."""
 
 import contextlib
-import dataclasses
 import functools
 import os
-import time
 from collections.abc import Callable
 from typing import Any
 
@@ -13,25 +11,23 @@ import torch.distributed as dist
 from ...distributed.ranks import Ranks
 from ...engine.resources import shared_resources
 from ...patching.rebind import Overlay, rebound
-from ...run.checking import CheckedFiles
 from ...run.directory import RunOptions
 from ...run.file_step import FileStep, Returns
 from ...run.trainer_run import TrainerRun
-from ...runs.choice import NAMED, Choice, ResumeRequest
 from ...runs.namings import StepNaming
 from ...runs.steps import step_named
 from ...timing.clock import Clock
 from ...timing.reporter import reporter
 from ...util.notices import warn_once
-from ...util.paths import absolute, parent_and_name
-from ..shared import already_checked, when_to_return, with_our_reader
-from .latest import directory_searched_for, forget_answers
-from .readers import first_reader
+from ...util.paths import absolute
+from ..shared import already_checked, when_to_return
+from .latest import forget_answers
+from .loads import TrainerLoads
+from .readers import first_reader, is_known
 
 # Each takes the checkpoint's directory first.
 WRITERS = ("save_model", "_save_optimizer_and_scheduler", "_save_scaler", "_save_rng_state")
 _NAMING = StepNaming("checkpoint-")
-_LOADED_ON_THE_CPU = ("model.safetensors", "optimizer.pt")
 _ADAM_MOMENTS = 2
 
 
@@ -44,21 +40,15 @@ class TrainerAdapter:
         self.run = TrainerRun(lambda: self._options, clock, shared_resources(clock.config))
         self._until_callbacks_end: contextlib.ExitStack | None = None  # while the loop may save
         self._has_saved = False
-        self._log_load: Callable[[float], None] | None = None
-        self._checked: CheckedFiles | None = None
-        self._loading_s = 0.0
+        self.loads = TrainerLoads(self.run)
 
     def train(
         self, original: Any, trainer: Any, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any
     ) -> Any:
         self.run.wait()
         self._options = self._options_of(trainer, trainer.args.output_dir)
-        self._loading_s = 0.0
         reporter.hold_events()  # The Trainer starts its W&B run after the load.
-        is_sharded = trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled
-        checkpoint = self._resume(
-            resume_from_checkpoint, is_alone=trainer.args.world_size == 1 and not is_sharded
-        )
+        checkpoint = self.loads.choose(trainer, resume_from_checkpoint, self._options)
         forget_answers()
         self._prepare(trainer)
         with already_checked(checkpoint if isinstance(checkpoint, str) else None):
@@ -79,7 +69,9 @@ class TrainerAdapter:
             self._until_callbacks_end = None
         if must_save and trainer.args.save_strategy != "best" and not self._has_saved:
             warn_once(f"{type(trainer).__name__} saves by itself, so that is not faster, verified or timed")
-        if self.run.has_local_tier and self.run.local_save_due(trainer.state.global_step):
+        # A job that resumed from its last step would train nothing, and so make no final save.
+        number = trainer.state.global_step
+        if self.run.has_local_tier and number < trainer.state.max_steps and self.run.local_save_due(number):
             self._save_locally(trainer)
 
     def save_checkpoint(self, original: Any, trainer: Any, model: Any, trial: Any) -> None:
@@ -94,9 +86,8 @@ class TrainerAdapter:
             files = block.enter_context(self.run.file_step(number, self._path_of(number), returns))
             _save_into(files, original, trainer, model, trial)
             # The earlier best step is spared until this one, which names the new best, is durable.
-            self._best_steps.add(
-                best := step_named(os.path.basename(trainer.state.best_model_checkpoint or ""))
-            )
+            best = step_named(os.path.basename(trainer.state.best_model_checkpoint or ""))
+            self._best_steps.add(best)
             files.when_durable.append(lambda: self._best_steps.intersection_update([best]))
             if reader and in_loop:  # What it changes in the checkpoint must be in the manifest.
                 files.publish()
@@ -106,80 +97,6 @@ class TrainerAdapter:
         reporter.send_held_events(self.run.config)
         self.run.wait()
         return original(trainer, *args, **kwargs)
-
-    def load_best_model(self, original: Any, trainer: Any) -> None:
-        self.run.wait()
-        path = absolute(trainer.state.best_model_checkpoint)
-        if os.path.isdir(path):
-            needs_all = trainer.is_deepspeed_enabled
-            self.run.check_files(path, lambda file: needs_all or "model" in os.path.relpath(file, path))
-        with already_checked(path):
-            original(trainer)
-
-    def load_weights(self, original: Any, trainer: Any, *args: Any, **kwargs: Any) -> None:
-        started = time.monotonic()
-        if files := self._checked:
-            import safetensors.torch
-
-            def load_file(path: str, device: str = "cpu") -> Any:
-                state = files.safetensors(path) if device == "cpu" else None
-                return safetensors.torch.load_file(path, device) if state is None else state
-
-            library = Overlay(safetensors, torch=Overlay(safetensors.torch, load_file=load_file))
-            original = rebound(original, safetensors=library)
-        original(trainer, *args, **kwargs)
-        self._loading_s = time.monotonic() - started
-
-    def load_optimizer(self, original: Any, trainer: Any, *args: Any, **kwargs: Any) -> None:
-        files, self._checked = self._checked, None
-        (with_our_reader(original, files) if files else original)(trainer, *args, **kwargs)
-
-    def load_the_rest(self, original: Any, trainer: Any, *args: Any, **kwargs: Any) -> Any:
-        """The Trainer loads the optimizer as it wraps the model, so the load's record has both."""
-        started, weights_s = time.monotonic(), self._loading_s
-        result = original(trainer, *args, **kwargs)
-        log, self._log_load = self._log_load, None
-        if log:
-            log(weights_s + time.monotonic() - started)
-        return result
-
-    def _resume(self, asked: Any, *, is_alone: bool) -> Any:
-        """Check what `train` is asked to resume from, and return what it must get instead."""
-        own, ranks = str(self._options.directory), Ranks()
-        if not ranks.have_the_same(f"{own} {asked or ''}", doing="resuming"):  # as under Ray Train
-            if asked:
-                warn_once("the ranks resume from different paths, so the Trainer loads them unchecked")
-            return asked
-        # A script may look for its last checkpoint on one rank, or while another makes the directory.
-        directory, is_named = ranks.from_first((directory_searched_for(asked, own), _is_directory(asked)))
-        if directory:
-            source = dataclasses.replace(self._options, directory=directory)
-            request = source.request(None, self.run.config)
-            if self.run.ends_in_an_unknown_format(source):
-                return asked
-        elif is_named:
-            directory, name = parent_and_name(asked)
-            source, request = RunOptions(directory, _NAMING), ResumeRequest(name, NAMED)
-        else:
-            return asked
-
-        def is_kept(file: str) -> bool:
-            """With more ranks, all of them read these, and straight into their GPUs."""
-            return is_alone and os.path.basename(file) in _LOADED_ON_THE_CPU
-
-        def check(choice: Choice | None) -> Any:
-            if not choice or not choice.path:
-                if asked is True:
-                    raise ValueError(f"No valid checkpoint found in output directory ({own})")
-                return None
-            if not choice.local_step:  # The tier has checked its own.
-                self._checked = self.run.check_files(choice.path, is_kept=is_kept)
-            self.run.note_load(choice.path, 0)
-            return choice.path
-
-        return self.run.resume(
-            check, request, source=source, report=functools.partial(setattr, self, "_log_load")
-        )
 
     def _save_locally(self, trainer: Any) -> None:
         from transformers import Trainer
@@ -247,10 +164,6 @@ def _save_into(files: FileStep, save: Any, trainer: Any, model: Any, trial: Any)
     copy(Overlay(trainer, _push_from_checkpoint=push, **writers), model, trial)
 
 
-def _is_directory(value: object) -> bool:
-    return isinstance(value, str | os.PathLike) and os.path.isdir(value)
-
-
 def _why_no_local_tier(trainer: Any) -> str | None:
     if trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled:
         return "under DeepSpeed and FSDP, every node would need every rank's files"
@@ -258,9 +171,6 @@ def _why_no_local_tier(trainer: Any) -> str | None:
         return "with save_only_model, training can't resume from a checkpoint"
     if trainer.hp_search_backend:
         return "each trial of a search has a directory of its own"
-    from transformers import Trainer
-
-    is_extended = type(trainer)._save_checkpoint.__module__.partition(".")[0] not in ("transformers", "trl")
-    return (
-        f"a subclass of {Trainer.__name__} may add files of its own to a checkpoint" if is_extended else None
-    )
+    if not is_known(trainer._save_checkpoint):
+        return "a subclass of Trainer may add files of its own to a checkpoint"
+    return None

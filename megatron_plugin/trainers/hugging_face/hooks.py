@@ -18,10 +18,10 @@ _FSDP_SAVES = ("save_fsdp_model", "save_fsdp_optimizer")
 _HOOKED = {
     "_maybe_log_save_evaluate": "after_step",
     "_finalize_training": "finalize",
-    "_load_best_model": "load_best_model",
-    "_load_from_checkpoint": "load_weights",
-    "_load_optimizer_and_scheduler": "load_optimizer",
-    "_prepare_for_training": "load_the_rest",
+    "_load_best_model": "loads.load_best_model",
+    "_load_from_checkpoint": "loads.load_weights",
+    "_load_optimizer_and_scheduler": "loads.load_optimizer",
+    "_prepare_for_training": "loads.load_the_rest",
 }
 
 

@@ -14,7 +14,7 @@ def first_reader(trainer: Any) -> str | None:
     if trainer.args.push_to_hub:
         return "push_to_hub"
     for name in _SAVING_METHODS:
-        if _package_of(method := getattr(trainer, name)) not in _KNOWN_PACKAGES:
+        if not is_known(method := getattr(trainer, name)):
             return getattr(method, "__qualname__", name)
     for callback in trainer.callback_handler.callbacks:
         method = callback.on_save
@@ -23,6 +23,10 @@ def first_reader(trainer: Any) -> str | None:
         if _package_of(method) != "transformers" or _uploads(callback):
             return f"{type(callback).__name__}.on_save"
     return None
+
+
+def is_known(method: Any) -> bool:
+    return _package_of(method) in _KNOWN_PACKAGES
 
 
 def _uploads(callback: Any) -> bool:
