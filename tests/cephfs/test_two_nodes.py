@@ -9,8 +9,8 @@ from pathlib import Path
 
 import pytest
 
+from examples.measure.servers import cephfs
 from megatron_plugin.cli import main
-from tests.cephfs.cluster import cephfs
 from tests.support import faults
 from tests.support.pretrain import Pretrain, Run
 from tests.training.conftest import ASYNC, DATA_PARALLEL
