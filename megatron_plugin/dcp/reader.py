@@ -4,11 +4,14 @@ import copy
 import functools
 import io
 import os
+import pickle
+import sys
 from typing import Any, NamedTuple
 
 import torch
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint import (
+    DefaultLoadPlanner,
     FileSystemReader,
     LoadPlan,
     LoadPlanner,
@@ -17,26 +20,29 @@ from torch.distributed.checkpoint import (
     TensorStorageMetadata,
 )
 from torch.distributed.checkpoint.filesystem import FileSystem
+from torch.distributed.checkpoint.metadata import StorageMeta
 from torch.distributed.checkpoint.planner import LoadItemType
 from torch.futures import Future
 
 from ..config import FastCkptConfig
-from ..distributed.ranks import on_every_rank
+from ..distributed.pickles import in_pieces
+from ..distributed.ranks import Ranks, attempt, on_every_rank
 from ..engine import read_order
-from ..engine.read_job import ReadJob
 from ..engine.reader import Request
-from ..engine.resources import shared_resources
-from ..errors import DamagedCheckpointError, LoadError, describe
+from ..errors import DamagedCheckpointError, FastCkptError, LoadError, describe
 from ..format import tensors
 from ..format.index import Extent, check_extent
-from ..format.metadata import METADATA, check_trailer
+from ..format.metadata import METADATA
 from ..format.unpickle import gc_paused
-from ..runs.replacing import ReplacementGuard
 from ..saving.serving import one_directory
 from ..stores import Store, bucket_at, store_at, why_unserved
 from ..stores.streams import open_in
 from ..util.notices import warn_once
 from ..util.paths import Location
+from ..util.torch_private import LoadCall, keys_before_2_4, load_call, local_boxes
+from .index_parts import Wishes
+from .lazy_metadata import LazyMetadata, listing
+from .source import Source
 
 
 class _Files(FileSystem):
@@ -78,16 +84,34 @@ class FastReader(FileSystemReader):
         super().__init__(directory, **stock_options)
         self._config = config or FastCkptConfig()
         self.fs = _Files(self._config.timeout)
-        self._began: ReplacementGuard | None = None
-        self.nbytes = 0  # read by this rank so far
+        self._source: Source | None = None  # from `read_metadata` to the end of `read_data`
+        self._mark: int | None = None
+        self._part: LazyMetadata | None = None
+        self.nbytes = 0  # read from storage by this rank so far
 
     def read_metadata(self, *args: Any, **kwargs: Any) -> Metadata:
-        self._began = ReplacementGuard(store := self._store())
-        if kwargs.get("rank") is None and store.exists(METADATA):
-            check_trailer(store.read_metadata(), store.path_of(METADATA))
-        return super().read_metadata(*args, **kwargs)
+        store, call, self._source = self._store(), load_call(sys._getframe(1)), None
+        is_own = kwargs.get("rank") is not None  # Torch tries that after a failure.
+        ranks = None if is_own else self._ranks_of(call)
+        # A planner of the user's own may look at any entry.
+        is_default = bool(call and _inherits(call.planner, "set_up_planner", "create_local_plan"))
+        source = Source(store, ranks, needs_whole_index=not is_default)
+        self._source, self._mark = source, source.began.mark
+        if is_own or not (ranks or store.exists(METADATA)):
+            return super().read_metadata(*args, **kwargs)
+        if (content := source.metadata()) is None:
+            assert call
+            self._part = metadata = listing(source.index_part(_wishes(call)))
+        else:
+            with gc_paused():
+                metadata = pickle.loads(content)
+        metadata.storage_meta = getattr(metadata, "storage_meta", None) or StorageMeta()
+        metadata.storage_meta.load_id = self.load_id
+        return metadata
 
     def prepare_local_plan(self, plan: LoadPlan) -> LoadPlan:
+        if self._part:  # The planner is done with it, but the caller may look at it later.
+            self._part._content, self._part = self._store().read_metadata, None
         return self._stamped(plan)
 
     def prepare_global_plan(self, plans: list[LoadPlan]) -> list[LoadPlan]:
@@ -102,27 +126,32 @@ class FastReader(FileSystemReader):
         self._entries = metadata.state_dict_metadata
 
     def read_data(self, plan: LoadPlan, planner: LoadPlanner) -> Future[None]:
-        self._compare([plan])
-        infos = {item.storage_index: self.storage_data[item.storage_index] for item in plan.items}
-        self.nbytes += sum(info.length for info in infos.values())
-        if self._config.backend == "stock":
-            return super().read_data(plan, planner)
-        if any(getattr(info, "transform_descriptors", None) for info in infos.values()):
-            warn_once(f"{self.path} was saved with a DCP extension; torch's reader loads it, unchecked")
-            return super().read_data(plan, planner)
+        source, self._source = self._source, None
+        if not (source and source.exchanges):  # Torch then tells the other ranks of a failure, as it was.
+            source = Source(self._store(), None, source.began if source else None)
+        infos = [self.storage_data.get(item.storage_index) for item in plan.items]
+        is_transformed = any(getattr(info, "transform_descriptors", None) for info in infos)
+        is_torchs = is_transformed or self._config.backend == "stock"
 
-        with gc_paused():
-            reads = self._reads(plan, planner)
-        job = ReadJob(shared_resources(self._config), store := self._store())
-        run = functools.partial(read_order.run, job, reads, read_order.conflicts(reads))
-        (self._began or ReplacementGuard(store)).unless_replaced(run)
+        def make_reads() -> tuple[list[Request], list[list[Request]]]:
+            self._compare([plan])
+            with gc_paused():
+                reads = [] if is_torchs else self._reads(plan, planner)
+            return reads, read_order.conflicts(reads)
+
+        self.nbytes += source.read(self._config, make_reads)
+        if is_torchs:
+            if self._config.backend != "stock":
+                warn_once(f"{self.path} was saved with a DCP extension; torch's reader loads it, unchecked")
+            self.nbytes += sum({(i.relative_path, i.offset): i.length for i in infos if i}.values())
+            return super().read_data(plan, planner)
         done: Future[None] = Future()
         done.set_result(None)
         return done
 
     def _reads(self, plan: LoadPlan, planner: LoadPlanner) -> list[Request]:
-        shapes = {
-            (key, chunk.offsets): tuple(chunk.sizes)
+        forms = {
+            (key, chunk.offsets): (tuple(chunk.sizes), entry.properties.dtype)
             for key in {item.storage_index.fqn for item in plan.items}
             if isinstance(entry := self._entries.get(key), TensorStorageMetadata)
             for chunk in entry.chunks
@@ -137,12 +166,18 @@ class FastReader(FileSystemReader):
             if item.type is LoadItemType.BYTE_IO:
                 read.is_archive, read.deliver = loads_archives, functools.partial(_load_bytes, item, planner)
             else:
-                read.shape = shapes.get((index.fqn, index.offset))  # type: ignore[arg-type]
+                read.shape, read.dtype = forms.get((index.fqn, index.offset), (None, None))  # type: ignore[arg-type]
                 _route(read, item, planner, is_passive)
         return reads
 
+    def _ranks_of(self, call: LoadCall | None) -> Ranks | None:
+        """A planner that could fail between torch's collectives and ours would strand the other ranks."""
+        if not call or self._config.backend == "stock" or not _inherits(call.planner, "finish_plan"):
+            return None
+        return ranks if (ranks := Ranks(call.group)).size > 1 else None
+
     def _seen(self) -> _Seen:
-        return _Seen(str(self.path), self._began.mark if self._began else None)
+        return _Seen(str(self.path), self._mark)
 
     def _stamped(self, plan: LoadPlan) -> LoadPlan:
         if plan.storage_data is None:
@@ -167,6 +202,15 @@ def _inherits(planner: LoadPlanner, *methods: str) -> bool:
     """Whether these are torch's own, and not replaced in a subclass, on the class or on the object."""
     codes = {name: getattr(getattr(planner, name), "__code__", None) for name in methods}
     return all(code and code.co_qualname == f"DefaultLoadPlanner.{name}" for name, code in codes.items())
+
+
+def _wishes(call: LoadCall) -> Wishes:
+    """All that torch's planner may look up. If the state is at fault, the planner says so itself."""
+    twin = DefaultLoadPlanner(call.planner.flatten_state_dict, call.planner.flatten_sharded_tensors)
+    if attempt(lambda: twin.set_up_planner(call.state, None, False))[1]:
+        return {}
+    wishes: Wishes = dict.fromkeys(attempt(lambda: keys_before_2_4(call.state))[0] or ())
+    return wishes | {key: attempt(functools.partial(local_boxes, v))[0] for key, v in twin.state_dict.items()}
 
 
 def _route(read: Request, item: ReadItem, planner: LoadPlanner, is_passive: bool) -> None:
@@ -211,12 +255,15 @@ def load_state(state: dict[str, Any], path: Location, config: FastCkptConfig) ->
     """`dcp.load` with our reader and our errors, which reach every rank. Returns this rank's bytes."""
     reader = FastReader(path, config)
     try:
-        dcp.load(state, storage_reader=reader)
+        with in_pieces():
+            dcp.load(state, storage_reader=reader)
     except dcp.CheckpointException as failure:  # It holds every rank's failure, and is no `Exception`.
         causes = {rank: cause for rank, (cause, _) in failure.failures.items()}
         rank = min(causes, key=lambda rank: (not isinstance(causes[rank], DamagedCheckpointError), rank))
         if not isinstance(cause := causes[rank], Exception):
             raise
+        if isinstance(cause, FastCkptError) and cause.is_on_every_rank:
+            raise cause from failure
         kind = DamagedCheckpointError if isinstance(cause, DamagedCheckpointError) else LoadError
         raise on_every_rank(kind(f"loading {path} failed on rank {rank}: {describe(cause)}")) from failure
     return reader.nbytes

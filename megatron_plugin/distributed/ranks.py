@@ -16,6 +16,7 @@ import torch.distributed as dist
 from ..errors import DamagedCheckpointError, FastCkptError, SaveError, describe
 from ..util.notices import warn
 from ..util.torch_private import rendezvous_store
+from .pickles import in_pieces
 
 T = TypeVar("T")
 
@@ -69,6 +70,24 @@ class Ranks:
     def name(self) -> str:
         """The same on all of them."""
         return self._group.group_name if self._group else "alone"
+
+    @property
+    def group(self) -> dist.ProcessGroup | None:
+        return self._group
+
+    @property
+    def can_send_blocks(self) -> bool:
+        """Whether two of them can talk without the others."""
+        backends = dist.get_backend_config(self._group)
+        return "cpu:gloo" in backends or backends == "cuda:nccl"
+
+    def device_for_blocks(self, *, prefers_gpu: bool) -> torch.device:
+        if prefers_gpu and "cuda:nccl" in dist.get_backend_config(self._group):
+            return torch.device("cuda", torch.cuda.current_device())
+        return self._device("loading", FastCkptError)
+
+    def in_job(self, member: int) -> int:
+        return dist.get_global_rank(self._group, member) if self._group else rank()
 
     def check_alive(self, doing: str) -> None:
         if self.size > 1:
@@ -142,7 +161,10 @@ class Ranks:
         """Each rank's own of the first rank's values. Pickles."""
         box: list[Any] = values[:1] or [None]
         if self.size > 1:
-            dist.scatter_object_list(box, values if self.is_first else None, group=self._group, group_src=0)
+            with in_pieces():
+                dist.scatter_object_list(
+                    box, values if self.is_first else None, group=self._group, group_src=0
+                )
         return box[0]
 
     def gather_to_first(self, value: T) -> list[T]:
@@ -150,14 +172,16 @@ class Ranks:
         if self.size == 1:
             return [value]
         gathered: list[Any] | None = [None] * self.size if self.is_first else None
-        dist.gather_object(value, gathered, group=self._group, group_dst=0)
+        with in_pieces():
+            dist.gather_object(value, gathered, group=self._group, group_dst=0)
         return gathered or []
 
     def from_first(self, value: T) -> T:
         """The first rank's value on every rank. Pickles."""
         box = [value]
         if self.size > 1:
-            dist.broadcast_object_list(box, group=self._group, group_src=0)
+            with in_pieces():
+                dist.broadcast_object_list(box, group=self._group, group_src=0)
         return box[0]
 
     def _device(self, doing: str, raises: type[FastCkptError]) -> torch.device:
@@ -196,6 +220,8 @@ class Ranks:
             work.wait()
         except RuntimeError as error:
             self._answer_roll_call(key)
+            with contextlib.suppress(RuntimeError):
+                rendezvous_store().set(f"{key}/broken", "1")
             time.sleep(_ROLL_CALL_S)
             # One rank is enough to break a collective, and the others may still be busy with their writes.
             while len(self._missing(key) or ()) > 1 and time.monotonic() - started < LATEST_ARRIVAL_S:
@@ -205,7 +231,7 @@ class Ranks:
 
     def _poll(self, work: Any, key: str, doing: str, timeout: float | None, *, on_device: bool) -> None:
         """NCCL's own wait aborts the communicator at a timeout, and without one does not wait at all."""
-        started, has_answered, has_warned = time.monotonic(), False, False
+        started, has_answered, has_warned, looked_at = time.monotonic(), False, False, 0.0
         while not work.is_completed():
             waited = time.monotonic() - started
             if waited > _ROLL_CALL_S and not has_answered:  # early, so that one that came late is not blamed
@@ -213,6 +239,12 @@ class Ranks:
                 self._answer_roll_call(key)
             if timeout is not None and waited > timeout + _GRACE_S:
                 raise RuntimeError(f"waited {waited:.0f} s, past the timeout setting")
+            if (
+                timeout is None and waited > looked_at + _ROLL_CALL_S
+            ):  # Only a dead rank's neighbours notice it.
+                looked_at = waited
+                if _is_noted(f"{key}/broken") and not work.is_completed():
+                    raise RuntimeError("another rank has seen the collective break")
             if timeout is None and waited > _PATIENCE_S and not has_warned and self.is_first:
                 has_warned = True
                 warn(f"{doing} is still waiting: {self._absent(key)}")
@@ -246,7 +278,8 @@ class Ranks:
         mine = error and whose_failure(error)
         reports: list[Any] = [mine] * self.size
         if self.size > 1:
-            dist.all_gather_object(reports, mine, group=self._group)
+            with in_pieces():
+                dist.all_gather_object(reports, mine, group=self._group)
         return shared_failure([report for report in reports if report], doing, raises)
 
 
@@ -268,6 +301,13 @@ def shared_failure(
 def on_every_rank(error: FastCkptError) -> FastCkptError:
     error.is_on_every_rank = True
     return error
+
+
+def _is_noted(key: str) -> bool:
+    try:
+        return bool(rendezvous_store().check([key]))
+    except RuntimeError:  # The collective may still end.
+        return False
 
 
 def _is_on_device(tensor: torch.Tensor) -> bool:

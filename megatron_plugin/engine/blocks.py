@@ -6,12 +6,13 @@ import sys
 import threading
 import time
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from zlib_ng.zlib_ng import crc32, crc32_combine
 
 from ..format import tensors
-from ..format.layout import Block, Layout, Piece
+from ..format.layout import Block, Layout, Piece, cut_at_multiples
 from .staging import Slot
 
 # zlib-ng lets go of the GIL above this size, and taking it back from a busy thread can cost 5 ms.
@@ -72,6 +73,13 @@ def _parts(
     return targets, [tensors.narrow(source, box) for box in boxes]
 
 
+class _Run(NamedTuple):
+    """Bytes of a payload that lie in one block and in one section."""
+
+    nbytes: int
+    crc: int
+
+
 class Sealer:
     """Writes heads, tails and CRCs around copied payloads. Blocks must be started in order."""
 
@@ -81,7 +89,7 @@ class Sealer:
         self._beside_training = beside_training
         # Threads that seal small shards at once spend their time handing the GIL to each other.
         self._one_at_a_time = threading.Lock()
-        self._split: dict[int, dict[int, tuple[int, int]]] = {}  # item -> start -> (stop, CRC)
+        self._split: dict[int, dict[int, list[_Run]]] = {}  # by item, and by the start of its piece
         self._changed = threading.Condition()
         self._cancelled = False
 
@@ -112,7 +120,7 @@ class Sealer:
     def _seal_small(self, whole: list[Piece], memory: memoryview) -> None:
         frames, crcs, checksum = self._frames, self.crcs, _crc_with_gil if self._beside_training else crc32
         for item, _, nbytes, at in whole:
-            head, _, tail, crc_at, _ = frames[item]
+            head, _, tail, crc_at, _, _ = frames[item]
             end = at + nbytes
             memory[at - len(head) : at] = head
             memory[end : end + len(tail)] = tail
@@ -122,36 +130,53 @@ class Sealer:
 
     def _seal_piece(self, piece: Piece, memory: memoryview) -> None:
         item, start, stop, at = piece
-        head, nbytes, tail, crc_at, _ = self._frames[item]
-        end = at + stop - start
+        head, nbytes, tail, crc_at, _, sections = self._frames[item]
+        end, section_bytes = at + stop - start, sections.nbytes if sections else max(nbytes, 1)
         if not start:
             memory[at - len(head) : at] = head
-        keeps_gil = self._beside_training and stop - start < _WORTH_LOSING_GIL_BYTES
-        crc = (_crc_with_gil if keeps_gil else crc32)(memory[at:end])
+        runs = [
+            _Run(last - first, self._crc(memory[at + first - start : at + last - start]))
+            for first, last in cut_at_multiples(start, stop, section_bytes)
+        ]
         if stop < nbytes:
             with self._changed:
-                self._split.setdefault(item, {})[start] = (stop, crc)
+                self._split.setdefault(item, {})[start] = runs
                 self._changed.notify_all()
             return
-        self.crcs[item] = crc = (
-            crc32_combine(self._crc_before(item, start), crc, stop - start) if start else crc
-        )
+        by_section = _joined([*self._runs_before(item, start), *runs], section_bytes)
+        self.crcs[item] = crc = _joined(by_section, nbytes)[0].crc
         memory[end : end + len(tail)] = tail
         for offset in crc_at:
             _put_crc(memory, end + offset, crc)
+        if sections:
+            struct.pack_into(f"<{len(by_section)}I", memory, end + sections.at, *(s.crc for s in by_section))
 
-    def _crc_before(self, item: int, end: int) -> int:
-        crc = position = 0
-        with self._changed:
-            pieces = self._split.setdefault(item, {})
-            while position < end:
-                while position not in pieces:
+    def _crc(self, content: memoryview) -> int:
+        keeps_gil = self._beside_training and len(content) < _WORTH_LOSING_GIL_BYTES
+        return _crc_with_gil(content) if keeps_gil else crc32(content)
+
+    def _runs_before(self, item: int, end: int) -> list[_Run]:
+        runs, position = list[_Run](), 0
+        while position < end:
+            with self._changed:
+                while not (piece := self._split.get(item, {}).pop(position, None)):
                     if self._cancelled:
                         raise InterruptedError("the save was cancelled")
                     self._changed.wait()
-                stop, piece_crc = pieces.pop(position)
-                crc, position = crc32_combine(crc, piece_crc, stop - position), stop
-        return crc
+            runs += piece
+            position += sum(run.nbytes for run in piece)
+        return runs
+
+
+def _joined(runs: list[_Run], nbytes: int) -> list[_Run]:
+    """Join neighbours until they have `nbytes`."""
+    joined = runs[:1]
+    for run in runs[1:]:
+        if (last := joined[-1]).nbytes < nbytes:
+            joined[-1] = _Run(last.nbytes + run.nbytes, crc32_combine(last.crc, run.crc, run.nbytes))
+        else:
+            joined.append(run)
+    return joined
 
 
 def _crc_with_gil(content: memoryview) -> int:

@@ -34,8 +34,8 @@ def conflicts(reads: Sequence[Request]) -> list[list[Request]]:
     ]
 
 
-def run(job: ReadJob, reads: Sequence[Request], conflicting: list[list[Request]]) -> None:
-    """Run `reads`, which are in the plan's order, in as few passes as can be: usually one."""
+def passes(job: ReadJob, reads: Sequence[Request], conflicting: list[list[Request]]) -> list[list[Request]]:
+    """What `job` must run for `reads`, which are in the plan's order. It is usually one pass."""
     copying = [[read for read in reads if read.targets]]
     deliveries = [read for read in reads if read.deliver]
     if conflicting or len(deliveries) > 1:
@@ -44,11 +44,10 @@ def run(job: ReadJob, reads: Sequence[Request], conflicting: list[list[Request]]
         if conflicting:
             copying = _copy_passes(sorted(copying[0], key=lambda read: files[read.extent.file]), conflicting)
     windows = _windows(deliveries, min(_WINDOW_BYTES, job.staging_limit))
-    passes = [
+    return [
         _merged(copied) + _deliveries(window, job.block_size)
         for copied, window in itertools.zip_longest(copying, windows, fillvalue=list[Request]())
     ]
-    job.run(*passes)
 
 
 def _effect(read: Request) -> tuple[object, ...]:

@@ -17,7 +17,7 @@ from ..format.index import Extent
 from ..stores.base import Input, Store
 
 # Reading through a gap of this size is cheaper than another request.
-_MAX_GAP_BYTES = 64 << 10
+MAX_GAP_BYTES = 64 << 10
 _MAX_SINGLE_READ_BYTES = 4 << 20
 
 # An intact item is one contiguous tensor, any other archive, or None for bytes that are no archive.
@@ -40,10 +40,11 @@ class Request:
     deliver: Callable[[Any], None] | None = None
     is_archive: bool = True
     crc: int | None = None  # of bytes that are no archive, if it is known
+    dtype: torch.dtype | None = None  # that the index gives a tensor, which spares a look at its container
 
 
 def batches(
-    requests: Iterable[Request], max_bytes: int, max_gap: int = _MAX_GAP_BYTES
+    requests: Iterable[Request], max_bytes: int, max_gap: int = MAX_GAP_BYTES
 ) -> Iterator[list[Request]]:
     """Group one file's requests, which come in its order, into reads. One over `max_bytes` stays alone."""
     batch: list[Request] = []

@@ -1,7 +1,8 @@
 """Lays out the zip that `torch.save` would write, so that its size is known before a byte moves.
 
 A tensor's container is a head, the tensor's raw bytes, and a tail. Head and tail follow from dtype and
-shape alone, but for the data's CRC-32, which the tail holds twice. docs/format.md has the details.
+shape alone, but for the CRCs in the tail: the data's twice, and for a large tensor one for each of its
+sections, so that a part of it can be read and checked. docs/format.md has the details.
 """
 
 import functools
@@ -26,6 +27,10 @@ _ZIP64_END_BYTES = 98
 _CRC_FOLLOWS_DATA = 0x8
 _FIRST_DOS_DATE = 0x21
 _CRC_IN_CENTRAL_ENTRY = 16
+_SECTIONS_FIELD = b"FC"
+_MIN_SECTIONED_BYTES = 4 << 20
+# Each section's CRC costs a writer the GIL once, so there are many only if they are large.
+_SECTION_COUNTS = {count: 256 << 10 if count <= 64 else 4 << 20 for count in (16, 32, 64, 128, 256, 512)}
 
 # Dtypes that torch pickles with a storage class of their own. Newer ones go with untyped storage.
 STORAGE_CLASSES = {
@@ -44,6 +49,13 @@ STORAGE_CLASSES = {
 }
 
 
+class Sections(NamedTuple):
+    """A payload's runs of `nbytes`, the last of which may be shorter. Their CRCs are at `at` in the tail."""
+
+    nbytes: int
+    at: int
+
+
 class Frame(NamedTuple):
     """What surrounds `nbytes` of payload in a file. Head, payload and tail end on `ALIGNMENT`."""
 
@@ -52,6 +64,7 @@ class Frame(NamedTuple):
     tail: bytes
     crc_at: tuple[int, ...]  # where in the tail the payload's CRC-32 goes
     length: int  # without the padding that ends the tail
+    sections: Sections | None = None
 
 
 class Member(NamedTuple):
@@ -62,6 +75,7 @@ class Member(NamedTuple):
     nbytes: int
     crc: int
     streamed: bool = True
+    extra: bytes = b""  # fields that only the central directory has
 
 
 def _frame(head: bytes, nbytes: int, tail: bytes, crc_at: tuple[int, ...]) -> Frame:
@@ -80,19 +94,31 @@ def member_frame(name: str, nbytes: int) -> Frame:
 
 
 @functools.lru_cache(maxsize=4096)
-def tensor_frame(dtype: torch.dtype, shape: tuple[int, ...]) -> Frame:
+def tensor_frame(dtype: torch.dtype, shape: tuple[int, ...], with_sections: bool = True) -> Frame:
+    """Earlier releases wrote no sections."""
     nbytes = math.prod(shape) * dtype.itemsize
+    section = _section_bytes(nbytes) if with_sections and nbytes >= _MIN_SECTIONED_BYTES else 0
+    crcs = bytes(4 * -(-nbytes // section) if section else 0)
+    field = struct.pack("<2sHQ", _SECTIONS_FIELD, 8 + len(crcs), section) + crcs if section else b""
     small = {"data.pkl": _tensor_pickle(dtype, shape), "byteorder": sys.byteorder.encode(), "version": b"3\n"}
     head, members = b"", []
     for name, content in small.items():
         members.append(Member(name, len(head), len(content), crc32(content), streamed=False))
         head += _local_header(members[-1]) + content
-    data = Member("data/0", len(head), nbytes, 0)
+    data = Member("data/0", len(head), nbytes, 0, extra=field)
     head += _local_header(data)
     descriptor = _descriptor(nbytes)
     data_entry = len(descriptor) + sum(len(_central_entry(member)) for member in members)
     tail = descriptor + _central_directory([*members, data], len(head) + nbytes + len(descriptor))
-    return _frame(head, nbytes, tail, (4, data_entry + _CRC_IN_CENTRAL_ENTRY))
+    frame = _frame(head, nbytes, tail, (4, data_entry + _CRC_IN_CENTRAL_ENTRY))
+    crcs_at = data_entry + len(_central_entry(data)) - len(crcs)
+    return frame._replace(sections=Sections(section, crcs_at)) if section else frame
+
+
+def _section_bytes(nbytes: int) -> int:
+    """Their number is a power of two, so that the usual ways to split a tensor's rows cut between them."""
+    count = max(count for count, least in _SECTION_COUNTS.items() if nbytes >= count * least)
+    return -(-nbytes // (count * ALIGNMENT)) * ALIGNMENT
 
 
 def zip_ending(members: list[Member], offset: int, name: str, content: bytes) -> bytes:
@@ -178,6 +204,7 @@ def _central_entry(member: Member) -> bytes:
     name = _archive_name(member)
     wide = [value for value in (member.nbytes, member.nbytes, member.offset) if value >= _ZIP32_LIMIT]
     extra = struct.pack(f"<2H{len(wide)}Q", 1, 8 * len(wide), *wide) if wide else b""
+    extra += member.extra
     size, offset = min(member.nbytes, _ZIP32_LIMIT), min(member.offset, _ZIP32_LIMIT)
     flags = _CRC_FOLLOWS_DATA if member.streamed else 0
     fields = (45, 45, flags, 0, 0, _FIRST_DOS_DATE, member.crc, size, size, len(name), len(extra))

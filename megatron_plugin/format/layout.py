@@ -19,6 +19,11 @@ def round_up(nbytes: int, multiple: int = PAGE) -> int:
     return nbytes + -nbytes % multiple
 
 
+def cut_at_multiples(start: int, stop: int, step: int) -> list[tuple[int, int]]:
+    """`start:stop` in ranges that cross no multiple of `step`. An empty range stays one."""
+    return list(itertools.pairwise([start, *range(round_up(start + 1, step), stop, step), stop]))
+
+
 class Piece(NamedTuple):
     """Bytes `start:stop` of one frame's payload, at offset `at` in a block.
 

@@ -25,6 +25,7 @@ _TRAILER_MAGIC = b"fast-ckpt crc32"
 _TRAILER = struct.Struct(f"<{len(_TRAILER_MAGIC)}sI")
 _TABLES_MAGIC = b"fast-ckpt tables 1"
 _TABLES_END = struct.Struct(f"<2Q{len(_TABLES_MAGIC)}s")
+ENDING_BYTES = _TABLES_END.size + _TRAILER.size
 
 
 class Tables(NamedTuple):
@@ -146,6 +147,13 @@ def tables_in(content: bytes) -> Tables | None:
         raise ValueError("its tables start before the file does")
     view = memoryview(content)
     return Tables(view[end - short - whole : end - short], view[end - short : end])
+
+
+def abridged_table_reach(ending: bytes) -> int | None:
+    """How far before a file's end its abridged table starts, from its last `ENDING_BYTES`."""
+    if len(ending) != ENDING_BYTES or not ending.endswith(_TABLES_MAGIC + _TRAILER_MAGIC, 0, -4):
+        return None
+    return _TABLES_END.unpack_from(ending)[1] + ENDING_BYTES
 
 
 def check_trailer(content: bytes, path: str) -> None:

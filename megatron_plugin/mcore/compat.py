@@ -209,7 +209,7 @@ def patch_loads(
 ) -> None:
     """Replace two slow steps of `dist_checkpointing.load`, where `serves(strategy)`. Others see no change.
 
-    `on_start(strategy, directory)` is called before any load reads anything.
+    `on_start(strategy, arguments)` is called before any load reads anything.
     `read_common(strategy, directory)` may return None, to leave it to Megatron.
     """
 
@@ -225,7 +225,7 @@ def patch_loads(
     def common_state(strategy: Any, call: dict[str, Any]) -> Any:
         return read_common(strategy, call["checkpoint_dir"]) if serves(strategy) else None
 
-    _patch_step(_first_step_of_a_load(), lambda strategy, call: on_start(strategy, call["checkpoint_dir"]))
+    _patch_step(_first_step_of_a_load(), on_start)
     _patch_step("determine_global_metadata", validate_instead)
     if common_state_is_in_dcp():
         _patch_step("load_common_state_dict", common_state)
@@ -315,7 +315,7 @@ def global_metadata(plans: list[SavePlan]) -> Metadata:
     return _save_planner({}).create_global_plan(plans)[1]
 
 
-def unpickle_objects(key: str, content: memoryview) -> list[Any]:
+def unpickle_objects(key: str, content: bytes | memoryview) -> list[Any]:
     """Through the installed planner, so that it is exactly as strict as stock."""
     planner = _LoadPlanner(flatten_state_dict=False, flatten_sharded_tensors=False)
     planner.state_dict = {}

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from ..dcp.files import DcpFiles
+from ..distributed.pickles import in_pieces
 from ..distributed.ranks import Ranks
 from ..errors import DamagedCheckpointError
 from ..format import tensors
@@ -45,9 +46,10 @@ class MegatronContents:
             common = self.preprocess_common(self.common) if self.preprocess_common else self.common
             validation.validate(listed, planning.ranks, common)
 
-        return megatron_plan.make_plan(
-            self.shards, planning, validate if self.validates else None, self.wrapper
-        )
+        with in_pieces():
+            return megatron_plan.make_plan(
+                self.shards, planning, validate if self.validates else None, self.wrapper
+            )
 
 
 def of_whole_state(

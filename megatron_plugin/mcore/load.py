@@ -1,29 +1,26 @@
 """`FastLoadStrategy`: a parallel load that checks every shard's CRC."""
 
-import contextlib
-import dataclasses
 import functools
 import math
 import operator
 import threading
-from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.distributed.checkpoint import CheckpointException
 
 from ..config import FastCkptConfig
+from ..dcp.index_parts import Wishes
 from ..dcp.reader import FastReader
+from ..dcp.source import Source
 from ..dcp.stock_errors import like_stock
+from ..distributed.pickles import in_pieces
 from ..distributed.ranks import Ranks, attempt, on_every_rank
 from ..engine import read_order
-from ..engine.read_job import ReadJob
 from ..engine.reader import Request
-from ..engine.resources import shared_resources
 from ..errors import DamagedCheckpointError, FastCkptError, LoadError, printable
 from ..format import tensors
-from ..format.archive import in_memory
-from ..format.index import Extent, Index, parse_abridged, parse_index
+from ..format.index import Extent, Index, parse_index
 from ..format.metadata import METADATA
 from ..format.names import COMMON_FILE, COMMON_KEY
 from ..format.unpickle import gc_paused
@@ -31,9 +28,9 @@ from ..runs.replacing import ReplacementGuard, replaced
 from ..saving.serving import served_store
 from ..stores import Store, store_at
 from ..util.paths import Location
-from ..util.threads import in_thread
 from . import compat
 from .bucket_access import open_core
+from .common_state import read_common, read_only_common
 from .compat import mapping
 from .load_requests import in_stocks_order, load_through
 from .plan import stored_shape
@@ -41,19 +38,16 @@ from .shards import Shards, split
 from .validation import validate
 
 
-@dataclasses.dataclass
-class _Opened:
-    path: str
-    index: Index
-    common: memoryview | None  # checked, if it is stored with the shards
-    began: ReplacementGuard
-    ranks: Ranks | None = None  # that load it together
+class _Opened(NamedTuple):
+    source: Source
+    index: Index | None  # None if it is so large that each rank asks for its part
 
 
 class _Call(threading.local):
     """What `FastLoadStrategy.load` gets from the calls around it. Threads may share a strategy."""
 
     began: ReplacementGuard | None = None  # as `dist_checkpointing.load` started
+    ranks: Ranks | None = None  # that make that call together
     opened: _Opened | None = None  # during `load_checked`, which may call `load` twice
 
 
@@ -65,6 +59,7 @@ class FastLoadStrategy(compat.StockLoadStrategy):
 
     Damage raises `DamagedCheckpointError`, naming file and tensor; the targets then hold a mix of old
     and new values. With `collective=True` all ranks must load together, and all raise if one fails.
+    Replicas on several nodes then share the reading. So they do in any load that Megatron validates.
     """
 
     def __init__(
@@ -75,38 +70,45 @@ class FastLoadStrategy(compat.StockLoadStrategy):
         compat.patch_loads(_note_start, _is_ours, _common_state_for, _validate)
         self.config = config or FastCkptConfig()
         open_core(self.config)
-        self.nbytes = 0  # read by this rank so far
+        self.nbytes = 0  # read from storage by this rank so far
         self._collective = collective
 
     def load(self, sharded_state_dict: dict[str, Any], checkpoint_dir: Any, *args: Any, **kwargs: Any) -> Any:
         if not (store := served_store(checkpoint_dir, self.config)):
             return super().load(sharded_state_dict, checkpoint_dir, *args, **kwargs)
-        opened = _call.opened if _call.opened and _call.opened.path == store.path else None
-        ranks = opened.ranks if opened else self._ranks(kwargs.get("process_group"))
-        is_announced = _call.began and _call.began.path == store.path and compat.is_inside_stock_load()
-        began = _call.began if is_announced else None
         with like_stock(KeyError, compat.CheckpointingException), gc_paused():
+            source, index = self._open(store, kwargs.get("process_group"))
             shards = split(sharded_state_dict)[0]
-            opened, error = attempt(lambda: opened or _open(store, began))
-            misfits = _misfits(shards, opened.index, store.path) if opened else {}
-            is_unusual = bool(misfits or (opened and opened.index.transformed)) or not _all_plain(shards)
-            mark = opened.began.mark if opened else 0
-            any_unusual, highest, negated_lowest = _agree(ranks, error, store, is_unusual, mark, -mark)
-            assert opened
+            index = index or source.index_part(_wishes(shards))
+            misfits = _misfits(shards, index, store.path)
+            is_unusual = bool(misfits or index.transformed) or not _all_plain(shards)
+            mark = source.began.mark if self._collective else 0
+            any_unusual, highest, negated_lowest = source.agree(None, is_unusual, mark, -mark)
             if highest != -negated_lowest:
                 raise on_every_rank(replaced(store.path))
-            if any_unusual:
-                load = functools.partial(
-                    self._load_as_stock, misfits, sharded_state_dict, checkpoint_dir, *args, **kwargs
-                )
-            else:
-                load = functools.partial(self._load_directly, sharded_state_dict, shards, opened.index, store)
-            loaded, error = attempt(functools.partial(opened.began.unless_replaced, load))
-            _agree(ranks, error, store)
-        return loaded
+            if not any_unusual:
+                return self._load_directly(sharded_state_dict, shards, index, source)
+            load = functools.partial(
+                self._load_as_stock, misfits, sharded_state_dict, checkpoint_dir, *args, **kwargs
+            )
+            return source.on_each(lambda: source.began.unless_replaced(load))
 
-    def _ranks(self, group: Any) -> Ranks | None:
-        return Ranks(group) if self._collective else None
+    def _open(self, store: Store, group: Any) -> _Opened:
+        if _call.opened and _call.opened.source.store.path == store.path:
+            return _call.opened
+        is_inside = compat.is_inside_stock_load()
+        began = _call.began if is_inside and _call.began and _call.began.path == store.path else None
+        source = Source(
+            store, _call.ranks if is_inside and not self._collective else self._ranks(group), began
+        )
+        if began and compat.common_state_is_in_dcp():  # Megatron has got the common state from us by now.
+            return _Opened(source, _index(source))
+        return _open(source)[0]
+
+    def _ranks(self, group: Any, is_validated: bool = False) -> Ranks | None:
+        """Megatron's validation is collective, so a load that has it is made by all ranks."""
+        ranks = Ranks(group)
+        return ranks if self._collective or (is_validated and ranks.size > 1) else None
 
     def _load_as_stock(
         self, misfits: dict[str, Exception], state: dict[str, Any], directory: Any, *args: Any, **kwargs: Any
@@ -126,25 +128,25 @@ class FastLoadStrategy(compat.StockLoadStrategy):
         finally:
             self.nbytes += reader.nbytes
 
-    def _load_directly(self, state: dict[str, Any], shards: Shards, index: Index, store: Store) -> Any:
-        by_shard = [_tensor_reads(shard, index, store.path) for shard in shards.tensors]
-        reads = [read for some in by_shard for read in some]
-        _check_distinct(reads, store.path)
-        objects: dict[str, list[Any]] = {}
+    def _load_directly(self, state: dict[str, Any], shards: Shards, index: Index, source: Source) -> Any:
+        objects, directory = dict[str, list[Any]](), source.store.path
 
         def unpickle(key: str, content: memoryview) -> None:
             objects[key] = compat.unpickle_objects(key, content)
 
-        for key in dict.fromkeys(shard.unique_key for shard in shards.objects):
-            reads.append(Request(key, index.objects[key], None, deliver=functools.partial(unpickle, key)))
-        if conflicting := read_order.conflicts(reads):
-            of_tensors = list(zip(shards.tensors, by_shard, strict=True))
-            reads = in_stocks_order(reads, of_tensors, conflicting, state, index)
+        def make_reads() -> tuple[list[Request], list[list[Request]]]:
+            by_shard = [_tensor_reads(shard, index, directory) for shard in shards.tensors]
+            reads = [read for some in by_shard for read in some]
+            _check_distinct(reads, directory)
+            for key in dict.fromkeys(shard.unique_key for shard in shards.objects):
+                reads.append(Request(key, index.objects[key], None, deliver=functools.partial(unpickle, key)))
+            if conflicting := read_order.conflicts(reads):
+                of_tensors = list(zip(shards.tensors, by_shard, strict=True))
+                reads = in_stocks_order(reads, of_tensors, conflicting, state, index)
+            return reads, conflicting
 
         shared = not all(mapping.is_main_replica(shard.replica_id) for shard in shards.tensors)
-        job = ReadJob(shared_resources(self.config), store, shared=shared)
-        read_order.run(job, reads, conflicting)
-        self.nbytes += job.nbytes
+        self.nbytes += source.read(self.config, make_reads, shared=shared)
         return _loaded(state, objects)
 
 
@@ -157,7 +159,8 @@ def load_checked(state: dict[str, Any], directory: Location, given: Any, **optio
     if not (store := served_store(directory, strategy.config)):
         return compat.stock_load(state, directory, given, **options)
     # Our validation falls back on one that spans the world, so a subgroup's stays with Megatron.
-    validating = options.get("validate_access_integrity", True) and options.get("process_group") is None
+    is_validated = options.get("validate_access_integrity", True)
+    validating = is_validated and options.get("process_group") is None
     if validating:
         options["validate_access_integrity"] = False
 
@@ -165,14 +168,11 @@ def load_checked(state: dict[str, Any], directory: Location, given: Any, **optio
         if validating:
             _validate(expanded)
 
-    with gc_paused():
-        ranks = strategy._ranks(options.get("process_group"))
-        opened, error = attempt(lambda: _open(store))
-        _agree(ranks, error, store)
-        assert opened
-        _call.opened = dataclasses.replace(opened, ranks=ranks)
+    with gc_paused(), in_pieces():
+        ranks = strategy._ranks(options.get("process_group"), is_validated)
         try:
-            load = compat.load_with(lambda: _common_state(store.path, opened.common), check)
+            _call.opened, common = _open(Source(store, ranks))
+            load = compat.load_with(lambda: _common_state(store.path, common), check)
             return load(state, directory, given, **options)
         finally:
             _call.opened = None
@@ -207,67 +207,61 @@ def _is_ours(given: Any) -> bool:
 
 
 def _validate(expanded: dict[str, Any]) -> None:
-    with gc_paused():
+    with gc_paused(), in_pieces():
         shards = split(expanded)[0]
         validate(shards.tensors + shards.objects, Ranks())
 
 
 def _common_state_for(given: Any, directory: Location) -> Any:
-    """None also after an error, which recurs where all ranks hear of it."""
-    store = served_store(directory, getattr(given, "base_strategy", given).config)
-    content = attempt(lambda: _only_common(store) if store else None)[0]
+    """None leaves it to Megatron."""
+    if not (store := served_store(directory, getattr(given, "base_strategy", given).config)):
+        return None
+    with like_stock():
+        content = _only_common(store, _call.ranks, _call.began)
     return None if content is None else _common_state(str(directory), content)
 
 
-def _agree(ranks: Ranks | None, error: Exception | None, store: Store, *values: int) -> list[int]:
-    if ranks:
-        return ranks.agree(error, *values, doing=f"loading {store.path}", raises=LoadError)
-    if error:
-        raise error
-    return list(values)
-
-
-def _common_state(directory: str, content: memoryview | None) -> Any:
+def _common_state(directory: str, content: bytes | None) -> Any:
     if content is None:
         return compat.dist_checkpointing.serialization.load_common_state_dict(directory)
     return compat.unpickle_objects(COMMON_KEY, content)[0]
 
 
-def _note_start(given: Any, directory: Location) -> None:
+def _note_start(given: Any, call: dict[str, Any]) -> None:
     strategy = getattr(given, "base_strategy", given)
-    _call.began = None
+    _call.began = _call.ranks = None
     if isinstance(strategy, FastLoadStrategy) and not _call.opened:
-        store = store_at(directory, strategy.config.timeout)
+        store = store_at(call["checkpoint_dir"], strategy.config.timeout)
         # An error recurs where all ranks hear of it.
         _call.began = attempt(lambda: ReplacementGuard(store) if store else None)[0]
+        _call.ranks = strategy._ranks(call.get("process_group"), call.get("validate_access_integrity", False))
 
 
-def _open(store: Store, began: ReplacementGuard | None = None) -> _Opened:
-    began = began or ReplacementGuard(store)
-    return _Opened(store.path, *began.unless_replaced(lambda: _index_and_common(store, parse_index)), began)
+def _open(source: Source) -> tuple[_Opened, bytes | None]:
+    """Also gives the common state, checked, if it is stored with the shards."""
+    store = source.store
+    has_file = source.read_ahead(lambda: store.exists(COMMON_FILE))
+    whole = (index := _index(source)) or source.index_of_first
+    return _Opened(source, index), source.read_once(lambda: read_common(store, whole, has_file.result()))
 
 
-def _only_common(store: Store) -> memoryview | None:
-    return ReplacementGuard(store).unless_replaced(lambda: _index_and_common(store, parse_abridged))[1]
+def _index(source: Source) -> Index | None:
+    content, path = source.metadata(), source.store.path_of(METADATA)
+    return None if content is None else source.on_each(lambda: parse_index(content, path))
 
 
-def _index_and_common(store: Store, parse: Callable[[bytes, str], Index]) -> tuple[Index, memoryview | None]:
-    looking = in_thread(lambda: store.exists(COMMON_FILE))
-    index = parse(store.read_metadata(), store.path_of(METADATA))
-    has_file = looking.result()
-    extent = None if has_file else index.objects.get(COMMON_KEY)
-    if not has_file and not (extent and not extent.transformed):
-        return index, None
-    name = extent.file if extent else COMMON_FILE
-    try:
-        with contextlib.closing(store.open(name)) as file:
-            content = file.read(extent.offset, extent.length) if extent else file.read(0, file.size)
-        in_memory(content).check()
-    except DamagedCheckpointError as error:
-        raise DamagedCheckpointError(
-            f"the common state in {store.path_of(name)} is damaged: {error}"
-        ) from error
-    return index, content if extent else None
+def _only_common(
+    store: Store, ranks: Ranks | None = None, began: ReplacementGuard | None = None
+) -> bytes | None:
+    source = Source(store, ranks, began)
+    return source.read_once(lambda: read_only_common(store))
+
+
+def _wishes(shards: Shards) -> Wishes:
+    boxes: dict[str, list[Any]] = {}
+    for shard in shards.tensors:
+        boxes.setdefault(shard.key, []).append((tuple(shard.global_offset), stored_shape(shard)))
+    return {**boxes, **dict.fromkeys(shard.unique_key for shard in shards.objects)}
 
 
 def _all_plain(shards: Shards) -> bool:
@@ -318,9 +312,9 @@ def _tensor_reads(shard: Any, index: Index, directory: str) -> list[Request]:
     if target.shape != wanted[1]:
         target = target.view(wanted[1])
 
-    chunks = index.tensors[shard.key].chunks
+    dtype, _, chunks = index.tensors[shard.key]
     if (exact := chunks.get(wanted[0])) and exact.sizes == wanted[1]:
-        return [Request(shard.key, exact.extent, exact.sizes, [(target, None)])]
+        return [Request(shard.key, exact.extent, exact.sizes, [(target, None)], dtype=dtype)]
     parts = [(chunk, box) for chunk in chunks.values() if (box := tensors.overlap(wanted, chunk[:2]))]
     if sum(math.prod(box[1]) for _, box in parts) != target.numel() and not shard.allow_shape_mismatch:
         raise LoadError(f"the checkpoint {directory} holds only a part of {shard.key} at {wanted[0]}")
@@ -328,7 +322,7 @@ def _tensor_reads(shard: Any, index: Index, directory: str) -> list[Request]:
     for chunk, box in parts:
         origin = None if box == chunk[:2] else tuple(map(operator.sub, box[0], chunk.offsets))
         part = tensors.narrow(target, box, wanted[0])
-        reads.append(Request(shard.key, chunk.extent, chunk.sizes, [(part, origin)]))
+        reads.append(Request(shard.key, chunk.extent, chunk.sizes, [(part, origin)], dtype=dtype))
     return reads
 
 

@@ -18,14 +18,17 @@ class ReplacementGuard:
         self.mark = self._mark_now()
 
     def unless_replaced(self, read: Callable[[], T]) -> T:
+        result = self.explaining_damage(read)
+        self._check()
+        return result
+
+    def explaining_damage(self, read: Callable[[], T]) -> T:
         """What looks like damage may be the old save's files being removed."""
         try:
-            result = read()
+            return read()
         except DamagedCheckpointError:
             self._check()
             raise
-        self._check()
-        return result
 
     def _check(self) -> None:
         if self._mark_now() != self.mark:

@@ -85,7 +85,10 @@ class Input(Protocol):
     def read(self, offset: int, count: int) -> memoryview: ...
 
     def read_block(self, memory: memoryview, offset: int, count: int) -> memoryview:
-        """Read into page-aligned `memory`, which needs two pages to spare."""
+        """Read into page-aligned `memory`, from `offset % PAGE` on. It may be filled to the next page."""
+
+    def stop_reading_ahead(self) -> None:
+        """Say that what follows a read is not wanted, unless it is read too."""
 
     def archive(self, offset: int, length: int) -> Archive: ...
 

@@ -26,7 +26,11 @@ class InputFile:
         with contextlib.suppress(OSError, ValueError):
             if uncached and not self._mostly_cached():
                 self._direct_fd = descriptors.open_unshared(path, os.O_RDONLY | os.O_DIRECT)
-                os.posix_fadvise(self._fd, 0, 0, os.POSIX_FADV_RANDOM)
+                self.stop_reading_ahead()
+
+    def stop_reading_ahead(self) -> None:
+        with contextlib.suppress(OSError):
+            os.posix_fadvise(self._fd, 0, 0, os.POSIX_FADV_RANDOM)
 
     def close(self) -> None:
         for fd in (self._fd, self._direct_fd):

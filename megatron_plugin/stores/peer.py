@@ -77,6 +77,9 @@ class _Download(InputFile):
         while not self._idle.empty():
             self._idle.get().close()
 
+    def stop_reading_ahead(self) -> None:
+        """It never does."""
+
     def _fill(self, memory: memoryview, offset: int, done: int) -> None:
         with reading(self.path), contextlib.ExitStack() as on_failure:
             try:

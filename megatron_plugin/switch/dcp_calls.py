@@ -13,6 +13,7 @@ from ..dcp.files import DcpFiles, storage_meta_for
 from ..dcp.reader import FastReader
 from ..dcp.stock_errors import like_stock
 from ..dcp.writer import FastWriter, refuse_to_overwrite, special_option
+from ..distributed.pickles import in_pieces
 from ..distributed.ranks import Ranks
 from ..saving import background
 from ..saving.checkpointer import Checkpointer, is_part_of_a_save, turn_at
@@ -89,7 +90,8 @@ def load(original: Any, *args: Any, **options: Any) -> Any:
             reader.transforms = call.storage.transforms
     with saves.timing_a_load(call.path, call.ranks) as nbytes:
         before = reader.nbytes
-        original(call.state, **{**call.options, "storage_reader": reader})
+        with in_pieces():
+            original(call.state, **{**call.options, "storage_reader": reader})
         nbytes.append(reader.nbytes - before)
     if call.storage not in (None, reader):  # Stock leaves these on the caller's reader.
         call.storage.reset(options.get("checkpoint_id"))

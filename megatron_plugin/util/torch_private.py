@@ -1,6 +1,7 @@
 """Every private name of torch that we use. One that is gone fails the import, or the check of `NAMES`."""
 
-from typing import Any
+from types import FrameType
+from typing import Any, NamedTuple
 
 import torch
 from torch._utils import _rebuild_tensor_v2 as rebuild_tensor_v2
@@ -16,6 +17,7 @@ NAMES = (
     ("torch.storage", "TypedStorage._pickle_storage_type"),
     ("torch.distributed.distributed_c10d", "_get_default_store"),
     ("torch.distributed.checkpoint.filesystem", "_StorageInfo"),
+    ("torch.distributed.checkpoint.planner_helpers", "_create_chunk_list"),
 )
 
 
@@ -54,6 +56,39 @@ def storage_info(name: str, offset: int, length: int) -> Any:
     from torch.distributed.checkpoint.filesystem import _StorageInfo
 
     return _StorageInfo(name, offset, length)
+
+
+class LoadCall(NamedTuple):
+    """What `dcp.load` was given, and does not tell its reader."""
+
+    group: Any
+    state: dict[str, Any]
+    planner: Any
+
+
+def load_call(frame: FrameType) -> LoadCall | None:
+    """None unless the frame is the first step of a `dcp.load` that all ranks of its group make."""
+    is_torchs = frame.f_globals.get("__name__") == "torch.distributed.checkpoint.state_dict_loader"
+    names = frame.f_locals if is_torchs and frame.f_code.co_name == "local_step" else {}
+    if not (names.keys() >= {"distW", "state_dict", "planner"} and names["distW"].use_dist):
+        return None
+    return LoadCall(names["distW"].group, names["state_dict"], names["planner"])
+
+
+def local_boxes(value: Any) -> list[tuple[tuple[int, ...], tuple[int, ...]]]:
+    """The corners and sizes of this rank's shards. It raises for a value that is no tensor."""
+    from torch.distributed.checkpoint.planner_helpers import _create_chunk_list
+
+    return [(tuple(chunk.offsets), tuple(chunk.sizes)) for chunk in _create_chunk_list(value)]
+
+
+def keys_before_2_4(state: dict[str, Any]) -> list[str]:
+    """Torch's planner also tries the keys that its older releases would have given this state."""
+    from torch.distributed.checkpoint._traverse import traverse_state_dict_v_2_3
+
+    keys: list[str] = []
+    traverse_state_dict_v_2_3(state, lambda path, _: keys.append(".".join(map(str, path))))
+    return keys
 
 
 def url_writer(url: str, **options: Any) -> Any:

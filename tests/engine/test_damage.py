@@ -165,7 +165,7 @@ def test_large_items_of_one_size_share_a_parse_and_one_that_differs_is_read_agai
     ]
     assert len({request.extent.length for request in requests}) == 1
     job = ReadJob(IoResources(FastCkptConfig(block_size="64KiB")), PosixStore(tmp_path))
-    with mock.patch.object(job, "_parse_large", wraps=job._parse_large) as parse:
+    with mock.patch.object(job.reading.reader, "parse_edges", wraps=job.reading.reader.parse_edges) as parse:
         job.run(requests)
     assert parse.call_count == 2
     assert all(torch.equal(targets[key], state[key].float()) for key in state)

@@ -15,7 +15,7 @@ from .report import FAILED, NOT_RUN, PASSED, Result
 
 # Functions of two_ranks.py. The last leaves one rank.
 ON_TWO_RANKS = (
-    *("round_trip", "streams", "single_file", "fp8"),
+    *("round_trip", "streams", "single_file", "fp8", "replicas", "pickles"),
     *("failing_rank", "hung_storage", "hung_rank", "dead_rank"),
 )
 PRETRAIN = ("pretrain_sync", "pretrain_async")

@@ -13,19 +13,22 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 from megatron.core import dist_checkpointing
 
-from megatron_plugin import FastLoadStrategy, async_save_and_time, save_and_time
+from megatron_plugin import FastLoadStrategy, FastReader, async_save_and_time, save_and_time
+from megatron_plugin.distributed.pickles import PIECE_BYTES
 from megatron_plugin.distributed.ranks import Ranks
-from megatron_plugin.errors import SaveError
+from megatron_plugin.errors import DamagedCheckpointError, SaveError
 from tests.support import faults
-from tests.support.checkpoints import save_file
+from tests.support.checkpoints import read_index, save_file
 from tests.support.sharded import UNVALIDATED, model, small_blocks, split, whole, without_gpu
 from tests.support.tensors import Quantized, assert_same_bits, awkward_tensors, blank_like, random_bits
 
@@ -150,6 +153,49 @@ def fp8(directory: Path, device: torch.device) -> str:
         is_plain = type(loaded) is torch.Tensor  # Megatron puts one in an fp8 target's place
         assert_same_bits({"w": loaded if is_plain else loaded.dequantize()}, expected)
     return f"A {type(weight).__name__} was saved dequantized, and loaded as a target."
+
+
+@contextlib.contextmanager
+def adding_at_most(nbytes: int, device: torch.device) -> Iterator[None]:
+    """Of the memory that torch takes on the GPU."""
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated() if device.type == "cuda" else 0
+    yield
+    if device.type == "cuda":
+        assert (added := torch.cuda.max_memory_allocated() - before) <= nbytes, f"it added {added} bytes"
+
+
+def replicas(directory: Path, device: torch.device) -> str:
+    state = on(device, model(1, rows=200_000))
+    save_sync(whole(state), directory, lasting())
+    size, targets = sum(tensor.nbytes for tensor in state.values()), on(device, blank_like(state))
+    with mock.patch("socket.gethostname", lambda: f"node{dist.get_rank()}"):
+        with adding_at_most(16 << 20, device):
+            loaded = dist_checkpointing.load(whole(targets), str(directory), strategy := FastLoadStrategy())
+        assert_same_bits({key: loaded[key] for key in state}, state)
+        dcp.load(targets := on(device, blank_like(state)), storage_reader=(reader := FastReader(directory)))
+        assert_same_bits(targets, state)
+        assert 0.4 * size < strategy.nbytes < 0.6 * size and 0.4 * size < reader.nbytes < 0.6 * size
+        dist.barrier()
+        if dist.get_rank() == 0:
+            extent = read_index(directory).tensors["big"].chunks[0, 0].extent
+            faults.flip_bit(directory / extent.file, extent.offset + extent.length // 2)
+        Ranks().agree(None, doing="waiting for the damage")
+        try:
+            dist_checkpointing.load(whole(targets), str(directory), strategy)
+        except DamagedCheckpointError:
+            return "As two nodes, each rank read half and got the rest from the other. Damage raised on both."
+    raise AssertionError("a damaged checkpoint loaded")
+
+
+def pickles(directory: Path, device: torch.device) -> str:
+    ranks, values = Ranks(), [bytes([number]) * (40 << 20) for number in range(2)]
+    with adding_at_most(2 * PIECE_BYTES, device):
+        assert ranks.gather_to_first(values[ranks.rank]) == (values if ranks.is_first else [])
+        assert ranks.scatter_from_first(values if ranks.is_first else []) == values[ranks.rank]
+        assert ranks.from_first(values[ranks.rank]) == values[0]
+    return "Pickles of 40 MiB were gathered, scattered and broadcast."
 
 
 def failing_rank(directory: Path, device: torch.device) -> str:

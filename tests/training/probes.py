@@ -19,6 +19,7 @@ from torch.distributed import is_initialized
 
 from tests.nemo_plugin.faults import die_together
 from tests.support.attempts import watch_attempts
+from tests.support.reading import bytes_read
 
 Note = Callable[..., None]
 
@@ -41,6 +42,7 @@ def install(
     full_at: tuple[int, str] | None = None,
     trace_lookups: bool = False,
     trace_pinning: bool = False,
+    count_reads: bool = False,
 ) -> None:
     from megatron.training import checkpointing, one_logger_utils, training
 
@@ -52,6 +54,17 @@ def install(
 
     _before(one_logger_utils, "on_save_checkpoint_end", lambda s, step, _: note("one_logger", s=s, step=step))
     atexit.register(lambda: note("exit", nvrx=_nvrx_seems_installed()))
+    if count_reads:
+        load_base = checkpointing._load_base_checkpoint
+
+        @wraps(load_base)
+        def counting(*args: Any, **kwargs: Any) -> Any:
+            with bytes_read() as counted:
+                loaded = load_base(*args, **kwargs)
+            note("read", nbytes=counted.nbytes)
+            return loaded
+
+        checkpointing._load_base_checkpoint = counting
     if hide_plugin:
         sys.modules["megatron_plugin"] = None
     if write_delay_s:

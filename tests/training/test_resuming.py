@@ -131,3 +131,15 @@ def test_no_whole_checkpoint_is_an_error_not_a_fresh_start(resume: Resume, saved
     flip_a_weight(saved / "iter_0000006")
     next((saved / "iter_0000003").glob("*.distcp")).write_bytes(b"")
     assert_refused(resume(), "iter_0000006", "iter_0000003")
+
+
+def test_replicas_on_four_nodes_read_the_checkpoint_once(pretrain: Pretrain, tmp_path: Path) -> None:
+    job = "--fast-ckpt --hidden-size 384 --global-batch-size 8 --train-iters 4"
+    nodes = [(str(tmp_path / f"node{number}"), str(tmp_path / "disk")) for number in range(4)]
+    first = pretrain(tmp_path / "first", job, nodes=nodes).succeeded()
+    resuming = f"{job} --load {first.checkpoints} --ckpt-step 3 --save ''"
+    run = pretrain(tmp_path / "resumed", resuming, nodes=nodes, count_reads=True).succeeded()
+    assert run.losses == {4: first.losses[4]}
+    size = sum(path.stat().st_size for path in first.checkpoint(3).iterdir())
+    print(size, run.observed("read"))
+    assert 0.95 * size < sum(event["nbytes"] for event in run.observed("read")) <= 1.1 * size

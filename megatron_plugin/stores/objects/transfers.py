@@ -13,6 +13,7 @@ from typing import Any
 import numpy
 
 from ...errors import DamagedCheckpointError
+from ...format.layout import PAGE
 from ...util.threads import in_thread
 from ..base import Target
 from ..input_file import InputFile, reading
@@ -149,9 +150,12 @@ class Download(InputFile):
     def close(self) -> None:
         """Connections belong to the bucket."""
 
+    def stop_reading_ahead(self) -> None:
+        """It never does."""
+
     def read_block(self, memory: memoryview, offset: int, count: int) -> memoryview:
-        self._fill(memory[:count], offset, 0)
-        return memory[:count]
+        self._fill(block := memory[offset % PAGE :][:count], offset, 0)
+        return block
 
     def _fill(self, memory: memoryview, offset: int, done: int) -> None:
         if not len(memory):
