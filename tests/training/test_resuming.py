@@ -141,5 +141,4 @@ def test_replicas_on_four_nodes_read_the_checkpoint_once(pretrain: Pretrain, tmp
     run = pretrain(tmp_path / "resumed", resuming, nodes=nodes, count_reads=True).succeeded()
     assert run.losses == {4: first.losses[4]}
     size = sum(path.stat().st_size for path in first.checkpoint(3).iterdir())
-    print(size, run.observed("read"))
     assert 0.95 * size < sum(event["nbytes"] for event in run.observed("read")) <= 1.1 * size
