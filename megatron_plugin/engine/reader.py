@@ -1,7 +1,7 @@
 """The one reader of stored items: it groups them into reads, checks them, and names what is damaged.
 
 It owns no thread and no memory. Its callers choose which thread reads what, and what becomes of the values:
-`read_job.py` for a load, `integrity/scan.py` in a file's order, and `integrity/values.py` in a tensor's.
+`unpacker.py` for a load, `integrity/scan.py` in a file's order, and `integrity/values.py` in a tensor's.
 """
 
 import contextlib

@@ -42,7 +42,8 @@ def save(original: Any, *args: Any, **options: Any) -> Any:
                 return call.start(store, False, _SavedMetadata)
         _wait_for_earlier_saves(timed)
         writer, started = call.writer(), time.monotonic()
-        metadata = original(call.state, **{**call.options, "storage_writer": writer})
+        with in_pieces():
+            metadata = original(call.state, **{**call.options, "storage_writer": writer})
         if isinstance(writer, FastWriter) and writer.job:
             saves.clock().note_sync_job(writer.job, started)
         return metadata
