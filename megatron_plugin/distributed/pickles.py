@@ -71,7 +71,7 @@ class _Stream:
     def root(self, in_job: int | None, in_group: int | None) -> int:
         if in_group is not None:
             return in_group
-        return dist.get_group_rank(self._group or dist.group.WORLD, in_job or 0)
+        return dist.get_group_rank(self._group, in_job or 0) if self._group else in_job or 0
 
     def carry(self, count: int, given: dict[int, Any], wanted: range) -> list[Any]:
         """Each of `count` objects is given by one rank. This rank gives some neighbours, and wants some."""

@@ -130,7 +130,8 @@ class Exchange:
                 coming = parcels[(ring.position - step) % ring.size]
                 arriving = _Held(coming, self._take_slot()) if coming else None
                 self._unpack(held)
-                has_arrived = ring.pass_along(held and self._outgoing(held), arriving and arriving.message)
+                outgoing = self._outgoing(held) if held else None
+                has_arrived = ring.pass_along(outgoing, arriving.message if arriving else None)
                 self._is_over |= bool(arriving and not (has_arrived and arriving.message[-1]))
                 self._note_broken_links(ring)
                 self._unpacking.extend([held] if held else [])

@@ -40,7 +40,7 @@ from .validation import validate
 
 class _Opened(NamedTuple):
     source: Source
-    index: Index | None  # None if it is so large that each rank asks for its part
+    whole_index: Index | None  # None if it is so large that each rank asks for its part
 
 
 class _Call(threading.local):
