@@ -42,7 +42,7 @@ from ..util.paths import Location
 from ..util.torch_private import LoadCall, keys_before_2_4, load_call, local_boxes
 from .index_parts import Wishes
 from .lazy_metadata import LazyMetadata, listing
-from .source import Source
+from .source import Sharing, Source
 
 
 class _Files(FileSystem):
@@ -92,10 +92,11 @@ class FastReader(FileSystemReader):
     def read_metadata(self, *args: Any, **kwargs: Any) -> Metadata:
         store, call, self._source = self._store(), load_call(sys._getframe(1)), None
         is_own = kwargs.get("rank") is not None  # Torch tries that after a failure.
-        ranks = None if is_own else self._ranks_of(call)
-        # A planner of the user's own may look at any entry.
-        is_default = bool(call and _inherits(call.planner, "set_up_planner", "create_local_plan"))
-        source = Source(store, ranks, needs_whole_index=not is_default)
+        ranks = Ranks(call.group) if call and not is_own and self._config.backend != "stock" else None
+        if call and ranks and ranks.size > 1:
+            source = Source(store, ranks, sharing=_sharing(call.planner))
+        else:
+            source, ranks = Source(store, None), None
         self._source, self._mark = source, source.began.mark
         if is_own or not (ranks or store.exists(METADATA)):
             return super().read_metadata(*args, **kwargs)
@@ -170,12 +171,6 @@ class FastReader(FileSystemReader):
                 _route(read, item, planner, is_passive)
         return reads
 
-    def _ranks_of(self, call: LoadCall | None) -> Ranks | None:
-        """A planner that could fail between torch's collectives and ours would strand the other ranks."""
-        if not call or self._config.backend == "stock" or not _inherits(call.planner, "finish_plan"):
-            return None
-        return ranks if (ranks := Ranks(call.group)).size > 1 else None
-
     def _seen(self) -> _Seen:
         return _Seen(str(self.path), self._mark)
 
@@ -202,6 +197,15 @@ def _inherits(planner: LoadPlanner, *methods: str) -> bool:
     """Whether these are torch's own, and not replaced in a subclass, on the class or on the object."""
     codes = {name: getattr(getattr(planner, name), "__code__", None) for name in methods}
     return all(code and code.co_qualname == f"DefaultLoadPlanner.{name}" for name, code in codes.items())
+
+
+def _sharing(planner: LoadPlanner) -> Sharing:
+    if not _inherits(planner, "finish_plan"):  # If that failed on one rank, it would strand the others.
+        return Sharing.ONLY_WHOLE_INDEX
+    # A planner of the user's own may look at any entry.
+    return (
+        Sharing.ALL if _inherits(planner, "set_up_planner", "create_local_plan") else Sharing.WITH_WHOLE_INDEX
+    )
 
 
 def _wishes(call: LoadCall) -> Wishes:

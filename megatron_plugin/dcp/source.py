@@ -1,5 +1,6 @@
 """A checkpoint as the ranks of one load see it. Together they read its index, and each of its bytes, once."""
 
+import enum
 import hashlib
 import os
 import pickle
@@ -16,7 +17,7 @@ from ..engine import read_order
 from ..engine.exchange import Exchange
 from ..engine.read_job import ReadJob
 from ..engine.reader import Request
-from ..engine.replicas import replica_sets
+from ..engine.replicas import shares_of_each_rank
 from ..engine.resources import shared_resources
 from ..errors import LoadError
 from ..format.index import Index, parse_index
@@ -36,6 +37,14 @@ MakeReads = Callable[[], tuple[list[Request], list[list[Request]]]]
 _WHOLE_METADATA_BYTES = 4 << 20
 
 
+class Sharing(enum.IntEnum):
+    """What one rank's load allows. The strictest rank decides for all."""
+
+    ALL = 0
+    WITH_WHOLE_INDEX = 1
+    ONLY_WHOLE_INDEX = 2
+
+
 class Source:
     """With `ranks`, making it and calling any method is collective, and a failure is raised on all of them.
 
@@ -48,7 +57,7 @@ class Source:
         ranks: Ranks | None,
         began: ReplacementGuard | None = None,
         *,
-        needs_whole_index: bool = False,
+        sharing: Sharing = Sharing.ALL,
     ) -> None:
         self.store, self._ranks = store, ranks
         self.index_of_first: Index | None = None  # on the first rank, if the others get parts of it
@@ -57,8 +66,8 @@ class Source:
         host = (
             0 if isinstance(store, NodeStore) else _number(socket.gethostname())
         )  # Its disks are not shared.
-        most_seen, least_seen, last_host, first_host, self._needs_whole_index = self.agree(
-            error, seen, -seen, host, -host, needs_whole_index
+        most_seen, least_seen, last_host, first_host, self._sharing = self.agree(
+            error, seen, -seen, host, -host, sharing
         )
         assert guard
         self.began = guard
@@ -67,7 +76,8 @@ class Source:
         )
         # On one node, the page cache serves replicas sooner than another rank could.
         is_worth_it = last_host != -first_host or is_url(store.path)
-        self.exchanges = bool(is_worth_it and self._together and self._together.can_send_blocks)
+        can_exchange = self._together and self._together.can_send_blocks
+        self.exchanges = bool(is_worth_it and can_exchange and self._sharing != Sharing.ONLY_WHOLE_INDEX)
 
     def agree(self, error: Exception | None, *values: int) -> list[int]:
         if self._ranks:
@@ -99,7 +109,7 @@ class Source:
 
         def read() -> bytes | None:
             content, path = self.store.read_metadata(), self.store.path_of(METADATA)
-            if self._together and not self._needs_whole_index and len(content) > _WHOLE_METADATA_BYTES:
+            if self._together and self._sharing == Sharing.ALL and len(content) > _WHOLE_METADATA_BYTES:
                 index, _ = attempt(lambda: parse_index(content, path))  # The caller judges a failure.
                 if index and not index.transformed:
                     self.index_of_first = index
@@ -143,14 +153,25 @@ class Source:
         return self.on_each(lambda: self.began.unless_replaced(read_alone))
 
     def _read_together(self, ranks: Ranks, job: ReadJob, passes: list[list[Request]]) -> int:
-        exchange, unless_replaced = self.on_each(lambda: Exchange(job.reading)), self.began.unless_replaced
-        offered, error = attempt(lambda: self.began.explaining_damage(lambda: exchange.offer(passes[0])))
-        (any_is_on_host,) = self.agree(error, not _loads_to_own_gpu(passes[0]))
-        gathered = ranks.gather_to_first(offered or [])
-        sets = ranks.scatter_from_first(self.on_each(lambda: replica_sets(gathered)))
+        count, any_is_on_host = self.agree(None, len(passes), not _loads_to_own_gpu(passes[0]))
         device = ranks.device_for_blocks(prefers_gpu=not any_is_on_host)
-        self.on_each(lambda: unless_replaced(lambda: job.run(exchange.run(ranks, sets, device), *passes[1:])))
-        return exchange.nbytes + job.nbytes
+        passes = passes + [[]] * (count - len(passes))
+        return sum(self._exchange(ranks, job, requests, device) for requests in passes) + job.nbytes
+
+    def _exchange(self, ranks: Ranks, job: ReadJob, requests: list[Request], device: torch.device) -> int:
+        """One pass. Returns the bytes that this rank has read for others too."""
+
+        def begin() -> tuple[Exchange, bytes]:
+            (exchange := Exchange(job.reading)).prepare(device)
+            return exchange, pickle.dumps(exchange.offer(requests))
+
+        exchange, offers = self.on_each(lambda: self.began.explaining_damage(begin))
+        gathered = ranks.gather_to_first(offers)  # They stay pickles, which take a tenth of the memory.
+        shares = ranks.scatter_from_first(
+            self.on_each(lambda: shares_of_each_rank(map(pickle.loads, gathered)))
+        )
+        self.on_each(lambda: self.began.unless_replaced(lambda: job.run(exchange.run(ranks, shares))))
+        return exchange.nbytes
 
 
 def _loads_to_own_gpu(requests: list[Request]) -> bool:

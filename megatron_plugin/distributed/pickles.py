@@ -29,7 +29,7 @@ _is_on = contextvars.ContextVar("fast-ckpt pickles in pieces", default=False)
 @contextlib.contextmanager
 def in_pieces() -> Iterator[None]:
     """Applies to our object collectives, Megatron's and DCP's. All of their ranks must be in such a block."""
-    if not _is_on.get() and dist.is_available() and dist.is_initialized() and _device_of(None):
+    if not _is_on.get() and dist.is_available() and dist.is_initialized() and dist.is_nccl_available():
         _attach()
         token = _is_on.set(True)
         try:

@@ -1,8 +1,7 @@
 """Passes blocks around a ring of ranks. A rank talks to two others, however many there are."""
 
 import time
-from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -12,25 +11,39 @@ from .ranks import Ranks
 _TAG = 0xFC  # On gloo, it keeps these messages apart from the trainer's own.
 
 
-class Ring:
-    """`members` are ranks of `ranks`, with this one among them. All must use the same kind of `device`."""
+class Seat(NamedTuple):
+    """A rank's place in a ring. Its neighbours are ranks of the process group."""
 
-    def __init__(self, ranks: Ranks, members: Sequence[int], device: torch.device) -> None:
-        self.size, self.position = len(members), members.index(ranks.rank)
+    size: int
+    position: int
+    previous: int
+    next: int
+
+
+def connect(ranks: Ranks, buffers: torch.Tensor | None) -> None:
+    """All ranks must take part in a group's first call of NCCL, and not all may have a seat in a ring."""
+    if buffers is not None:
+        dist.all_reduce(buffers[0, :1], group=ranks.group)
+
+
+class Ring:
+    """On NCCL, blocks go through the two rows of `buffers`, so that no step can run out of GPU memory."""
+
+    def __init__(self, ranks: Ranks, seat: Seat, buffers: torch.Tensor | None) -> None:
+        self.size, self.position = seat.size, seat.position
         self.broken: dict[int, RuntimeError] = {}  # why, by the neighbour's rank in the job
-        self._group, self._device = ranks.group, device
-        self._next = ranks.in_job(members[(self.position + 1) % self.size])
-        self._previous = ranks.in_job(members[self.position - 1])
+        self._group, self._buffers = ranks.group, buffers
+        self._previous, self._next = ranks.in_job(seat.previous), ranks.in_job(seat.next)
 
     def pass_along(self, outgoing: memoryview | None, incoming: memoryview | None) -> bool:
         """Send one block and fill another. Return whether that has arrived.
 
         On gloo, a link that breaks is noted and skipped from then on, so that the other neighbour can finish.
         """
-        if self._device.type == "cpu":
+        if self._buffers is None:
             self._on_host(outgoing, incoming)
         else:
-            self._on_device(outgoing, incoming)
+            self._on_device(outgoing, incoming, self._buffers)
         return self._previous not in self.broken
 
     def _on_host(self, outgoing: memoryview | None, incoming: memoryview | None) -> None:
@@ -50,15 +63,16 @@ class Ring:
             except RuntimeError as error:
                 self.broken[peer] = error
 
-    def _on_device(self, outgoing: memoryview | None, incoming: memoryview | None) -> None:
+    def _on_device(
+        self, outgoing: memoryview | None, incoming: memoryview | None, rows: torch.Tensor
+    ) -> None:
         """One batch uses the group's own communicator, where single calls would make one for each pair."""
         batch = []
         if outgoing is not None:
-            batch.append(
-                dist.P2POp(dist.isend, _as_tensor(outgoing).to(self._device), self._next, self._group)
-            )
+            leaving = rows[0, : len(outgoing)].copy_(_as_tensor(outgoing))
+            batch.append(dist.P2POp(dist.isend, leaving, self._next, self._group))
         if incoming is not None:
-            arriving = torch.empty(len(incoming), dtype=torch.uint8, device=self._device)
+            arriving = rows[1, : len(incoming)]
             batch.append(dist.P2POp(dist.irecv, arriving, self._previous, self._group))
         started = time.monotonic()
         for work in dist.batch_isend_irecv(batch) if batch else ():

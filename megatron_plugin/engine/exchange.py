@@ -9,7 +9,7 @@ import collections
 import contextlib
 import itertools
 import operator
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any
@@ -17,7 +17,7 @@ from typing import Any
 import torch
 
 from ..distributed.ranks import Ranks
-from ..distributed.ring import Ring
+from ..distributed.ring import Ring, connect
 from ..errors import LoadError
 from ..format.layout import PAGE, round_up
 from ..stores.base import Input
@@ -25,7 +25,7 @@ from .copies import Later
 from .large_tensor import LargeTensor
 from .reader import Request
 from .reading import Reading
-from .replicas import ReplicaSet
+from .replicas import Offer, Share
 from .spans import Item, Span, spans
 from .staging import Pool, Slot
 
@@ -53,7 +53,7 @@ class _Held:
 
 
 class Exchange:
-    """One rank's part. The order of calls is `offer`, `run`, and then a `ReadJob` for what that returns."""
+    """One rank's part. Call `prepare`, `offer` and `run`, and give what that returns to a `ReadJob`."""
 
     def __init__(self, reading: Reading) -> None:
         self.nbytes = 0  # that it has read from storage
@@ -68,46 +68,53 @@ class Exchange:
         self._pool = Pool(reading.resources.block_size)
         self._zeros, *self._free = self._pool.first(count + 1)
         self._most_ahead = (count - 2) * 2 // 3
+        self._buffers: torch.Tensor | None = None
         self._unpacking = collections.deque[_Held]()
         self._tasks: set[Future[Any]] = set()
         self._files: dict[str, Future[Input]] = {}
         self._last_reads: dict[str, _Parcel] = {}
 
-    def offer(self, requests: Sequence[Request]) -> list[Hashable]:
+    def offer(self, requests: Sequence[Request]) -> list[Offer]:
         """Describe what this rank can share. Ranks with equal descriptions will cut them into equal spans."""
-        reading, extents, described = self._reading, set[object](), list[Hashable]()
+        reading, extents, described = self._reading, set[object](), list[Offer]()
         ordered = sorted(requests, key=operator.attrgetter("extent"))
-        forms = {id(r): reading.form_of(r) for r in ordered if r.extent.length > reading.span_bytes}
+        forms = {id(r): reading.form_of(r) for r in ordered if reading.is_large(r)}
         try:
             for request in ordered:
                 item: Item | None = None if request.extent in extents else request
                 if item and id(request) in forms:
                     form = reading.result(forms[id(request)])
-                    item = LargeTensor(request, form) if form and form.head else None
+                    # Taken as a guess, so that storage is asked again if the bytes that arrive are wrong.
+                    item = LargeTensor(request, form._replace(read_from=None)) if form and form.head else None
                 if item:
                     extents.add(request.extent)
                     self._offered.append(item)
                     ranges = item.ranges if isinstance(item, LargeTensor) else ()
-                    described.append((*request.extent[:3], ranges, reading.span_bytes))
+                    described.append(
+                        (request.extent.length, (*request.extent[:2], ranges, reading.span_bytes))
+                    )
                 else:
                     self._own.append(request)
         finally:
             reading.settle(forms.values())
         return described
 
-    def run(self, ranks: Ranks, sets: list[ReplicaSet], device: torch.device) -> list[Request]:
-        """Returns the requests that are left for this rank to read alone."""
-        shared = {position for _, items in sets for position in items}
-        self._own += [_request(item) for n, item in enumerate(self._offered) if n not in shared]
-        if not sets:
-            return self._own
-        self._reading.is_sparse = True
+    def prepare(self, device: torch.device) -> None:
+        """All ranks must pass their blocks on the same kind of device."""
         if device.type != "cpu":
-            self._attempt(lambda: self._pool.first(1, pin_for=self._reading.resources.device))
+            self._pool.first(1, pin_for=self._reading.resources.device)
+            self._buffers = torch.zeros(2, self._pool.block_size, dtype=torch.uint8, device=device)
+
+    def run(self, ranks: Ranks, shares: list[Share]) -> list[Request]:
+        """Returns the requests that are left for this rank to read alone."""
+        connect(ranks, self._buffers)
+        shared = {position for _, items in shares for position in items}
+        self._own += [_request(item) for n, item in enumerate(self._offered) if n not in shared]
+        self._reading.is_sparse = bool(shares)
         try:
             with torch.no_grad():
-                for members, items in sets:
-                    self._share(Ring(ranks, members, device), [self._offered[n] for n in items])
+                for seat, items in shares:
+                    self._share(Ring(ranks, seat, self._buffers), [self._offered[n] for n in items])
                 while self._unpacking:
                     self._finish_oldest()
         finally:
@@ -119,11 +126,13 @@ class Exchange:
         return [] if self._is_over else self._own
 
     def _share(self, ring: Ring, items: list[Item]) -> None:
-        """In each round, every member puts one parcel of its share on its way around."""
-        shares = self._shares(items, ring.size)
-        unread, ahead = iter(shares[ring.position]), collections.deque[_Held]()
-        self._last_reads = {_file(span): p for p in shares[ring.position] for _, span in p.spans}
-        for parcels in itertools.zip_longest(*shares):
+        """In each round, every member puts one parcel of its part on its way around."""
+        parts = self._parts(items, ring.size)
+        unread, ahead = iter(parts[ring.position]), collections.deque[_Held]()
+        self._last_reads = {
+            _file(span): parcel for parcel in parts[ring.position] for _, span in parcel.spans
+        }
+        for parcels in itertools.zip_longest(*parts):
             ahead.extend(map(self._start_reading, itertools.islice(unread, self._most_ahead - len(ahead))))
             held = self._once_read(ahead.popleft()) if ahead else None
             for step in range(1, ring.size):
@@ -139,7 +148,7 @@ class Exchange:
             self._unpack(held)
             self._unpacking.extend([held] if held else [])
 
-    def _shares(self, items: list[Item], count: int) -> list[list[_Parcel]]:
+    def _parts(self, items: list[Item], count: int) -> list[list[_Parcel]]:
         """Each member reads neighbouring bytes, which suits a storage client that reads ahead."""
         by_file = itertools.groupby(items, lambda item: _request(item).extent.file)
         cut = [span for _, own in by_file for span in spans(own, self._reading.span_bytes, PAGE)]
@@ -192,7 +201,7 @@ class Exchange:
         later = Later()
         for at, span in held.parcel.spans:
             block = held.slot.memory[at + span.start % PAGE :][: span.stop - span.start]
-            later += self._reading.unpacker.unpack(span, block)
+            later += self._reading.unpacker.unpack(span, block, is_secondhand=True)
         return later
 
     def _take_slot(self) -> Slot:
@@ -231,7 +240,6 @@ class Exchange:
     def _stop(self) -> None:
         """No reader may still write to the targets when the caller tries another checkpoint."""
         self._reading.settle([*self._tasks, *self._files.values()])
-        self._free, self._tasks = [], set()
         for opening in () if self._reading.is_hung else self._files.values():
             with contextlib.suppress(Exception):  # It was cancelled, or has failed.
                 opening.result().close()

@@ -7,6 +7,7 @@ from concurrent.futures import Future
 from typing import Any, TypeVar
 
 from ..errors import LoadError
+from ..format.container import MIN_SECTIONED_BYTES
 from ..format.layout import PAGE
 from ..stores import filesystems
 from ..stores.base import Input, Storage, Store
@@ -35,6 +36,12 @@ class Reading:
         self.is_sparse = False  # whether other ranks read what lies between this one's reads
         self._direct = filesystems.prefers_direct(resources.config.backend, storage) and not shared
         self._forms: dict[object, Future[Form | None]] = {}
+
+    def is_large(self, request: Request) -> bool:
+        """Whether it is read in slices, as it fills more than a block or may have unwanted sections."""
+        if (length := request.extent[2]) > self.span_bytes:
+            return True
+        return length > MIN_SECTIONED_BYTES and any(origin for _, origin in request.targets)
 
     def open(self, requests: Sequence[Request]) -> Input:
         """Open the file of these requests, and check that it holds them."""

@@ -8,7 +8,9 @@ from typing import Any
 
 import torch
 
+from ..errors import DamagedCheckpointError
 from ..format.archive import Archive, RawTensor
+from ..util.notices import warn_once
 from .copies import Copies, Later, Views
 from .large_tensor import LargeTensor
 from .reader import CheckedReader, Request
@@ -22,16 +24,26 @@ class Unpacker:
     """Any number of threads may call `unpack` at once."""
 
     def __init__(self, reader: CheckedReader, is_host: Callable[[torch.Tensor], bool]) -> None:
-        self.unconfirmed: list[Request] = []  # large tensors that must be read again, without a guess
+        self.unconfirmed: list[Request] = []  # which must be read from storage again, without a guess
         self._reader, self._is_host = reader, is_host
         self._one_decoder = threading.Lock()
 
-    def unpack(self, span: Span, block: memoryview) -> Later:
-        """What a `deliver` gets may be a view of `block`, so that must last until the result has run."""
+    def unpack(self, span: Span, block: memoryview, *, is_secondhand: bool = False) -> Later:
+        """What a `deliver` gets may be a view of `block`, so that must last until the result has run.
+
+        Wrong bytes that may have come through other ranks say nothing against the checkpoint.
+        """
         copies, later = Copies(self._is_host), Later()
         are_small = len(block) < len(span.whole) * _SMALL_ITEM_BYTES
-        with self._one_decoder if are_small else contextlib.nullcontext():
-            self._unpack_whole(span, block, copies, later)
+        try:
+            with self._one_decoder if are_small else contextlib.nullcontext():
+                self._unpack_whole(span, block, copies, later)
+        except DamagedCheckpointError as error:
+            if not is_secondhand:
+                raise
+            warn_once(f"reading again from storage, as the network may be why {error}", key="secondhand")
+            copies, later = Copies(self._is_host), Later()
+            self.unconfirmed.extend(span.whole)
         for tensor, start, stop in span.slices:
             at = tensor.request.extent.offset - span.start
             with self._reader.naming(tensor.request):

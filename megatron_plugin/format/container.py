@@ -28,7 +28,7 @@ _CRC_FOLLOWS_DATA = 0x8
 _FIRST_DOS_DATE = 0x21
 _CRC_IN_CENTRAL_ENTRY = 16
 _SECTIONS_FIELD = b"FC"
-_MIN_SECTIONED_BYTES = 4 << 20
+MIN_SECTIONED_BYTES = 4 << 20
 # Each section's CRC costs a writer the GIL once, so there are many only if they are large.
 _SECTION_COUNTS = {count: 256 << 10 if count <= 64 else 4 << 20 for count in (16, 32, 64, 128, 256, 512)}
 
@@ -97,7 +97,7 @@ def member_frame(name: str, nbytes: int) -> Frame:
 def tensor_frame(dtype: torch.dtype, shape: tuple[int, ...], with_sections: bool = True) -> Frame:
     """Earlier releases wrote no sections."""
     nbytes = math.prod(shape) * dtype.itemsize
-    section = _section_bytes(nbytes) if with_sections and nbytes >= _MIN_SECTIONED_BYTES else 0
+    section = _section_bytes(nbytes) if with_sections and nbytes >= MIN_SECTIONED_BYTES else 0
     crcs = bytes(4 * -(-nbytes // section) if section else 0)
     field = struct.pack("<2sHQ", _SECTIONS_FIELD, 8 + len(crcs), section) + crcs if section else b""
     small = {"data.pkl": _tensor_pickle(dtype, shape), "byteorder": sys.byteorder.encode(), "version": b"3\n"}

@@ -98,10 +98,8 @@ class FastLoadStrategy(compat.StockLoadStrategy):
             return _call.opened
         is_inside = compat.is_inside_stock_load()
         began = _call.began if is_inside and _call.began and _call.began.path == store.path else None
-        source = Source(
-            store, _call.ranks if is_inside and not self._collective else self._ranks(group), began
-        )
-        if began and compat.common_state_is_in_dcp():  # Megatron has got the common state from us by now.
+        source = Source(store, (_call.ranks if is_inside else None) or self._ranks(group), began)
+        if is_inside and compat.common_state_is_in_dcp():  # Megatron has got the common state from us by now.
             return _Opened(source, _index(source))
         return _open(source)[0]
 

@@ -83,6 +83,7 @@ def test_when_a_death_breaks_a_collective_at_once_a_late_rank_is_not_blamed(on_d
 
 def save_and_load_in_pieces(rank, root):
     pickles._device_of, pickles.PIECE_BYTES = lambda group: torch.device("cpu"), 700
+    dist.is_nccl_available = lambda: True
     sizes, all_reduce = [], dist.all_reduce
     dist.all_reduce = lambda tensor, *args, **more: (
         sizes.append(tensor.nbytes) or all_reduce(tensor, *args, **more)

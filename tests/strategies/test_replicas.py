@@ -18,8 +18,11 @@ from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
 from megatron_plugin import FastCkptConfig, FastLoadStrategy, FastReader, FastWriter, save_and_time
 from megatron_plugin.dcp import source
 from megatron_plugin.distributed import ranks, ring
-from megatron_plugin.engine.replicas import replica_sets
+from megatron_plugin.engine import read_order
+from megatron_plugin.engine.exchange import Exchange
+from megatron_plugin.engine.replicas import shares_of_each_rank
 from megatron_plugin.errors import DamagedCheckpointError, LoadError
+from megatron_plugin.runs.replacing import ReplacementGuard
 from megatron_plugin.stores.input_file import InputFile
 from tests.support import faults
 from tests.support.checkpoints import read_index
@@ -101,13 +104,58 @@ def pass_along_as_on_nccl(rank, directory):
     batch = dist.batch_isend_irecv
     # Unlike NCCL's, gloo's transfers never say that they are complete before they were waited for.
     dist.batch_isend_irecv = lambda ops: [mock.Mock(is_completed=work.wait) for work in batch(ops)]
-    ring.Ring._on_host = ring.Ring._on_device
+    Exchange.prepare = lambda self, _: setattr(self, "_buffers", torch.zeros(2, 256 << 10, dtype=torch.uint8))
     save_and_time(whole(weights()), directory, step=1, strategy=small_blocks())
     load_with_megatron(directory)
 
 
 def test_the_batches_that_nccl_gets_carry_every_block(tmp_path):
     on_ranks(pass_along_as_on_nccl, 3, tmp_path)
+
+
+class Commits(dcp.DefaultLoadPlanner):
+    def commit_tensor(self, read_item, tensor):
+        pass
+
+
+class Finishes(dcp.DefaultLoadPlanner):
+    def finish_plan(self, new_plan):
+        return new_plan
+
+
+def load_with_planners_and_a_bad_link(rank, directory):
+    be_a_node(rank)
+    save_and_time(whole(weights()), directory, step=1, strategy=small_blocks())
+    read_order._WINDOW_BYTES = 1 << 20
+    for planner, share in ((Commits(), 0.5), (Finishes() if rank else None, 1)):
+        reader = FastReader(directory, CONFIG)
+        dcp.load(state := blank_like(weights()), storage_reader=reader, planner=planner)
+        assert_loaded(state, weights())
+        dist.all_reduce(nbytes := torch.tensor(reader.nbytes))
+        assert nbytes / 2 / size_of(directory) == pytest.approx(share, rel=0.05)
+
+    guard = ReplacementGuard._mark_now
+    errors = iter([LoadError("once")] * rank)
+    with mock.patch.object(ReplacementGuard, "_mark_now", lambda self: fail(errors) or guard(self)):
+        load_with_megatron(directory)
+
+    def flipping(self, outgoing, incoming):
+        has_arrived = pass_along(self, outgoing, incoming)
+        for at in range(0, len(incoming or b"") - 1, 4001):
+            incoming[at] ^= rank
+        return has_arrived
+
+    pass_along, ring.Ring.pass_along = ring.Ring.pass_along, flipping
+    load_with_megatron(directory)
+
+
+def fail(errors):
+    if error := next(errors, None):
+        raise error
+
+
+def test_own_planners_a_passing_error_and_bits_that_flip_on_the_way_do_no_harm(tmp_path):
+    on_ranks(load_with_planners_and_a_bad_link, 2, tmp_path)
 
 
 def load_objects_and_unusual_tensors(rank, directory):
@@ -259,20 +307,33 @@ def test_of_a_large_index_each_rank_gets_its_part_and_a_planner_of_the_users_all
     on_ranks(ask_for_parts, 2, tmp_path)
 
 
+def planned(wanted, nbytes=1):
+    return shares_of_each_rank([(nbytes, item) for item in items] for items in wanted)
+
+
 @settings(derandomize=True, database=None, deadline=None)
 @given(st.lists(st.lists(st.integers(0, 12), unique=True), min_size=1, max_size=6))
-def test_every_set_has_just_the_ranks_that_want_its_items_and_all_sets_get_their_turn(wanted):
-    queues = replica_sets(wanted)
-    for items, sets in zip(wanted, queues, strict=True):
-        told = {items[position]: members for members, positions in sets for position in positions}
-        wanters = {item: tuple(rank for rank, own in enumerate(wanted) if item in own) for item in items}
-        assert told == {item: members for item, members in wanters.items() if len(members) > 1}
-    while heads := {sets[0].members for sets in queues if sets}:
-        ready = next(s for s in heads if all(queues[member][0].members == s for member in s))
-        for member in ready:
+def test_every_ring_has_just_the_ranks_that_want_its_items_and_all_rings_get_their_turn(wanted):
+    queues = []
+    for rank, (items, shares) in enumerate(zip(wanted, planned(wanted), strict=True)):
+        wanters = {item: [other for other, own in enumerate(wanted) if item in own] for item in items}
+        seats = {items[position]: seat for seat, positions in shares for position in positions}
+        assert seats.keys() == {item for item in items if len(wanters[item]) > 1}
+        for item, (size, position, previous, following) in seats.items():
+            members = wanters[item]
+            assert size == len(members)
+            assert [members[(position + step) % size] for step in (-1, 0, 1)] == [previous, rank, following]
+        queues.append([wanters[items[positions[0]]] for _, positions in shares])
+    while heads := [rings[0] for rings in queues if rings]:
+        for member in next(own for own in heads if all(queues[member][0] == own for member in own)):
             queues[member].pop(0)
 
 
 def test_a_chain_of_overlapping_pairs_takes_two_turns():
-    firsts = [sets[0].members for sets in replica_sets([[rank, rank + 1] for rank in range(100)])]
-    assert firsts == [(rank - rank % 2, rank - rank % 2 + 1) for rank in range(100)]
+    firsts = [shares[0].seat.next for shares in planned([rank, rank + 1] for rank in range(100))]
+    assert firsts == [rank ^ 1 for rank in range(100)]
+
+
+@pytest.mark.parametrize(("nbytes", "sizes"), [(1000, {62, 63}), (8 << 30, {1000})])
+def test_a_few_bytes_do_not_travel_through_a_thousand_ranks(nbytes, sizes):
+    assert {shares[0].seat.size for shares in planned([["weight"]] * 1000, nbytes)} == sizes
