@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from ..errors import FastCkptError, describe, printable
 
 _COMMANDS = {
+    "doctor": "say what FAST_CKPT=1 will do here: the trainers, the settings and what the storage allows",
     "bench": "time our writer and reader beside stock's, on your storage",
     "tune": "search for the best settings on your storage, and write them to a config file",
     "verify": "check every shard of a checkpoint, or of a whole run, against its CRC",
@@ -24,7 +25,7 @@ _COULD_NOT_RUN, _INTERRUPTED = 2, 130
 def main(argv: Sequence[str] | None = None) -> int:
     argv = sys.argv[1:] if argv is None else argv
     parser = argparse.ArgumentParser(prog="fast-ckpt", description="Tools of megatron-fast-ckpt.")
-    parser.add_argument("--version", action="version", version=f"fast-ckpt {_version()}")
+    parser.add_argument("--version", action="version", version=f"fast-ckpt {version()}")
     commands = parser.add_subparsers(dest="command", required=True)
     for name, summary in _COMMANDS.items():
         command = commands.add_parser(name, help=summary, description=summary)
@@ -44,7 +45,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return _INTERRUPTED
 
 
-def _version() -> str:
+def version() -> str:
     try:
         return importlib.metadata.version("megatron-fast-ckpt")
     except importlib.metadata.PackageNotFoundError:

@@ -12,8 +12,8 @@ from ..stores.objects.store import ObjectStore
 from ..util.paths import Location, is_url
 
 
-def served_bucket(url: Location) -> ObjectStore:
-    if not (store := bucket_at(url)):
+def served_bucket(url: Location, timeout: float | None = None) -> ObjectStore:
+    if not (store := bucket_at(url, timeout)):
         raise FastCkptError(why_unserved(url))
     return store
 
@@ -36,9 +36,9 @@ def scratch_in(directory: str, prefix: str) -> Iterator[str]:
     empty_prefix(scratch)
 
 
-def empty_prefix(url: str) -> None:
+def empty_prefix(url: str, timeout: float | None = None) -> None:
     """Its objects and its unfinished uploads."""
-    store = served_bucket(url)
+    store = served_bucket(url, timeout)
     key = store.key_of("")
     store.bucket.delete([f"{key}/{name}" for name in store.bucket.tree(key)])
     with contextlib.suppress(PermissionError):  # listing uploads is a permission of its own

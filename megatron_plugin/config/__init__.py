@@ -108,6 +108,12 @@ def variable_for(name: str) -> str:
     return f"{ENABLE_VARIABLE}_{name.upper()}"
 
 
+def origins() -> dict[str, str]:
+    """Return the variable, or else the config file, that gives each setting which either of them gives."""
+    in_file = dict.fromkeys(_from_file(), os.environ.get(FILE_VARIABLE, "").strip())
+    return in_file | {name: variable_for(name) for name in _from_variables()}
+
+
 def is_enabled_by_variable() -> bool:
     value = os.environ.get(ENABLE_VARIABLE, "").strip()
     try:

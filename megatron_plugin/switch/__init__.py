@@ -79,6 +79,8 @@ _CONSEQUENCES = {
     "unreached": "The switch can't tell whether it reaches this trainer's saves",
     "follow": "FAST_CKPT_FOLLOW does nothing",
 }
+# For each watched module, the target of each route and the function that it replaced, once that is patched.
+_routes: dict[str, dict[str, tuple[str, Any]]] = {}
 
 
 def from_variable() -> None:
@@ -100,6 +102,18 @@ def install() -> None:
         from .. import training
 
         training.install()
+
+
+def routed_modules() -> list[str]:
+    """Return the modules in which the switch, once it is on, replaces a function."""
+    return list(_routes)
+
+
+def reaches(module_name: str) -> bool:
+    """Make the checks of each function's first call in this imported module, with their warnings."""
+    routes = _routes.get(module_name, {}).values()
+    results = [original and _stand_in(target, original) for target, original in routes]
+    return all(results)
 
 
 def _turn_on() -> None:
@@ -179,6 +193,7 @@ def _route(
     one that DCP itself calls.
     """
     is_late = module_name in sys.modules
+    _routes.setdefault(module_name, {})[name] = (target, None)
 
     def hook(original: Any, /, *args: Any, **kwargs: Any) -> Any:
         is_somebodys = not inner and caller().f_globals.get("__name__", "").startswith(_INNER_CALLERS)
@@ -193,7 +208,8 @@ def _route(
     def patch_if_it_fits(module: ModuleType) -> None:
         *classes, function = name.split(".")
         try:
-            patch(functools.reduce(getattr, classes, module), function, hook, everywhere=is_late)
+            original = patch(functools.reduce(getattr, classes, module), function, hook, everywhere=is_late)
+            _routes[module_name][name] = (target, original)
         except Exception as error:
             _leave(error, target)
 

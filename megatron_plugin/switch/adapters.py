@@ -20,13 +20,18 @@ def bridge_manager(original: Any, *args: Any, **kwargs: Any) -> Any:
     if not (saves.clock() if options.save else saves.clock_for_a_load()):
         return original(*args, **kwargs)
     try:
-        chooser = Need(None, original.__name__, ("checkpoint_config",), closed=True, found=original)
-        check("this Megatron Bridge", [chooser])
-        manager = _our_manager()
+        manager = manager_in_place_of(original)
     except Exception as error:
         leave_to_framework(error, NO_ADAPTER)
         return original(*args, **kwargs)
     return manager(options)
+
+
+def manager_in_place_of(chooser: Any) -> type:
+    """Return our manager's class, or raise if this Bridge does not fit it."""
+    need = Need(None, chooser.__name__, ("checkpoint_config",), closed=True, found=chooser)
+    check("this Megatron Bridge", [need])
+    return _our_manager()
 
 
 def _our_manager() -> type:

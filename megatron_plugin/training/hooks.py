@@ -53,7 +53,7 @@ class Hooks:
 
     def install(self, config: FastCkptConfig | None) -> None:
         if not self._installed:
-            self._check(local_tier=False)
+            self.check_fit(local_tier=False)
             self._patch()
             self._installed = True
             atexit.register(self._complain_at_exit)
@@ -76,7 +76,7 @@ class Hooks:
     def _fits(self, config: FastCkptConfig) -> bool:
         """Asks again, as other code may have changed Megatron since. If not, every patch passes through."""
         try:
-            self._check(local_tier=bool(config.local_dir))
+            self.check_fit(local_tier=bool(config.local_dir))
         except FastCkptError as error:
             if not switch_state.is_unasked():
                 raise
@@ -84,7 +84,7 @@ class Hooks:
             leave_to_framework(error, NO_ADAPTER)
         return not self._is_unfit
 
-    def _check(self, *, local_tier: bool) -> None:
+    def check_fit(self, *, local_tier: bool) -> None:
         listed = [
             need._replace(found=self._originals.get((getattr(need.owner, "__name__", need.owner), need.name)))
             for need in needs(local_tier=local_tier)

@@ -112,7 +112,11 @@ class ObjectStore(Store):
 
     def check_writable(self) -> None:
         if not any(prefix_of(self.key_of("")).startswith(known) for known in self.bucket.writable):
-            self._bounded("", self._probe)
+            self.probe()
+
+    def probe(self, passed: Callable[[str], object] = id) -> None:
+        """Raise if a save or a load would. `passed` hears of "write", "multipart", "list" and "read"."""
+        self._bounded("", lambda key: self._probe(key, passed))
 
     def create(self, name: str, size: int, target: Target) -> Upload:
         return Upload(self.bucket, self.key_of(name), size, target)
@@ -184,7 +188,7 @@ class ObjectStore(Store):
                 errors.append(error)
         return errors
 
-    def _probe(self, key: str) -> None:
+    def _probe(self, key: str, passed: Callable[[str], object]) -> None:
         """Does all that a save and a load will do, on one small object."""
         bucket, folder = self.bucket, temporary_name(posixpath.join(key, "probe"))
         with self._explaining("cannot write there"):
@@ -198,15 +202,19 @@ class ObjectStore(Store):
                 bucket.put(probe, b"", only_if=ABSENT)
                 bucket.give_up_conditions()
         try:
+            passed("write")
             with self._explaining("cannot upload in parts there (with SSE-KMS, that needs kms:Decrypt)"):
                 try:
                     bucket.put(probe, b"probe", use_multipart=True)
                 finally:  # a start whose reply was lost leaves one too
                     bucket.abort_uploads_of(probe)
+            passed("multipart")
             with self._explaining("cannot list there"):
                 bucket.folder(folder)
+            passed("list")
             with self._explaining("cannot read there"):
                 modified = bucket.get(probe, len(b"probe"))[1].modified
+            passed("read")
         finally:
             try:
                 bucket.delete([probe])

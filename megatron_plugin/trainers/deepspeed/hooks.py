@@ -11,8 +11,12 @@ _MODULE = "deepspeed.runtime.engine"
 _OPTIONS = ("use_node_local_storage", "zero_nvme_offload_optimizer", "load_universal_checkpoint")
 
 
-def _attach(engine: Any, clock: Clock) -> Any:
+def check_fit() -> None:
     check("this DeepSpeed", _needs())
+
+
+def _attach(engine: Any, clock: Clock) -> Any:
+    check_fit()
     from deepspeed.runtime.checkpoint_engine import TorchCheckpointEngine
 
     from .adapter import DeepSpeedAdapter

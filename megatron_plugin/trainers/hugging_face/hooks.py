@@ -25,8 +25,12 @@ _HOOKED = {
 }
 
 
-def _attach(trainer: Any, clock: Clock) -> TrainerAdapter:
+def check_fit() -> None:
     check("this transformers", _needs())
+
+
+def _attach(trainer: Any, clock: Clock) -> TrainerAdapter:
+    check_fit()
     import transformers.trainer as module
 
     arguments = trainer.args

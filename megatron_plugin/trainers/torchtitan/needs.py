@@ -30,9 +30,14 @@ _NOT_OVERRIDDEN = (
 )
 
 
+def check_fit() -> None:
+    """The checks that need no manager."""
+    check("this torchtitan", _needs_of_the_class())
+
+
 def check_torchtitan(manager: Any) -> type:
     """Return torchtitan's own class, or raise an error that says why `manager` does not fit."""
-    check("this torchtitan", _needs_of_the_class())
+    check_fit()
     from torchtitan.components.checkpointer.dcp import CheckpointManager
 
     name = type(manager).__name__
