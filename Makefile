@@ -6,6 +6,7 @@ NOX := .nox/runner/bin/nox
 MINIO := .nox/servers/bin/minio
 SLOW := tests/cli/test_bench.py tests/nemo_plugin/test_nemo3.py tests/adapters
 LONG := tests/cli/test_bench.py::test_two_ranks_give_every_ratio_as_json tests/cloud/test_interrupts.py
+LONG += tests/cli/doctor/real_trainers.py
 CEPH := ceph-mon ceph-osd ceph-mds ceph-fuse ceph-common fuse3
 PINS := pyproject.toml constraints.txt
 

@@ -41,6 +41,7 @@ WITHOUT_LONG_TESTS = [f"--ignore={path}" for path in LONG_TESTS]
 # `make test-long` runs the other sweeps of kills, and the second variant of each trainer on all its tests.
 QUICK_TRAINER_TESTS = "not (test_file_trainers and (Lora or Zero3)) and (not any_file_operation"
 QUICK_TRAINER_TESTS += " or (HuggingFace and async) or (Zero2 and not async))"
+DOCTOR_ON_REAL_TRAINERS = "tests/cli/doctor/real_trainers.py"
 LONG_CLIENT_TESTS = [f"tests/clients/test_{name}.py" for name in ("ray", "ray_train", "verl")]
 
 
@@ -285,13 +286,14 @@ def long(session: nox.Session) -> None:
     packages = clients_beside(environment)
     path = os.pathsep.join([packages, nvrx_beside(environment)])
     environment.test(*LONG_CLIENT_TESTS, sweeps, "-m", "clients", require="clients", PYTHONPATH=path)
+    environment.test(DOCTOR_ON_REAL_TRAINERS, require="clients", PYTHONPATH=path)
     # verl schedules async saves on a queue that later releases don't have.
     older = beside(
         environment, "megatron-for-verl", "--no-compile", f"megatron-core=={MEGATRON_WITH_VERLS_QUEUE}"
     )
     path = os.pathsep.join([older, packages])
     environment.test("tests/clients/test_verl.py", "-k", "async", require="clients", PYTHONPATH=path)
-    with_trainers(session).test(sweeps, require="trainers")
+    with_trainers(session).test(sweeps, DOCTOR_ON_REAL_TRAINERS, require="trainers")
 
 
 @nox.session(default=False)

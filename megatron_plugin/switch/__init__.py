@@ -111,9 +111,18 @@ def routed_modules() -> list[str]:
 
 def reaches(module_name: str) -> bool:
     """Make the checks of each function's first call in this imported module, with their warnings."""
-    routes = _routes.get(module_name, {}).values()
-    results = [original and _stand_in(target, original) for target, original in routes]
+    results = [_serves(target, original) for target, original in _routes.get(module_name, {}).values()]
     return all(results)
+
+
+def _serves(target: str, original: Any) -> bool:
+    if not (original and _stand_in(target, original)):
+        return False
+    if target == "lightning_calls.save_shards":
+        from .lightning_calls import fits
+
+        return fits(original)
+    return True
 
 
 def _turn_on() -> None:

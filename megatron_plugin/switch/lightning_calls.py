@@ -35,7 +35,7 @@ def note_request(original: Any, connector: Any, /, *args: Any, **kwargs: Any) ->
 
 def save_shards(original: Any, *args: Any, **kwargs: Any) -> None:
     """Serves Fabric, `pytorch_lightning`, and a strategy that the callback does not know."""
-    if is_part_of_a_save() or not _fits(original) or not _writes():
+    if is_part_of_a_save() or not fits(original) or not _writes():
         return original(*args, **kwargs)
     if checkpoint := shards.collect(original, *args, **kwargs):
         timing = saves.timing(checkpoint.path, Ranks())
@@ -64,7 +64,7 @@ def _writes() -> bool:
 
 
 @functools.cache
-def _fits(save: Any) -> bool:
+def fits(save: Any) -> bool:
     try:
         check("this Lightning", shards.needs(save))
     except Exception as error:

@@ -1,24 +1,20 @@
 """What a bucket allows. Nothing is written until it is known that it can be listed and deleted again."""
 
 import errno
-import functools
 from collections.abc import Callable
-from datetime import datetime
 
 from ...config import FastCkptConfig
 from ...errors import describe
 from ...stores import bucket_at, files, why_unserved
-from ...stores.objects.bucket import Stored, prefix_of
+from ...stores.objects.bucket import prefix_of
 from ...stores.objects.store import ObjectStore
 from ...util.threads import within
 from ..scratch import empty_prefix
 from . import round_trip
 from .findings import Findings
 
-EXPLAINED = ("undeletable",)
 _PROBED = ("write", "multipart", "list", "read")  # in the order of the store's probe
 _CONDITIONS = "conditional puts"
-_NO_SUCH_VERSION = Stored(0, datetime.min, f'"{"0" * 32}"', "1")
 
 
 def examine(found: Findings, config: FastCkptConfig | None, timeout: float) -> None:
@@ -71,13 +67,8 @@ def _ask_without_writing(found: Findings, store: ObjectStore, absent: str) -> No
     ask("read", lambda: bucket.get(absent, 1))
     ask("list uploads", lambda: bucket.unfinished(prefix_of(key)), "The parts that killed saves leave stay")
     if ask("delete", lambda: bucket.delete([absent]), "keep frees nothing, and leftovers stay"):
-        ask("write", functools.partial(_put_nothing, found, store, absent))
-
-
-def _put_nothing(found: Findings, store: ObjectStore, absent: str) -> None:
-    """The condition can't hold, so only a server that ignores conditions stores the object."""
-    store.bucket.put(absent, b"", only_if=_NO_SUCH_VERSION)
-    found.notes.append(f"The server ignores conditions, so the empty {store.bucket.url(absent)} stays")
+        # A copy needs the permission to write, and one without a source can store nothing.
+        ask("write", lambda: bucket.move(absent, f"{absent}-copy"))
 
 
 def _probe(found: Findings, scratch: ObjectStore) -> None:

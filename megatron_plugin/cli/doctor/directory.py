@@ -89,7 +89,6 @@ _PROBES = (
     _Probe("hard links", _link, None, "No guarantee. A step that is saved under two names is written twice"),
     _Probe("locks", _lock, "lock", "Two jobs that save here at once can damage each other's checkpoints"),
 )
-EXPLAINED = tuple(probe.warning for probe in _PROBES if probe.warning)
 
 
 def examine(found: Findings, config: FastCkptConfig | None, timeout: float) -> None:
@@ -158,9 +157,9 @@ def _try(found: Findings, probe: _Probe, store: PosixStore) -> None:
         else:
             found.lack(probe.name, describe(error).replace(store.path, found.path), probe.lost)
         return
-    causes = [text for key, text in warnings.items() if probe.warning and key.startswith(probe.warning)]
-    if causes:
-        found.lack(probe.name, causes[0].replace(store.path, found.path), probe.lost)
+    if keys := [key for key in warnings if probe.warning and key.startswith(probe.warning)]:
+        found.explained.update(keys)
+        found.lack(probe.name, warnings[keys[0]].replace(store.path, found.path), probe.lost)
     else:
         found.allow(probe.name)
 

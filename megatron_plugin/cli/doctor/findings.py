@@ -21,6 +21,7 @@ class Findings:
     notes: list[str] = dataclasses.field(default_factory=list)
     failures: list[str] = dataclasses.field(default_factory=list)  # why a save would fail
     unchecked: str | None = None  # why nothing could be tried
+    explained: set[str] = dataclasses.field(default_factory=set)  # keys of warnings that a check has shown
 
     def allow(self, name: str, detail: str = "") -> None:
         self.checks[name] = Check(True, detail)
@@ -36,4 +37,5 @@ class Findings:
         self.checks[name] = Check(None, reason)
 
     def as_json(self) -> dict[str, Any]:
-        return {name: value for name, value in dataclasses.asdict(self).items() if name != "failures"}
+        fields = dataclasses.asdict(self)
+        return {name: value for name, value in fields.items() if name not in ("failures", "explained")}

@@ -5,7 +5,6 @@ before each import, so that the file names the culprit.
 """
 
 import importlib
-import importlib.metadata
 import importlib.util
 import json
 import os
@@ -109,12 +108,8 @@ class Fitting:
     def _version(self) -> str | None:
         """The module knows best, as a checkout on the path may hide an installed release."""
         package = self._trainer.package.replace("megatron.training", "megatron.core")
-        if version := getattr(sys.modules.get(package), "__version__", None):
-            return str(version)
-        try:
-            return importlib.metadata.version(self._trainer.distribution)
-        except importlib.metadata.PackageNotFoundError:
-            return None
+        version = getattr(sys.modules.get(package), "__version__", None)
+        return str(version) if version else None
 
     def _write(self, **answer: Any) -> None:
         (temporary := self._answer.with_suffix(".new")).write_text(json.dumps(answer))

@@ -13,5 +13,5 @@ def examine(path: str, config: FastCkptConfig | None, timeout: float) -> Finding
     place = bucket if is_url(path) else directory
     with collected_warnings() as warnings:
         place.examine(found, config, min(timeout, config.timeout) if config else timeout)
-    found.notes += [message for key, message in warnings.items() if not key.startswith(place.EXPLAINED)]
+    found.notes += [message for key, message in warnings.items() if key not in found.explained]
     return found

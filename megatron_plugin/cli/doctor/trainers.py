@@ -1,6 +1,7 @@
 """Asks of each installed trainer whether it fits, in one process after another."""
 
 import contextlib
+import importlib.metadata
 import importlib.util
 import json
 import os
@@ -37,11 +38,18 @@ def examine_one(trainer: Trainer, timeout: float, *, has_local_tier: bool = Fals
     notes = [*answer["notes"], *([trainer.note] if fits and trainer.note else [])]
     return {
         "name": trainer.name,
-        "version": None if status == ABSENT else answer.get("version"),
+        "version": None if status == ABSENT else answer.get("version") or _installed_version(trainer),
         "status": status,
         "gets": trainer.gets._asdict() if fits else None,
         "notes": [masked(note)[:_LONGEST_NOTE] for note in notes],  # Half a secret would not be recognised.
     }
+
+
+def _installed_version(trainer: Trainer) -> str | None:
+    try:
+        return importlib.metadata.version(trainer.distribution)
+    except importlib.metadata.PackageNotFoundError:
+        return None
 
 
 def _ask(trainer: Trainer, scratch: Path, timeout: float, has_local_tier: bool) -> dict[str, Any]:
@@ -64,7 +72,8 @@ def _ask(trainer: Trainer, scratch: Path, timeout: float, has_local_tier: bool) 
     if code is None:
         return {"status": HANGS, "notes": [f"It was still {answer['doing']} after {timeout:g} s (--timeout)"]}
     end = f"signal {-code} ({signal.strsignal(-code)})" if code < 0 else f"status {code}"
-    last_lines = masked(output_file.read_text(errors="replace")).strip().splitlines()[-1:]
+    lines = masked(output_file.read_text(errors="replace")).strip().splitlines()
+    last_lines = [f"Its last output: {line}" for line in lines[-1:]]
     return {"status": CRASHES, "notes": [f"Python ended with {end} while {answer['doing']}", *last_lines]}
 
 
@@ -88,4 +97,6 @@ def _variables(scratch: Path) -> dict[str, str]:
         "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
         "TMPDIR": str(scratch),
         "TRITON_CACHE_DIR": str(scratch),
+        # A build that we kill would leave its lock there, and every later import would wait for that.
+        "TORCH_EXTENSIONS_DIR": str(scratch),
     }
