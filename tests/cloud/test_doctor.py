@@ -72,7 +72,7 @@ def test_a_server_without_conditional_puts_loses_the_guard_against_two_jobs(buck
         )
 
     proxy.fault = lambda request: is_conditional_put(request) and (501, "NotImplemented")
-    found = report(f"{bucket.url}/run")
+    found = report(f"{bucket.url}/run", "--timeout=30")  # The client repeats a 501 for a share of that.
     assert checks(found, False) == {"conditional puts"} and "save and load" in checks(found, True)
 
 

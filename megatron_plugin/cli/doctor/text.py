@@ -14,7 +14,7 @@ def show(report: dict[str, Any]) -> None:
     _show_trainers(report["trainers"])
     _show_settings(report["settings"])
     if report["storage"]:
-        _show_storage(report["storage"])
+        _show_storage(report["storage"], report["failures"])
     say()
     _show_verdict(report["failures"], report["storage"])
 
@@ -74,7 +74,7 @@ def _text(name: str, value: object) -> str:
     return str(value)
 
 
-def _show_storage(storage: dict[str, Any]) -> None:
+def _show_storage(storage: dict[str, Any], failures: list[str]) -> None:
     facts = [f"{name} {storage[name]}" for name in ("filesystem", "backend") if storage[name]]
     say()
     say(f"{storage['path']} ({', '.join(facts)})" if facts else storage["path"], "bold")
@@ -85,8 +85,8 @@ def _show_storage(storage: dict[str, Any]) -> None:
         ]
         show_table(("storage", "allows", "what is lost, or a remark"), rows, text_columns=3)
     for name, check in checks.items():
-        if check["lost"]:
-            say(f"{name}: {check['detail']}", "yellow")
+        if check["lost"] and (cause := f"{name}: {check['detail']}") not in failures:  # Those come last.
+            say(cause, "yellow")
     for note in storage["notes"]:
         say(note, "yellow")
 
