@@ -8,9 +8,10 @@ SLOW := tests/cli/test_bench.py tests/nemo_plugin/test_nemo3.py tests/adapters
 LONG := tests/cli/test_bench.py::test_two_ranks_give_every_ratio_as_json tests/cloud/test_interrupts.py
 CEPH := ceph-mon ceph-osd ceph-mds ceph-fuse ceph-common fuse3
 PINS := pyproject.toml constraints.txt
+debian_packages = dpkg --status $(1) > /dev/null 2>&1 || { apt-get update && apt-get install --yes --no-install-recommends $(1); }
 
 .PHONY: demo demo-local test lint test-matrix test-versions test-install clean
-.PHONY: test-slow test-cloud test-long test-cephfs test-gpu
+.PHONY: test-slow test-cloud test-long test-cephfs test-gpu benchmarks ceph
 .NOTPARALLEL:
 
 demo: .venv/.megatron
@@ -33,10 +34,17 @@ test-long: .venv/.test $(NOX) $(MINIO)
 	$(BIN)/python -m pytest --require cloud $(LONG) $(ARGS)
 	$(NOX) --sessions long -- $(ARGS)
 
-test-cephfs: $(NOX)
-	@test "$$(id -u)" = 0 -a -c /dev/fuse || { echo "Mounting CephFS needs root and /dev/fuse" >&2; exit 1; }
-	dpkg --status $(CEPH) > /dev/null 2>&1 || { apt-get update && apt-get install --yes --no-install-recommends $(CEPH); }
+test-cephfs: $(NOX) ceph
 	$(NOX) --sessions cephfs -- $(ARGS)
+
+# DeepSpeed compiles its writer at the first use.
+benchmarks: $(NOX) $(MINIO) ceph
+	$(call debian_packages,g++ libaio-dev)
+	$(NOX) --sessions benchmarks -- $(ARGS)
+
+ceph:
+	@test "$$(id -u)" = 0 -a -c /dev/fuse || { echo "Mounting CephFS needs root and /dev/fuse" >&2; exit 1; }
+	$(call debian_packages,$(CEPH))
 
 lint: .venv/.lint
 	$(BIN)/ruff check .

@@ -122,6 +122,10 @@ def clients_beside(environment: Environment) -> str:
     return beside(environment, "clients", "--no-compile", "-r", "requirements/clients.txt")
 
 
+def bridge_beside(environment: Environment) -> str:
+    return beside(environment, "bridge", "--no-compile", "-r", "requirements/bridge.txt")
+
+
 def cloud_beside(environment: Environment) -> str:
     """The `cloud` extra and other clients, with their dependencies. Other sessions run without."""
     shutil.rmtree(target := ENVIRONMENTS / "cloud", ignore_errors=True)
@@ -144,14 +148,19 @@ def training_oldest(session: nox.Session) -> None:
     with_megatron(session, OLDEST_TRAINING).test("tests/training", "-k", MAIN_FLAG_TESTS, require="training")
 
 
-@nox.session(tags=["matrix"])
-def nemo2(session: nox.Session) -> None:
-    """NeMo 2.7, and the strategies on the oldest megatron-core."""
+def with_nemo2(session: nox.Session) -> Environment:
     python = sys.executable if sys.version_info[:2] == (3, 11) else "python3.11"
     environment = virtual_environment(session, ENVIRONMENTS / "nemo2", python)
     environment.install("-r", "requirements/nemo2.txt")
     environment.install_changing_nothing("--editable", ".")
     environment.install("-r", "requirements/nemo2.txt", "--editable", ".[dev,dashboard]")
+    return environment
+
+
+@nox.session(tags=["matrix"])
+def nemo2(session: nox.Session) -> None:
+    """NeMo 2.7, and the strategies on the oldest megatron-core."""
+    environment = with_nemo2(session)
     # The tests marked nvrx are for a newer NVRx than NeMo 2 brings.
     environment.test("tests/strategies", *WITHOUT_LONG_TESTS, "-m", "not nvrx")
     environment.test("-m", "nemo2", require="nemo2")
@@ -171,8 +180,7 @@ def lightning(session: nox.Session) -> None:
 def bridge(session: nox.Session) -> None:
     """Megatron Bridge, whose async save needs NVRx."""
     environment = with_megatron(session, MEGATRON)
-    packages = beside(environment, "bridge", "--no-compile", "-r", "requirements/bridge.txt")
-    path = os.pathsep.join([packages, nvrx_beside(environment), cloud_beside(environment)])
+    path = os.pathsep.join([bridge_beside(environment), nvrx_beside(environment), cloud_beside(environment)])
     tests = ["tests/nemo_plugin", "tests/adapters"]
     environment.test(*tests, "-m", "bridge", require="bridge,cloud", PYTHONPATH=path)
 
@@ -298,3 +306,15 @@ def long(session: nox.Session) -> None:
 def cephfs(session: nox.Session) -> None:
     """Two nodes on a real CephFS. `make test-cephfs` installs Ceph first."""
     with_megatron(session, MEGATRON).test("tests/cephfs", require="training")
+
+
+@nox.session(default=False)
+def benchmarks(session: nox.Session) -> None:
+    """Measure everything in docs/benchmarks.md. Arguments after `--` go to the driver."""
+    environment = with_megatron(session, MEGATRON)
+    for install_beside in (nvrx_beside, cloud_beside, bridge_beside):
+        install_beside(environment)
+    beside(environment, "peers", "-r", "requirements/dcp-peers.txt")
+    with_trainers(session)
+    with_nemo2(session)
+    environment.run("python", "-m", "examples.measure.benchmarks", *session.posargs)

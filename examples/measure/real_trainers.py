@@ -1,6 +1,6 @@
 """How long a real Trainer and a real DeepSpeed job stand still for a save, without the switch and with it.
 
-Each job has about 1 GB of state, and a stopwatch of its own. Without the switch, nothing calls fsync.
+By default each job has about 1 GB of state, and a stopwatch of its own. Without the switch, nothing calls fsync.
 """
 
 import argparse
@@ -14,10 +14,12 @@ import tempfile
 import time
 from typing import Any
 
+from examples.measure.markdown import table, with_first
+
 MODES = {
-    "stock": {},
-    "default": {"FAST_CKPT": "1"},
-    "asynchronous=on": {"FAST_CKPT": "1", "FAST_CKPT_ASYNCHRONOUS": "on"},
+    "Stock": {},
+    "`FAST_CKPT=1`": {"FAST_CKPT": "1"},
+    "With `asynchronous=on`": {"FAST_CKPT": "1", "FAST_CKPT_ASYNCHRONOUS": "on"},
 }
 
 
@@ -89,7 +91,7 @@ def run_job(options: argparse.Namespace, job: str, mode: str) -> tuple[list[floa
         command = [sys.executable, "-m", "examples.measure.real_trainers", directory, f"--job={job}", *sizes]
         os.sync()
         done = subprocess.run(command, env=variables, capture_output=True, text=True)
-        if done.returncode or ("saved step" in done.stdout) != (mode != "stock"):
+        if done.returncode or ("saved step" in done.stdout) != bool(MODES[mode]):
             sys.exit(f"{job}, {mode}: {done.stdout[-2000:]}{done.stderr[-2000:]}")
         step = next(entry.path for entry in os.scandir(directory) if entry.is_dir())
         nbytes = sum(file.stat().st_size for file in os.scandir(step))
@@ -110,16 +112,17 @@ def main() -> None:
         print("\nseconds", json.dumps(JOBS[options.job](options)), flush=True)
         return
     os.makedirs(options.directory, exist_ok=True)
+    rows = []
     for job in JOBS:
         first, later = ({mode: list[float]() for mode in MODES} for _ in range(2))
         for _, mode in itertools.product(range(options.rounds), MODES):
             seconds, nbytes = run_job(options, job, mode)
+            print(f"{job}, {mode}: {seconds}", file=sys.stderr, flush=True)
             first[mode] += seconds[:1]
             later[mode] += seconds[1:]
-        for mode in MODES:
-            ours, stock = statistics.median(later[mode]), statistics.median(later["stock"])
-            times = f"first {statistics.median(first[mode]):.3f} s, later {ours:.3f} s"
-            print(f"{job}, {nbytes / 1e9:.2f} GB, {mode}: {times}, {ours / stock:.2f} of stock's", flush=True)
+        cells = [with_first(statistics.median(later[mode]), statistics.median(first[mode])) for mode in MODES]
+        rows.append([f"{job}, {nbytes / 1e9:.2f} GB", *cells])
+    print(table(["Blocked by a save (first)", *MODES], rows))
 
 
 if __name__ == "__main__":

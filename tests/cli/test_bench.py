@@ -33,6 +33,8 @@ def test_two_ranks_give_every_ratio_as_json(tmp_path, capfd):
     assert {"first_save_vs_best_stock", "strategy_load_over_flag"} < set(state["ratios"])
     assert rows["cold load", "CPU floor, 4 x 1 MiB"]["checked"]
     assert rows["local", "ours, replicated async save"]["checked"]
+    assert {"file_over_limit", "file_vs_torch_save", "safetensors_over_limit"} < set(state["ratios"])
+    assert {"file_load_over_limit", "file_load_vs_torch_load"} < set(state["ratios"])
     assert {"local_stall_over_async", "local_copy_over_bare_tcp"} < set(state["ratios"])
     assert os.listdir(tmp_path) == []
 
@@ -101,8 +103,8 @@ def test_the_cpu_floor_writes_syncs_and_checks_every_byte(tmp_path, monkeypatch,
         saver.load(str(tmp_path / "stream"), crcs)()
 
 
-@pytest.mark.parametrize("part", ["save", "local"])
-def test_wrong_output_fails_the_run(tmp_path, capsys, monkeypatch, part):
+@pytest.mark.parametrize("options", ["--parts save", "--parts local", "--parts save --read-back ours"])
+def test_wrong_output_fails_the_run(tmp_path, capsys, monkeypatch, options):
     pairs = Copier.pairs
 
     def wrong(*arguments):
@@ -110,7 +112,7 @@ def test_wrong_output_fails_the_run(tmp_path, capsys, monkeypatch, part):
         return targets, [-source if source.is_floating_point() else source for source in sources]
 
     monkeypatch.setattr(Copier, "pairs", wrong)
-    assert main(["bench", str(tmp_path), *TINY, "--parts", part]) == 2
+    assert main(["bench", str(tmp_path), *TINY, *options.split()]) == 2
     assert "gave wrong values" in capsys.readouterr().err
 
 

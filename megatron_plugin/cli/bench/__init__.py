@@ -58,6 +58,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--repeats", type=count, help="runs after the first (default 3, or 1 with --quick)")
     parser.add_argument("--peer-repeats", type=count, help="the same for stock, the peers and the switch")
     parser.add_argument("--without-peers", action="store_true", help="only ours and the machine's limits")
+    parser.add_argument(
+        "--read-back",
+        choices=("stock", "ours"),
+        default="stock",
+        type=str.lower,
+        help="whose loader checks our sharded saves; ours takes less time",
+    )
 
 
 def run(arguments: argparse.Namespace) -> int:

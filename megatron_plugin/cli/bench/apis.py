@@ -23,8 +23,8 @@ class PlainDcp:
     ours = "dcp.save with FastWriter"
     stock = "dcp.save with FileSystemWriter"
 
-    def __init__(self, config: FastCkptConfig) -> None:
-        self.config = config
+    def __init__(self, config: FastCkptConfig, stock_reads_back: bool = True) -> None:
+        self.config, self.stock_reads_back = config, stock_reads_back
 
     def saver(self, state: State) -> Callable[[str], Action]:
         return lambda directory: lambda: dcp.save(state, storage_writer=FastWriter(directory, self.config))
@@ -38,24 +38,25 @@ class PlainDcp:
         return ready
 
     def loaders(self) -> dict[str, Callable[[State, str], Action]]:
-        def ours(state: State, directory: str) -> Action:
-            return lambda: dcp.load(state, storage_reader=FastReader(directory, self.config))
+        return {"ours": self.fast_dcp_load, "stock": self.stock_load}
 
-        return {"ours": ours, "stock": self.stock_load}
+    def fast_dcp_load(self, state: State, directory: str) -> Action:
+        return lambda: dcp.load(state, storage_reader=FastReader(directory, self.config))
 
     def stock_load(self, state: State, directory: str) -> Action:
         return lambda: dcp.load(state, storage_reader=dcp.FileSystemReader(directory))
 
-    def stock_reads(self, state: State, directory: str) -> State:
-        self.stock_load(targets := blank(state), directory)()
+    def read_back(self, state: State, directory: str) -> State:
+        load = self.stock_load if self.stock_reads_back else self.fast_dcp_load
+        load(targets := blank(state), directory)()
         return targets
 
 
 class Megatron(PlainDcp):
-    def __init__(self, config: FastCkptConfig) -> None:
+    def __init__(self, config: FastCkptConfig, stock_reads_back: bool = True) -> None:
         from ...mcore import compat, load, save, timed
 
-        super().__init__(dataclasses.replace(config, log_file=os.devnull))
+        super().__init__(dataclasses.replace(config, log_file=os.devnull), stock_reads_back)
         self.compat, self._load, self._save, self._timed = compat, load, save, timed
         version = f"megatron-core {'.'.join(map(str, compat.VERSION))}"
         self.ours = f"save_and_time on {version}"
@@ -135,5 +136,6 @@ def is_installed(module: str) -> bool:
         return False
 
 
-def best_available(config: FastCkptConfig) -> PlainDcp:
-    return Megatron(config) if is_installed("megatron.core") else PlainDcp(config)
+def best_available(config: FastCkptConfig, stock_reads_back: bool) -> PlainDcp:
+    kind = Megatron if is_installed("megatron.core") else PlainDcp
+    return kind(config, stock_reads_back)

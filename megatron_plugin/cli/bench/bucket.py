@@ -27,7 +27,7 @@ _DOWNLOAD_BYTES = 32 << 20
 def save(state: State, api: PlainDcp, scratch: str) -> Lineup:
     return {
         "ours": lambda: [
-            Contender("save", "ours", api.saver(state), functools.partial(_stock_reads, state, api))
+            Contender("save", "ours", api.saver(state), functools.partial(_read_back, state, api))
         ],
         "stock": lambda: bucket_peers.msc_saves(state, api, (1,)),
         "stock-threads": lambda: bucket_peers.msc_saves(state, api, (bucket_peers.TUNED_THREADS,)),
@@ -51,7 +51,7 @@ def async_save(state: State, api: PlainDcp, scratch: str) -> Lineup:
         yield Contender("async", "ours, memory not prepared", ready, close=strategy.close)
 
     return {
-        **lineup.our_async_saves(state, api, functools.partial(_stock_reads, state, api)),
+        **lineup.our_async_saves(state, api, functools.partial(_read_back, state, api)),
         "unprepared": unprepared,
         "limits": lambda: [lineup.one_copy(state)],
     }
@@ -138,12 +138,14 @@ def _download(checkpoint: str, memory: numpy.ndarray | None, requests: int, size
     return download
 
 
-def _stock_reads(state: State, api: PlainDcp, url: str) -> State:
-    """From a plain copy of the objects on a local disk."""
+def _read_back(state: State, api: PlainDcp, url: str) -> State:
+    """The stock loader gets a plain copy of the objects on a local disk."""
+    if not api.stock_reads_back:
+        return api.read_back(state, url)
     store = served_bucket(url)
     with tempfile.TemporaryDirectory(prefix="fast-ckpt-bench-") as copy:
         for name, stored in store.bucket.folder(store.key_of(""))[0].items():
             with open(os.path.join(copy, name), "wb") as file:
                 for start in range(0, stored.size, _DOWNLOAD_BYTES):
                     store.bucket.get_range(store.key_of(name), start, _DOWNLOAD_BYTES, file.write)
-        return api.stock_reads(state, copy)
+        return api.read_back(state, copy)

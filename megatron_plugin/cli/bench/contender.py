@@ -22,7 +22,7 @@ class Contender:
     group: str
     name: str
     ready: Callable[[str], Callable[[], Any]]
-    # Reads what the action wrote with the stock loader, or returns what it loaded.
+    # Reads back what the action wrote, or returns what it loaded.
     result: Callable[[str], State] | None = None
     close: Callable[[], object] | None = None
 

@@ -16,7 +16,7 @@ _STOCK_THREADS = (2, 4, 8)
 
 
 def save(state: State, api: PlainDcp, scratch: str) -> Lineup:
-    reads, nbytes = functools.partial(api.stock_reads, state), state_bytes(state)
+    reads, nbytes = functools.partial(api.read_back, state), state_bytes(state)
     device = Contender("save", "device limit", lambda directory: limits.raw_write(directory, nbytes))
     return {
         "ours": lambda: [Contender("save", "ours", api.saver(state), reads)],
@@ -37,8 +37,8 @@ def async_save(state: State, api: PlainDcp, scratch: str) -> Lineup:
     if not isinstance(api, Megatron):
         return {"ours": lambda: [Absent("async", "ours", "megatron-core is not installed")]}
     return {
-        **our_async_saves(state, api, functools.partial(api.stock_reads, state)),
-        "switch": lambda: [switched.async_save(state)],
+        **our_async_saves(state, api, functools.partial(api.read_back, state)),
+        "switch": lambda: [switched.async_save(state, api)],
         "dcp-async": lambda: peers.dcp_async(state),
         "nvrx": lambda: peers.nvrx(state, api),
         "torch-checkpointing": lambda: pytorch_peer.async_saves(state),

@@ -50,7 +50,8 @@ def run_rank(options: argparse.Namespace, scratch: str, rank: int) -> None:
 
 
 def _measure(options: argparse.Namespace, scratch: str, device: torch.device) -> dict[str, Any]:
-    api, chosen, states = apis.best_available(FastCkptConfig()), chosen_workloads(options), {}
+    api = apis.best_available(FastCkptConfig(), stock_reads_back=options.read_back == "stock")
+    chosen, states = chosen_workloads(options), {}
     parts = bucket.PARTS if (in_bucket := is_url(scratch)) else lineup.PARTS
     staging_limit = budget.staging_limit(api.config)
     with Progress(
@@ -99,6 +100,7 @@ def _measure(options: argparse.Namespace, scratch: str, device: torch.device) ->
         "machine": machine,
         "repeats": options.repeats,
         "peer_repeats": options.peer_repeats,
+        "read_back": options.read_back,
         "states": states,
     }
 

@@ -187,4 +187,5 @@ def show(report: dict[str, Any]) -> None:
     )
     rows = [row for state in report["states"].values() for row in state["rows"] if row["name"] == "ours"]
     if any(row["checked"] and row["group"] in ("save", "async") for row in rows):
-        console.print("The stock loader read our checkpoints back with equal values.")
+        reader = "The stock loader" if report["read_back"] == "stock" else "Our loader"
+        console.print(f"{reader} read our checkpoints back with equal values.")

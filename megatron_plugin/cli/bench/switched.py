@@ -23,19 +23,22 @@ def saves(state: State, api: PlainDcp, reads: Callable[[str], State]) -> Iterato
         "save",
         "switch: dcp.save",
         lambda directory: lambda: dcp_calls.save(dcp.save, state, checkpoint_id=directory),
-        functools.partial(_torch_reads, state),
+        functools.partial(_read_back, state, api),
     )
     yield Contender("save", "dcp.save", lambda directory: lambda: dcp.save(state, checkpoint_id=directory))
 
 
-def async_save(state: State) -> Contender:
+def async_save(state: State, api: PlainDcp) -> Contender:
     def ready(directory: str) -> Action:
         return lambda: dcp_calls.async_save(dcp.async_save, state, checkpoint_id=directory).result
 
-    reads = functools.partial(_torch_reads, state)
+    reads = functools.partial(_read_back, state, api)
     return Contender("async", "switch: dcp.async_save", ready, reads, dcp_calls.checkpointer().close)
 
 
-def _torch_reads(state: State, directory: str) -> State:
+def _read_back(state: State, api: PlainDcp, directory: str) -> State:
+    """A plain DCP checkpoint needs torch's loader as stock's, also where Megatron is installed."""
+    if not api.stock_reads_back:
+        return api.read_back(state, directory)
     dcp.load(targets := blank(state), checkpoint_id=directory)
     return targets
