@@ -37,7 +37,7 @@ test-long: .venv/.test $(NOX) $(MINIO)
 test-cephfs: $(NOX) ceph
 	$(NOX) --sessions cephfs -- $(ARGS)
 
-# DeepSpeed compiles its writer at the first use.
+# The compiler and libaio are for DeepSpeed's writer.
 benchmarks: $(NOX) $(MINIO) ceph
 	$(call debian_packages,g++ libaio-dev)
 	$(NOX) --sessions benchmarks -- $(ARGS)

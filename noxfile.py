@@ -315,6 +315,8 @@ def benchmarks(session: nox.Session) -> None:
     for install_beside in (nvrx_beside, cloud_beside, bridge_beside):
         install_beside(environment)
     beside(environment, "peers", "-r", "requirements/dcp-peers.txt")
-    with_trainers(session)
+    # DeepSpeed would compile its writer in the middle of the run, which takes minutes.
+    compile_writer = "from deepspeed.ops.op_builder import AsyncIOBuilder; AsyncIOBuilder().load()"
+    with_trainers(session).run("python", "-c", compile_writer)
     with_nemo2(session)
     environment.run("python", "-m", "examples.measure.benchmarks", *session.posargs)

@@ -1,6 +1,6 @@
 """How long a real Trainer and a real DeepSpeed job stand still for a save, without the switch and with it.
 
-By default each job has about 1 GB of state, and a stopwatch of its own. Without the switch, nothing calls fsync.
+A job has a stopwatch of its own, and by default 1 GB of state. Without the switch, nothing calls fsync.
 """
 
 import argparse
@@ -17,10 +17,11 @@ from typing import Any
 from examples.measure.markdown import table, with_first
 
 MODES = {
-    "Stock": {},
-    "`FAST_CKPT=1`": {"FAST_CKPT": "1"},
-    "With `asynchronous=on`": {"FAST_CKPT": "1", "FAST_CKPT_ASYNCHRONOUS": "on"},
+    "stock": {},
+    "switch": {"FAST_CKPT": "1"},
+    "asynchronous": {"FAST_CKPT": "1", "FAST_CKPT_ASYNCHRONOUS": "on"},
 }
+HEADINGS = {"stock": "Stock", "switch": "`FAST_CKPT=1`", "asynchronous": "With `asynchronous=on`"}
 
 
 def model_and_batch(layers: int) -> tuple[Any, Any]:
@@ -104,6 +105,7 @@ def main() -> None:
     parser.add_argument("directory", metavar="DIR")
     parser.add_argument("--saves", type=int, default=4, help="in each job")
     parser.add_argument("--rounds", type=int, default=2, help="jobs of each kind, which take turns")
+    parser.add_argument("--modes", nargs="+", choices=MODES, default=list(MODES))
     parser.add_argument("--layers", type=int, default=6)
     parser.add_argument("--pause", type=float, default=2.0, help="seconds between steps, as for a GPU's work")
     parser.add_argument("--job", choices=JOBS, help=argparse.SUPPRESS)
@@ -114,15 +116,15 @@ def main() -> None:
     os.makedirs(options.directory, exist_ok=True)
     rows = []
     for job in JOBS:
-        first, later = ({mode: list[float]() for mode in MODES} for _ in range(2))
-        for _, mode in itertools.product(range(options.rounds), MODES):
+        first, later = ({mode: list[float]() for mode in options.modes} for _ in range(2))
+        for _, mode in itertools.product(range(options.rounds), options.modes):
             seconds, nbytes = run_job(options, job, mode)
             print(f"{job}, {mode}: {seconds}", file=sys.stderr, flush=True)
             first[mode] += seconds[:1]
             later[mode] += seconds[1:]
-        cells = [with_first(statistics.median(later[mode]), statistics.median(first[mode])) for mode in MODES]
+        cells = [with_first(statistics.median(later[mode]), statistics.median(first[mode])) for mode in first]
         rows.append([f"{job}, {nbytes / 1e9:.2f} GB", *cells])
-    print(table(["Blocked by a save (first)", *MODES], rows))
+    print(table(["Blocked by a save (first)", *(HEADINGS[mode] for mode in options.modes)], rows))
 
 
 if __name__ == "__main__":

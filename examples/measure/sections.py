@@ -1,5 +1,6 @@
 """What each block of docs/benchmarks.md runs, and the Markdown that it makes of the result."""
 
+import itertools
 import os
 import platform
 import re
@@ -19,6 +20,10 @@ _SAVE_STALL_LOAD = {
     "save": ("save", "save_over_limit", "save_vs_stock"),
     "async stall": ("async", "stall_over_one_copy", None),
     "cold load": ("cold load", "cold_load_over_limit", "cold_load_vs_stock"),
+}
+_BUCKET_PARTS = {
+    "save": ("save", "save", "save_vs_s3torchconnector"),
+    "cold-load": ("load", "cold load", "cold_load_vs_s3torchconnector"),
 }
 _STOCK_THREADS = ("stock", "stock, 2 threads", "stock, 4 threads", "stock, 8 threads")
 _TORCH_CHECKPOINTING = ("torch-checkpointing", "torch-checkpointing, 4 threads")
@@ -55,7 +60,7 @@ def _small(launcher: Launcher, beside: str = "none") -> str:
 
 def _counted(repeats: tuple[int, int]) -> str:
     ours, peers = repeats
-    return f"Later runs: {ours} of each." if ours == peers else f"Later runs: {ours}; of the others, {peers}."
+    return f"Runs after the first: {ours}" + ("." if ours == peers else f", and {peers} for the competitors.")
 
 
 def _against_limits(states: list[StateResult], parts: list[str], *, with_stock: bool) -> str:
@@ -74,40 +79,38 @@ def _against_limits(states: list[StateResult], parts: list[str], *, with_stock: 
 
 def hardware(launcher: Launcher) -> str:
     cpuinfo = Path("/proc/cpuinfo").read_text()
+    kind = "virtual machine" if " hypervisor" in cpuinfo else "machine"
     model = re.search(r"model name\s*: (.*)", cpuinfo)
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     return (
-        f"One {'virtual ' if ' hypervisor' in cpuinfo else ''}machine with {len(os.sched_getaffinity(0))} CPUs "
-        f"({model[1] if model else platform.machine()}), {memory / 2**30:.1f} GiB of memory and a disk with "
-        f"{filesystem_of(str(launcher.scratch))}. Python {platform.python_version()}, "
-        f"torch {version('torch')} and megatron-core {version('megatron-core')}."
+        f"One {kind} with {len(os.sched_getaffinity(0))} CPUs ({model[1] if model else platform.machine()}), "
+        f"{memory / 2**30:.1f} GiB of memory and a disk with {filesystem_of(str(launcher.scratch))}.\n"
+        f"Unless stated, torch {version('torch')} and megatron-core {version('megatron-core')}."
     )
 
 
 def disk(launcher: Launcher) -> str:
-    options, repeats = "--parts save,async,cold-load --contenders ours,limits,stock", (3, 1)
-    states = _bench(launcher, "training", launcher.scratch, options, repeats=repeats)
-    dense, moe = states
-    writes, reads = (
-        dense.nbytes / 1e9 / dense.later_s(group, "device limit") for group in ("save", "cold load")
-    )
+    options, repeats = "--parts save,async,cold-load --contenders ours,limits,stock", (2, 1)
+    dense, moe = states = _bench(launcher, "training", launcher.scratch, options, repeats=repeats)
+    writes = dense.nbytes / 1e9 / dense.later_s("save", "device limit")
+    reads = dense.nbytes / 1e9 / dense.later_s("cold load", "device limit")
     return (
         f"{_against_limits(states, list(_SAVE_STALL_LOAD), with_stock=True)}\n\n"
         f"The disk writes {writes:.1f} GB/s and reads {reads:.1f} GB/s. Our save adds "
-        f"{dense.added_mib('save', 'ours')} MiB of memory for `dense` and {moe.added_mib('save', 'ours')} MiB "
-        f"for `moe`.\n{_counted(repeats)}"
+        f"{dense.added_mib('save', 'ours')} MiB of memory for `dense`, "
+        f"and {moe.added_mib('save', 'ours')} MiB for `moe`.\n{_counted(repeats)}"
     )
 
 
 def ram_disk(launcher: Launcher) -> str:
-    options, repeats = "--parts save,async,cold-load --contenders ours,limits", (3, 3)
+    options, repeats = "--parts save,async,cold-load --contenders ours,limits", (2, 2)
     with tempfile.TemporaryDirectory(dir="/dev/shm") as directory:
         states = _bench(launcher, "training", directory, options, repeats=repeats)
     return f"{_against_limits(states, list(_SAVE_STALL_LOAD), with_stock=False)}\n\n{_counted(repeats)}"
 
 
 def cephfs(launcher: Launcher) -> str:
-    options, repeats = f"{_small(launcher)} --parts save,cold-load --contenders ours,limits,stock", (2, 2)
+    options, repeats = f"{_small(launcher)} --parts save,cold-load --contenders ours,limits,stock", (1, 1)
     with servers.cephfs(launcher.scratch / "ceph", [mount := launcher.scratch / "client"]):
         states = _bench(launcher, "training", mount, options, repeats=repeats)
     return f"{_against_limits(states, ['save', 'cold load'], with_stock=True)}\n\n{_counted(repeats)}"
@@ -115,7 +118,7 @@ def cephfs(launcher: Launcher) -> str:
 
 def peers(launcher: Launcher) -> str:
     contenders = "ours,switch,stock,stock-threads,torch-checkpointing,dcp-async,nvrx"
-    options, repeats = f"{_small(launcher)} --parts save,async --contenders {contenders}", (2, 2)
+    options, repeats = f"{_small(launcher)} --parts save,async --contenders {contenders}", (1, 1)
     (state,) = _bench(launcher, "peers", launcher.scratch, options, repeats=repeats)
     saves = {
         "**Ours**": ["ours"],
@@ -186,27 +189,27 @@ def files(launcher: Launcher) -> str:
 
 def trainers(launcher: Launcher) -> str:
     sizes = "--saves 2 --layers 2 --pause 0" if launcher.quick else "--saves 3 --layers 3 --pause 0.5"
-    module = "examples.measure.real_trainers"
-    return launcher.run("trainers", module, launcher.scratch, "--rounds=1", *sizes.split())
+    options = f"--rounds 1 --modes stock switch {sizes}"
+    return launcher.run("trainers", "examples.measure.real_trainers", launcher.scratch, *options.split())
 
 
 def bucket(launcher: Launcher) -> str:
-    rows, repeats = [], (2, 1)
-    for delay_ms, states in ((0, _small(launcher, beside="moe")), (_DELAY_MS, "--states dense,moe")):
-        options = f"{states} --parts save,cold-load --contenders ours,s3torchconnector"
+    rows, repeats, url = [], (2, 1), f"s3://{servers.BUCKET}/run"
+    # MinIO takes so long over each save of `dense` that only its load is measured.
+    for delay_ms, states, parts in (
+        (0, _small(launcher), ["save", "cold-load"]),
+        (_DELAY_MS, _small(launcher, beside="moe"), ["save", "cold-load"]),
+        (_DELAY_MS, "--states dense", ["cold-load"]),
+    ):
+        options = f"{states} --parts {','.join(parts)} --contenders ours,s3torchconnector"
         with servers.minio(launcher.scratch, delay_ms / 1000) as variables:
-            url = f"s3://{servers.BUCKET}/run"
             found = _bench(launcher, "cloud-peers", url, options, repeats=repeats, variables=variables)
-        for state in found:
-            row = [f"{delay_ms} ms", state.label]
-            for group, ratio in (("save", "save"), ("cold load", "cold_load")):
-                row += [state.later(group, "ours"), state.later(group, *_CONNECTOR)]
-                row.append(state.ratio(f"{ratio}_vs_s3torchconnector"))
-            rows.append(row)
-    beside = ["s3torchconnector", "Times as fast"]
-    return (
-        f"{table(['Delay', 'State', 'Our save', *beside, 'Our load', *beside], rows)}\n\n{_counted(repeats)}"
-    )
+        for state, part in itertools.product(found, parts):
+            label, group, ratio = _BUCKET_PARTS[part]
+            times = [state.later(group, "ours"), state.later(group, *_CONNECTOR)]
+            rows.append([f"{delay_ms} ms", f"{state.label}, {label}", *times, state.ratio(ratio)])
+    heading = ["Delay", "", "Ours", "s3torchconnector", "Times as fast"]
+    return f"{table(heading, rows)}\n\n{_counted(repeats)}"
 
 
 def resume_at_scale(launcher: Launcher) -> str:

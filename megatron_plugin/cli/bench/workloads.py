@@ -3,6 +3,7 @@
 import math
 from typing import NamedTuple
 
+import numpy
 import torch
 
 _SHARD_BYTES = 16 << 20
@@ -61,8 +62,11 @@ def build(workload: Workload, rank: int, ranks: int, device: torch.device) -> di
         loads[owner] += workload[key].nbytes
         if owner == rank:
             mine.add(key)
-    return {
-        key: torch.randn(spec.shape, device=device).to(spec.dtype)
-        for key, spec in workload.items()
-        if key in mine
-    }
+    generator = numpy.random.default_rng()  # It is several times as fast as torch's.
+
+    def random(spec: Spec) -> torch.Tensor:
+        values = torch.empty(spec.shape, dtype=torch.float32)
+        generator.random(dtype=numpy.float32, out=values.numpy())
+        return values.to(device, spec.dtype)
+
+    return {key: random(spec) for key, spec in workload.items() if key in mine}
