@@ -213,7 +213,8 @@ def bucket(launcher: Launcher) -> str:
 
 
 def resume_at_scale(launcher: Launcher) -> str:
-    return launcher.run("cloud", "examples.measure.resume_at_scale", launcher.scratch)
+    options = ["--quick"] if launcher.quick else []
+    return launcher.run("cloud", "examples.measure.resume_at_scale", launcher.scratch, *options)
 
 
 def slow_storage(launcher: Launcher) -> str:
