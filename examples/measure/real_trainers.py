@@ -125,6 +125,7 @@ def main() -> None:
         cells = [with_first(statistics.median(later[mode]), statistics.median(first[mode])) for mode in first]
         rows.append([f"{job}, {nbytes / 1e9:.2f} GB", *cells])
     print(table(["Blocked by a save (first)", *(HEADINGS[mode] for mode in options.modes)], rows))
+    print(f"\nEach job makes {options.saves} saves, and pauses for {options.pause:g} s before each step.")
 
 
 if __name__ == "__main__":

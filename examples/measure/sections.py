@@ -188,7 +188,7 @@ def files(launcher: Launcher) -> str:
 
 
 def trainers(launcher: Launcher) -> str:
-    sizes = "--saves 2 --layers 2 --pause 0" if launcher.quick else "--saves 3 --layers 3 --pause 0.5"
+    sizes = "--saves 2 --layers 2 --pause 0" if launcher.quick else "--saves 3 --layers 3 --pause 1"
     options = f"--rounds 1 --modes stock switch {sizes}"
     return launcher.run("trainers", "examples.measure.real_trainers", launcher.scratch, *options.split())
 
