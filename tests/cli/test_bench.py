@@ -103,7 +103,9 @@ def test_the_cpu_floor_writes_syncs_and_checks_every_byte(tmp_path, monkeypatch,
         saver.load(str(tmp_path / "stream"), crcs)()
 
 
-@pytest.mark.parametrize("options", ["--parts save", "--parts local", "--parts save --read-back ours"])
+@pytest.mark.parametrize(
+    "options", ["--parts save", "--parts local", "--parts save --contenders ours --read-back ours"]
+)
 def test_wrong_output_fails_the_run(tmp_path, capsys, monkeypatch, options):
     pairs = Copier.pairs
 

@@ -65,7 +65,7 @@ def _replicated_save(state: State, api: Megatron, peer: PeerDirectory, copy: str
         return start
 
     return Contender(
-        "local", "ours, replicated async save", ready, lambda _: api.stock_reads(state, copy), writer.close
+        "local", "ours, replicated async save", ready, lambda _: api.read_back(state, copy), writer.close
     )
 
 
