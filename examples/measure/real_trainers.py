@@ -1,6 +1,6 @@
 """How long a real Trainer and a real DeepSpeed job stand still for a save, without the switch and with it.
 
-Each job has about 1 GB of state, and a stopwatch of its own. Without the switch, nothing calls fsync.
+A job has a stopwatch of its own, and by default 1 GB of state. Without the switch, nothing calls fsync.
 """
 
 import argparse
@@ -14,11 +14,14 @@ import tempfile
 import time
 from typing import Any
 
+from examples.measure.markdown import table, with_first
+
 MODES = {
     "stock": {},
-    "default": {"FAST_CKPT": "1"},
-    "asynchronous=on": {"FAST_CKPT": "1", "FAST_CKPT_ASYNCHRONOUS": "on"},
+    "switch": {"FAST_CKPT": "1"},
+    "asynchronous": {"FAST_CKPT": "1", "FAST_CKPT_ASYNCHRONOUS": "on"},
 }
+HEADINGS = {"stock": "Stock", "switch": "`FAST_CKPT=1`", "asynchronous": "With `asynchronous=on`"}
 
 
 def model_and_batch(layers: int) -> tuple[Any, Any]:
@@ -89,7 +92,7 @@ def run_job(options: argparse.Namespace, job: str, mode: str) -> tuple[list[floa
         command = [sys.executable, "-m", "examples.measure.real_trainers", directory, f"--job={job}", *sizes]
         os.sync()
         done = subprocess.run(command, env=variables, capture_output=True, text=True)
-        if done.returncode or ("saved step" in done.stdout) != (mode != "stock"):
+        if done.returncode or ("saved step" in done.stdout) != bool(MODES[mode]):
             sys.exit(f"{job}, {mode}: {done.stdout[-2000:]}{done.stderr[-2000:]}")
         step = next(entry.path for entry in os.scandir(directory) if entry.is_dir())
         nbytes = sum(file.stat().st_size for file in os.scandir(step))
@@ -102,6 +105,7 @@ def main() -> None:
     parser.add_argument("directory", metavar="DIR")
     parser.add_argument("--saves", type=int, default=4, help="in each job")
     parser.add_argument("--rounds", type=int, default=2, help="jobs of each kind, which take turns")
+    parser.add_argument("--modes", nargs="+", choices=MODES, default=list(MODES))
     parser.add_argument("--layers", type=int, default=6)
     parser.add_argument("--pause", type=float, default=2.0, help="seconds between steps, as for a GPU's work")
     parser.add_argument("--job", choices=JOBS, help=argparse.SUPPRESS)
@@ -110,16 +114,18 @@ def main() -> None:
         print("\nseconds", json.dumps(JOBS[options.job](options)), flush=True)
         return
     os.makedirs(options.directory, exist_ok=True)
+    rows = []
     for job in JOBS:
-        first, later = ({mode: list[float]() for mode in MODES} for _ in range(2))
-        for _, mode in itertools.product(range(options.rounds), MODES):
+        first, later = ({mode: list[float]() for mode in options.modes} for _ in range(2))
+        for _, mode in itertools.product(range(options.rounds), options.modes):
             seconds, nbytes = run_job(options, job, mode)
+            print(f"{job}, {mode}: {seconds}", file=sys.stderr, flush=True)
             first[mode] += seconds[:1]
             later[mode] += seconds[1:]
-        for mode in MODES:
-            ours, stock = statistics.median(later[mode]), statistics.median(later["stock"])
-            times = f"first {statistics.median(first[mode]):.3f} s, later {ours:.3f} s"
-            print(f"{job}, {nbytes / 1e9:.2f} GB, {mode}: {times}, {ours / stock:.2f} of stock's", flush=True)
+        cells = [with_first(statistics.median(later[mode]), statistics.median(first[mode])) for mode in first]
+        rows.append([f"{job}, {nbytes / 1e9:.2f} GB", *cells])
+    print(table(["Blocked by a save (first)", *(HEADINGS[mode] for mode in options.modes)], rows))
+    print(f"\nEach job makes {options.saves} saves, and pauses for {options.pause:g} s before each step.")
 
 
 if __name__ == "__main__":
