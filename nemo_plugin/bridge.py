@@ -33,6 +33,7 @@ from megatron_plugin.util.notices import logger
 from megatron_plugin.util.paths import absolute
 from megatron_plugin.util.threads import within
 
+from . import bridge_state
 from .bridge_needs import check_bridge
 
 __all__ = ["FastCheckpointManager"]
@@ -73,6 +74,8 @@ class FastCheckpointManager(checkpointing.DefaultCheckpointManager):
         from megatron.bridge.training import pretrain, setup, train
 
         patch(pretrain, "train", self._train)
+        if self._run.config.check_resume and hasattr(train, "train_step"):
+            patch(train, "train_step", self._train_step)
         if self._run.config.local_dir:
             patch(train, "checkpoint_and_decide_exit", self._after_step)
             patch(setup, "_should_load_checkpoint", self._should_load)
@@ -106,6 +109,10 @@ class FastCheckpointManager(checkpointing.DefaultCheckpointManager):
             self._run.prepare_for(
                 given["model"], with_adam=options.save_optim, asynchronous=options.async_save
             )
+        return original(*args, **kwargs)
+
+    def _train_step(self, original: Any, *args: Any, **kwargs: Any) -> Any:
+        self._run.check_resume(lambda load: bridge_state.ask(by_name(original, args, kwargs), load))
         return original(*args, **kwargs)
 
     def _after_step(self, original: Any, *args: Any, **kwargs: Any) -> bool:

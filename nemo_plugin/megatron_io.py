@@ -8,7 +8,9 @@ from typing import Any
 from megatron_plugin.errors import FastCkptError
 from megatron_plugin.format.names import NEMO_WEIGHTS
 from megatron_plugin.mcore import compat
+from megatron_plugin.mcore.live_state import has_optimizer, left_out, live_state, loaded_shards
 from megatron_plugin.mcore.run import MegatronRun
+from megatron_plugin.resume_check.parts import LiveState, Load
 from megatron_plugin.run.step import Step
 from megatron_plugin.timing.clock import Clock
 from megatron_plugin.trainers.lightning.saver import Saver
@@ -41,6 +43,29 @@ class MegatronIO(Saver):
         if self._known:
             model, asynchronous = [self.trainer.lightning_module], self.trainer.strategy.async_save
             self.run.prepare_for(model, with_adam=True, asynchronous=asynchronous)
+
+    def why_no_resume_check(self) -> str | None:
+        return (
+            "NeMo loads PEFT's adapters once training has begun"
+            if nemo_hooks.uses_peft(self.trainer)
+            else None
+        )
+
+    def live_state(self, load: Load) -> LiveState:
+        strategy, metadata = self.trainer.strategy, loaded_shards(load).content_metadata
+        not_loaded = left_out(
+            load, no_optimizer=None if strategy.ckpt_load_optimizer else "ckpt_load_optimizer"
+        )
+        state = {
+            "state_dict": strategy.megatron_parallel.sharded_state_dict(metadata=metadata),
+            "global_step": self.trainer.global_step,
+        }
+        if has_optimizer(not_loaded):
+            state["optimizer"] = [strategy.optimizer_sharded_state_dict(metadata=metadata)]
+            state["lr_schedulers"] = [
+                each.scheduler.state_dict() for each in self.trainer.lr_scheduler_configs
+            ]
+        return live_state(load, state, not_loaded)
 
     def after_step(self) -> None:
         if self.run.local_save_due(number := self.trainer.global_step):

@@ -89,6 +89,7 @@ class FastCkptConfig:
     asynchronous: str = _setting(
         "auto", _on_or_off, "Write beside training: on, off, or auto (the trainer's)."
     )
+    check_resume: bool = _setting(False, values.switch, "Compare the resumed state with the checkpoint.")
 
     def __init__(self, **settings: Any) -> None:
         chosen = {**_from_file(), **_from_variables(), **_parse(settings, "")}

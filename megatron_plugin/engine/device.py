@@ -1,6 +1,7 @@
 """Every CUDA call that saving makes. Only the calling thread makes them."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 
 import torch
 
@@ -20,6 +21,10 @@ class Device:
         """Wait for all training streams, which may still be writing to device or pinned tensors."""
         if torch.cuda.is_initialized():
             torch.cuda.synchronize()
+
+    def random_streams_kept(self) -> AbstractContextManager[None]:
+        """Put torch's generators back afterwards, without making a context on another GPU."""
+        return torch.random.fork_rng([torch.cuda.current_device()] if torch.cuda.is_initialized() else [])
 
     def pin(self, address: int, nbytes: int) -> Callable[[], object] | None:
         """Pin host memory in place, and return what unpins it.

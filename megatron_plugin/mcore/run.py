@@ -6,7 +6,7 @@ import inspect
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from ..distributed.ranks import on_every_rank
+from ..distributed.ranks import attempt, on_every_rank
 from ..errors import SaveError
 from ..integrity.kinds import says_zarr
 from ..patching.rebind import Overlay, rebound
@@ -19,12 +19,13 @@ from ..timing.clock import Clock
 from ..timing.reporter import reporter
 from ..timing.sinks import to_tensorboard
 from ..util.notices import warn_once
-from ..util.paths import Location
+from ..util.paths import Location, absolute
 from . import compat
 from .bucket_access import check_saving_to, open_trainer
 from .checkpointer import MegatronCheckpointer
 from .contents import of_whole_state
 from .estimate import expected_bytes
+from .live_state import LoadedShards
 from .load import FastLoadStrategy, load_common_state, load_in_place_of
 from .local_publishing import LocalTrackerWriter
 from .publishing import TrackerWriter
@@ -103,6 +104,8 @@ class MegatronRun(TrainerRun):
         ours = base if isinstance(base, FastLoadStrategy) else self._load_strategy()
         loaded, nbytes = load_in_place_of(strategy, ours, state, directory, **options)
         self.note_load(directory, nbytes)
+        if self.config.check_resume and self.loading:
+            self.loading.shards = attempt(lambda: LoadedShards.of(absolute(directory), loaded))[0]
         return loaded
 
     def load_shards_or_zarr(self, state: Any, directory: Location, strategy: Any, **options: Any) -> Any:

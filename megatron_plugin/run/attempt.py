@@ -1,10 +1,12 @@
 """One try at loading a checkpoint."""
 
 import os
+from typing import Any
 
 from ..errors import LoadError
 from ..runs.catalog import Catalog, series_of
 from ..runs.choice import Choice, ResumeRequest
+from ..stores import Store
 from ..util.paths import Location, absolute
 
 
@@ -14,8 +16,14 @@ class Attempt:
     def __init__(self, catalog: Catalog | None, choice: Choice | None) -> None:
         self.loaded_path: str | None = None
         self.bytes_read = 0  # by this rank
+        self.stores: dict[str, Store] = {}  # This and the next are only for `check_resume`.
+        self.shards: Any = None
         self._catalog, self._choice, self._was_told = catalog, choice or Choice(), False
         self.step = self._choice.local_step  # for the log, where the checkpoint's name does not tell it
+
+    @property
+    def has_checkpoint(self) -> bool:
+        return bool(self._choice.path)
 
     @property
     def local_directory(self) -> str | None:

@@ -16,6 +16,8 @@ from ..errors import ConfigError, LoadError, SaveError
 from ..local.save import LocalSave
 from ..local.tier import LocalTier
 from ..patching import switch_state
+from ..resume_check.check import check, say_no_resume_check
+from ..resume_check.parts import AskForState, Load
 from ..runs.choice import Choice, ResumeRequest
 from ..runs.resume import resume
 from ..runs.steps import step_and_run
@@ -69,6 +71,7 @@ class TrainerRun:
         self._has_counted_ranks = False
         self._paces = {is_local: Pace() for is_local in (False, True)}
         self._in_background: Step | None = None
+        self._unchecked: Load | None = None
 
     @property
     def directory(self) -> RunDirectory:
@@ -92,12 +95,14 @@ class TrainerRun:
         report: Callable[[Callable[[float], None]], object] = lambda log: log(0.0),
         log_directory: str | None = None,
         uses_local_tier: bool = True,
+        is_checked: bool = True,
     ) -> T:
         """Call `load` with the checkpoint to take, and after damage with the next one. Logs the load.
 
         `source` is the run to load from, by default the job's own. A choice without a path means that there
         is nothing to resume from. `load` gets None where only the trainer can tell, as for its own URLs.
         `report` gets what logs the load, which takes the seconds of any loading that follows this call.
+        `is_checked` is false for a load into something that the job does not train.
         """
         ranks, started, outer = ranks or Ranks(), time.monotonic(), self.loading
         source = source or self._options()
@@ -141,7 +146,28 @@ class TrainerRun:
                     step, path, seconds + more_s, last.bytes_read, ranks, log_directory or self._log_directory
                 )
             )
+            if self.config.check_resume and is_checked:
+                resources, log = self.checkpointer.resources, log_directory or self._log_directory
+                self._unchecked = Load(
+                    step, path, ranks, resources, request.continues, log, last.stores, last.shards
+                )
+        elif self.config.check_resume and is_checked and last.has_checkpoint:
+            say_no_resume_check("the trainer has loaded this format by itself")
         return result
+
+    def check_resume(self, ask: AskForState) -> None:
+        """Before the first step, compare the state that `ask` returns with the last load. It never raises.
+
+        It does nothing without the setting, without a load, and the second time.
+        """
+        load, self._unchecked = self._unchecked, None
+        if load:
+            check(load, ask)
+
+    def cannot_check_resume(self, reason: str) -> None:
+        self._unchecked = None
+        if self.config.check_resume:
+            say_no_resume_check(reason)
 
     def check_files(
         self,
@@ -174,6 +200,8 @@ class TrainerRun:
         if self.loading:
             self.loading.loaded_path = os.fspath(path)
             self.loading.bytes_read += nbytes
+            if self.config.check_resume and (store := store_at(path, self.config.timeout)):
+                self.loading.stores[absolute(path)] = store
 
     def prepare(self, model: Any, nbytes: int, *, asynchronous: bool) -> None:
         """Before training, get memory ready for saves of about `nbytes` on this rank."""
@@ -188,6 +216,8 @@ class TrainerRun:
 
     def note_training(self) -> None:
         """The job has trained a step, so that the local steps of any other job of this run are void."""
+        if self._unchecked:
+            self.cannot_check_resume("this job's first step began where fast-ckpt could not see it")
         if self._tier:
             self._tier.take_over()
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from ..config import FOLLOW_VARIABLE
 from ..errors import describe
-from ..timing.record import Alert, FailureRecord, LoadRecord, LocalSaveRecord, SaveRecord
+from ..timing.record import Alert, FailureRecord, LoadRecord, LocalSaveRecord, ResumeCheckRecord, SaveRecord
 from ..timing.reporter import reporter
 from ..timing.sinks import LOG_NAME
 from ..timing.wandb_sink import WandbSink, active_run
@@ -19,7 +19,8 @@ from . import saves
 _LOOK_AGAIN_S = 1.0
 _MAX_LINE_BYTES = 1 << 20
 _KINDS: dict[str, Any] = {
-    kind.event: kind for kind in (SaveRecord, LocalSaveRecord, LoadRecord, FailureRecord, Alert)
+    kind.event: kind
+    for kind in (SaveRecord, LocalSaveRecord, LoadRecord, FailureRecord, ResumeCheckRecord, Alert)
 }
 
 

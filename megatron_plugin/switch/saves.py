@@ -69,6 +69,8 @@ def timing_a_load(path: Location, ranks: Ranks | None) -> Iterator[list[int]]:
     """Add this rank's bytes to the list. Logged in no file, as the directory may be another job's."""
     switch_state.used, started, nbytes = True, time.monotonic(), list[int]()
     yield nbytes
+    if clock().config.check_resume:
+        warn_once("check_resume=on does nothing for a load that a script makes through DCP or Megatron Core")
     if ranks:
         seconds = time.monotonic() - started
         clock().report_load(step_and_run(path)[0] or 0, absolute(path), seconds, sum(nbytes), ranks, None)

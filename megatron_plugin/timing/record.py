@@ -132,6 +132,30 @@ class LoadRecord(Record):
         )
 
 
+@dataclass(frozen=True, kw_only=True)
+class ResumeCheckRecord(Record):
+    """The comparison of a resumed job's state with its checkpoint. An alert names the mismatches."""
+
+    event: ClassVar[str] = "resume_check"
+
+    resume_mismatches: int = _metric()
+    tensors: int
+    values: int  # These are plain numbers and texts, such as the scheduler's step.
+    check_s: float
+    bytes_read: int  # Only tensors' values count.
+    notes: str
+
+    @property
+    def verdict(self) -> str:
+        compared = f"{self.tensors} tensors and {self.values} other values"
+        if count := self.resume_mismatches:
+            return f"{count} of {compared} {'are' if count > 1 else 'is'} not as saved"
+        return f"all {compared} are as saved"
+
+    def __str__(self) -> str:
+        return f"checked step {self.step} in {self.check_s:.3f} s: {self.verdict}. {self.notes}".rstrip()
+
+
 @dataclass(frozen=True)
 class Alert:
     event: ClassVar[str] = "alert"

@@ -13,7 +13,7 @@ from ..stores import store_at, why_unserved
 from ..stores.filesystems import is_sealed
 from ..stores.posix import PosixStore
 from ..util.paths import is_url, parent_and_name
-from .record import Event, LoadRecord, LocalSaveRecord, Record, SaveRecord
+from .record import Event, LoadRecord, LocalSaveRecord, Record, ResumeCheckRecord, SaveRecord
 
 LOG_NAME = "fast_ckpt_log.jsonl"
 LOG_FORMAT = 1
@@ -22,7 +22,8 @@ _ATTEMPT = secrets.token_hex(4)
 
 
 def to_console(event: Event) -> None:
-    stream = sys.stdout if isinstance(event, SaveRecord | LocalSaveRecord | LoadRecord) else sys.stderr
+    is_routine = isinstance(event, SaveRecord | LocalSaveRecord | LoadRecord | ResumeCheckRecord)
+    stream = sys.stdout if is_routine else sys.stderr
     stream.write(f"fast-ckpt: {printable(event)}\n")
     stream.flush()
 

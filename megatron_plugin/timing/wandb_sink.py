@@ -24,6 +24,7 @@ from .record import (
     LoadRecord,
     LocalSaveRecord,
     Record,
+    ResumeCheckRecord,
     SaveRecord,
 )
 from .sink_thread import SinkThread
@@ -101,7 +102,7 @@ class WandbSink:
 
     def _define_metrics(self) -> None:
         self.run.define_metric(STEP_KEY)
-        for kind in (SaveRecord, LocalSaveRecord, LoadRecord, FailureRecord):
+        for kind in (SaveRecord, LocalSaveRecord, LoadRecord, FailureRecord, ResumeCheckRecord):
             # Exact keys: a glob would lose against Lightning's `*`.
             for key in set(kind.metric_keys().values()) - {STEP_KEY}:
                 self.run.define_metric(key, step_metric=STEP_KEY)

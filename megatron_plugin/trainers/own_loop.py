@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import operator
+import re
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -12,8 +13,10 @@ import torch.distributed.checkpoint as dcp
 
 from ..config import FastCkptConfig
 from ..dcp.writer import FastWriter
-from ..distributed.ranks import Ranks
+from ..distributed.ranks import Ranks, attempt
 from ..errors import ConfigError, LoadError, SaveError
+from ..resume_check.dcp_state import dcp_part, keys_of
+from ..resume_check.parts import LiveState, Load, Part
 from ..run.directory import RunOptions
 from ..run.members import StepMembers
 from ..run.step import Step
@@ -69,6 +72,8 @@ class Run:
     def resume(self, load: Callable[["Checkpoint"], object], step: int | None = None) -> int:
         """Load the newest whole checkpoint, and return its step. Return 0 if there is none yet.
 
+        With `check_resume=on`, each state that `load` has loaded is then compared with the checkpoint.
+
         Args:
             load: It is called with a checkpoint, and after damage again with the one before it.
             step: Load this step from `directory`. If it is missing or damaged, no other is tried.
@@ -77,7 +82,10 @@ class Run:
             DamagedCheckpointError: No checkpoint that may be taken is whole.
         """
 
+        checkpoint: Checkpoint | None = None
+
         def load_choice(choice: Choice | None) -> int:
+            nonlocal checkpoint
             if not choice or not choice.path:
                 return 0
             checkpoint = Checkpoint(self._run, choice)
@@ -88,6 +96,8 @@ class Run:
         self._run.wait()
         request = self._options.request(None if step is None else _checked(step), self._run.config)
         start = self._run.resume(load_choice, request)
+        if checkpoint:
+            checkpoint._check()
         # The state's size is unknown, but the node can still be tidied.
         self._run.prepare([], 0, asynchronous=False)
         return start
@@ -165,6 +175,8 @@ class Checkpoint:
 
     def __init__(self, run: TrainerRun, choice: Choice) -> None:
         self.step, self._run, self._path = run.step_of(choice), run, choice.path or ""
+        self._to_check: dict[str, tuple[State, str, set[str]]] = {}
+        self._not_compared: dict[str, str] = {}
 
     def load(self, state: State, name: str = DEFAULT_PART) -> State:
         """Load the save `name` in place, as `dcp.load` does. For Megatron's shards, use what is returned."""
@@ -172,16 +184,37 @@ class Checkpoint:
         if _has_megatron_shards(state):
             from ..mcore.whole_state import load_part
 
+            # Those are made for one load, and the loop can't be asked for new ones.
+            self._not_compared[f"{name}, which has Megatron's shards"] = f"^{re.escape(name)}/"
             return load_part(self._run, state, path)
         for value in state.values():
             if isinstance(value, torch.optim.Optimizer):  # DCP would silently load none of its moments.
                 create_optimizer_state(value)
+        # A state that can't be listed fails in the load, on every rank.
+        keys = attempt(lambda: keys_of(state))[0] if self._run.config.check_resume else None
         self._run.load_state(state, path)
+        if keys is not None:
+            self._to_check[name] = dict(state), path, keys
         return state
 
     def read(self, name: str) -> bytes:
         """Return the file that `write` saved. Any rank may call this alone."""
         return self._stored.read(name)
+
+    def _check(self) -> None:
+        def ask(load: Load) -> LiveState:
+            parts: list[Part] = [
+                dcp_part(state, path, required=keys, prefix="" if name == DEFAULT_PART else f"{name}/")
+                for name, (state, path, keys) in self._to_check.items()
+            ]
+            return LiveState(parts, not_compared=self._not_compared)
+
+        if self._to_check:
+            self._run.check_resume(ask)
+        else:
+            self._run.cannot_check_resume(
+                "Run compares only what `checkpoint.load` loads without Megatron's shards"
+            )
 
     @functools.cached_property
     def _stored(self) -> StoredStep:

@@ -72,6 +72,8 @@ class Hooks:
         if config and self._installed and not self._active and self._fits(config):
             job = Job(config)
             self._active = _Active(job, Saving(job), Loading(job))
+            if config.check_resume and hasattr(training, "train_step"):
+                self._route(training, "train_step", Loading.train_step)
 
     def _fits(self, config: FastCkptConfig) -> bool:
         """Asks again, as other code may have changed Megatron since. If not, every patch passes through."""

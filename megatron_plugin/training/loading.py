@@ -12,6 +12,7 @@ from ..format.trackers import TEXT_TRACKER
 from ..patching.arguments import by_name
 from ..run.directory import RunOptions
 from ..runs.choice import ResumeRequest
+from . import live_state
 from .internals import run_options
 from .job import Job
 
@@ -22,6 +23,7 @@ class Loading:
     def __init__(self, job: Job) -> None:
         self._job, self._run = job, job.run
         self._ranks: Ranks | None = None
+        self._of_the_load: tuple[Callable[[str], Any], Any] = job.option, None  # Its options and its group.
 
     def load_checkpoint(self, original: Any, *args: Any, **kwargs: Any) -> Any:
         job, given, outer = self._job, by_name(original, args, kwargs), self._ranks
@@ -34,9 +36,27 @@ class Loading:
             run, self._ranks = job.begin_call(), Ranks(given.get("checkpoint_group"))
             directory = given.get("load_dir", job.option(given.get("load_arg", "load")))
             source, request = self._source(directory, option)
-            return run.resume(lambda _: original(*args, **kwargs), request, source=source, ranks=self._ranks)
+            # A teacher or a reference model is loaded without an optimizer.
+            is_checked = run.config.check_resume and given.get("optimizer") is not None
+            if is_checked:
+                chosen = {name: option(name) for name in ("no_load_optim", "load_optim")}
+                self._of_the_load = chosen.get, given.get("dp_cp_group")
+            return run.resume(
+                lambda _: original(*args, **kwargs),
+                request,
+                source=source,
+                ranks=self._ranks,
+                is_checked=is_checked,
+            )
         finally:
             self._ranks = outer
+
+    def train_step(self, original: Any, *args: Any, **kwargs: Any) -> Any:
+        """It is patched only for `check_resume`."""
+        self._run.check_resume(
+            lambda load: live_state.ask(by_name(original, args, kwargs), *self._of_the_load, load)
+        )
+        return original(*args, **kwargs)
 
     def find_base(self, original: Any, load_dir: Any, *args: Any, **kwargs: Any) -> Any:
         attempt = self._run.loading

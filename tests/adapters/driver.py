@@ -48,6 +48,10 @@ class Driver(abc.ABC):
     tensor: ClassVar[str]
     #: The name of a directory that the trainer would take for step 5.
     name_of_step_5: ClassVar[str]
+    #: The checkpoint's name for the `exp_avg` of the last rank's first parameter.
+    moment: ClassVar[str]
+    #: The method after which the optimizer's state is loaded.
+    loads_optimizer: ClassVar[str] = "torch.optim:Optimizer.load_state_dict"
     #: The subdirectory of a checkpoint that its records name.
     logged_part: ClassVar[str] = ""
     #: The features that the adapter lacks by design, with the words in which it says so.

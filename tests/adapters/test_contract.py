@@ -16,8 +16,10 @@ from tests.nemo_plugin.faults import flip_weight
 from tests.support.checkpoints import examine
 
 ON = {"FAST_CKPT": "1"}
+CHECKING = ON | {"FAST_CKPT_CHECK_RESUME": "on"}
 ONLY_THE_LAST_STEP = 50  # as an interval between saves
 FELL_BACK = "Fell back to the newest whole checkpoint"
+DIFFERS = "The resumed state differs from the checkpoint"
 UNKNOWN_FILES = {"model.other": b"in a format of its own"}
 
 
@@ -53,6 +55,17 @@ def all_checkpoints(trainer: Driver, home: Path) -> dict[str, dict[str, bytes]]:
 
 def assert_resumed(job: Job, step: int, stock: Job) -> None:
     assert job.losses == stock.losses[step:]
+
+
+def assert_found_as_saved(job: Job, step: int) -> None:
+    (check,) = job.records("resume_check")
+    assert (check["step"], check["resume_mismatches"], check["bytes_read"]) == (step, 0, 0), job.log
+    assert check["tensors"] > 0 and check["values"] > 0 and "Not in the checkpoint" not in check["notes"]
+    assert (
+        job.output.count(f"all {check['tensors']} tensors and {check['values']} other values are as saved")
+        == 1
+    )
+    assert "check_resume=on does nothing" not in job.output
 
 
 def assert_says_once_that_it_lacks(job: Job, feature: str) -> None:
@@ -104,7 +117,7 @@ def fallback(trainer: Driver, saved: Job, tmp_path_factory: pytest.TempPathFacto
     before = all_checkpoints(trainer, home)
     add_unknown_directory(trainer, home)
     return Fallback(
-        trainer.train(home, variables=ON, interval=ONLY_THE_LAST_STEP).succeeded(), damaged, before
+        trainer.train(home, variables=CHECKING, interval=ONLY_THE_LAST_STEP).succeeded(), damaged, before
     )
 
 
@@ -113,14 +126,20 @@ def keeping_two(trainer: Driver, saved: Job, tmp_path_factory: pytest.TempPathFa
     """A restart that saves step 7."""
     home = saved.copy_to(tmp_path_factory.mktemp("keep"))
     add_unknown_directory(trainer, home)
-    return trainer.train(home, variables=ON | {"FAST_CKPT_KEEP": "2"}).succeeded()
+    return trainer.train(home, variables=CHECKING | {"FAST_CKPT_KEEP": "2"}).succeeded()
 
 
 @pytest.fixture(scope="module")
 def rolled_back(trainer: Driver, saved: Job, tmp_path_factory: pytest.TempPathFactory) -> Job:
-    """A restart from step 3 that saves only step 7, so that the abandoned step 6 lies between the two."""
+    """A restart from step 3 that saves only step 7, so that the abandoned step 6 lies between the two.
+
+    Its framework loses one of Adam's moments after the load.
+    """
     home = saved.copy_to(tmp_path_factory.mktemp("rollback"))
-    return trainer.train(home, variables=ON, named_step=3, interval=ONLY_THE_LAST_STEP).succeeded()
+    faults = {"loses_a_moment_after": trainer.loads_optimizer}
+    return trainer.train(
+        home, variables=CHECKING, named_step=3, interval=ONLY_THE_LAST_STEP, faults=faults
+    ).succeeded()
 
 
 def test_our_writer_writes_every_checkpoint_on_every_rank(trainer: Driver, saved: Job, stock: Job) -> None:
@@ -153,9 +172,10 @@ def test_stock_resumes_from_our_checkpoints(trainer: Driver, home: Path, stock: 
 
 
 def test_we_resume_from_stocks_checkpoints(trainer: Driver, stock: Job, tmp_path: Path) -> None:
-    job = trainer.train(stock.copy_to(tmp_path), variables=ON, named_step=3)
+    job = trainer.train(stock.copy_to(tmp_path), variables=CHECKING, named_step=3)
     assert_resumed(job, 3, stock)
     assert [load["step"] for load in job.records("load")] == [3]
+    assert [check["resume_mismatches"] for check in job.records("resume_check")] == [0], job.log
 
 
 def test_we_resume_from_our_newest_checkpoint_and_log_the_load(keeping_two: Job, stock: Job) -> None:
@@ -164,6 +184,26 @@ def test_we_resume_from_our_newest_checkpoint_and_log_the_load(keeping_two: Job,
     assert load["step"] == row["ckpt/step"] == 6
     assert min(row["ckpt/load_s"], row["ckpt/load_bytes"], row["ckpt/load_throughput_gb_s"]) > 0
     assert not keeping_two.records("alert") and not keeping_two.wandb.alerts
+
+
+def test_check_resume_finds_a_sound_resume_as_saved_and_reads_no_tensor(
+    keeping_two: Job, fallback: Fallback
+) -> None:
+    assert_found_as_saved(keeping_two, 6)
+    assert_found_as_saved(fallback.job, 3)
+    (row,) = keeping_two.wandb.rows("ckpt/resume_mismatches")
+    assert (row["ckpt/step"], row["ckpt/resume_mismatches"]) == (6, 0)
+
+
+def test_check_resume_names_a_moment_that_was_lost_after_the_load(trainer: Driver, rolled_back: Job) -> None:
+    (logged,), (sent,) = rolled_back.records("alert"), rolled_back.wandb.alerts
+    assert logged["title"] == sent.title == DIFFERS
+    where = f" (on rank {trainer.ranks - 1})" if trainer.ranks > 1 else ""
+    for text in (logged["text"], sent.text, rolled_back.output):
+        assert f"{trainer.moment}{where}." in text, logged
+    (check,), (row,) = rolled_back.records("resume_check"), rolled_back.wandb.rows("ckpt/resume_mismatches")
+    assert check["resume_mismatches"] == row["ckpt/resume_mismatches"] == 1
+    assert len(rolled_back.losses) == LAST_STEP - 3
 
 
 def test_after_a_flipped_bit_the_job_resumes_from_the_step_before(fallback: Fallback, stock: Job) -> None:
@@ -209,7 +249,8 @@ def test_a_fallback_never_returns_to_what_a_rollback_abandoned(
 ) -> None:
     assert rolled_back.steps_on_disk == [3, 6, 7]
     flip_a_bit(trainer, home := rolled_back.copy_to(tmp_path), 7)
-    assert_resumed(trainer.train(home, variables=ON, interval=ONLY_THE_LAST_STEP), 3, stock)
+    assert_resumed(job := trainer.train(home, variables=ON, interval=ONLY_THE_LAST_STEP), 3, stock)
+    assert not job.records("resume_check"), "it is off by default"
 
 
 def test_keep_leaves_that_many_whole_checkpoints(trainer: Driver, keeping_two: Job) -> None:
@@ -246,7 +287,7 @@ def test_a_job_killed_between_shared_saves_resumes_from_the_local_tier_with_a_no
     trainer: Driver, stock: Job, tmp_path: Path
 ) -> None:
     home, local = tmp_path / "run", str(tmp_path / "local")
-    variables = ON | {"FAST_CKPT_LOCAL_DIR": local, "FAST_CKPT_LOCAL_INTERVAL": "1"}
+    variables = CHECKING | {"FAST_CKPT_LOCAL_DIR": local, "FAST_CKPT_LOCAL_INTERVAL": "1"}
     if "local tier" in trainer.lacks:
         job = trainer.train(home, variables=variables)
         assert_says_once_that_it_lacks(job, "local tier")
@@ -260,4 +301,5 @@ def test_a_job_killed_between_shared_saves_resumes_from_the_local_tier_with_a_no
         shutil.rmtree(tmp_path / "node0")
     assert_resumed(job := trainer.train(home, variables=variables, nodes=nodes), 5, stock)
     assert [(load["step"], load["tier"]) for load in job.records("load")] == [(5, "local")]
+    assert_found_as_saved(job, 5)
     assert job.steps_on_disk == [3, 6, 7]

@@ -15,6 +15,7 @@ import torch
 
 from tests.support.copies import copy_before_each_change
 from tests.support.faults import imitate_reflinks
+from tests.support.moments import zero_a_moment_after
 
 # A job sets this to let held writes go on.
 release = threading.Event()
@@ -34,6 +35,7 @@ def install(
     no_links: bool = False,
     reflinks: bool = False,
     copies: tuple[str, str] | None = None,
+    loses_a_moment_after: str | None = None,
 ) -> None:
     """The texts are parts of a path. Only `unwritable` affects more than the writer threads."""
     pwrite, link, counting = os.pwrite, os.link, threading.Lock()
@@ -74,6 +76,8 @@ def install(
         imitate_reflinks().start()
     if copies:
         copy_before_each_change(*copies)
+    if loses_a_moment_after:
+        zero_a_moment_after(loses_a_moment_after)
     if unwritable:
         sys.addaudithook(refuse)
     if own_directories:

@@ -19,6 +19,7 @@ from torch.distributed import is_initialized
 
 from tests.nemo_plugin.faults import die_together
 from tests.support.attempts import watch_attempts
+from tests.support.moments import zero_a_moment_after
 
 Note = Callable[..., None]
 
@@ -41,6 +42,7 @@ def install(
     full_at: tuple[int, str] | None = None,
     trace_lookups: bool = False,
     trace_pinning: bool = False,
+    loses_a_moment_after: str | None = None,
 ) -> None:
     from megatron.training import checkpointing, one_logger_utils, training
 
@@ -98,6 +100,8 @@ def install(
         Device.is_host = lambda *_: False
         _before(Device, "pin", lambda *_: note("pin"))
         _before(training, "train_step", lambda *_: note("step"))
+    if loses_a_moment_after:
+        zero_a_moment_after(loses_a_moment_after)
     if own_directories:
         os.mkdir(own := notes.parent / f"disk{rank}")
         os.chdir(own)

@@ -12,13 +12,22 @@ from typing import Any, NamedTuple
 
 from ...errors import FastCkptError
 from ...stores import bucket_at
-from ...timing.record import Alert, Event, FailureRecord, LoadRecord, LocalSaveRecord, SaveRecord
+from ...timing.record import (
+    Alert,
+    Event,
+    FailureRecord,
+    LoadRecord,
+    LocalSaveRecord,
+    ResumeCheckRecord,
+    SaveRecord,
+)
 from ...timing.sinks import LOG_FORMAT, LOG_NAME
 from ...util.paths import Location, is_url, parent_and_name
 from ..scratch import served_bucket
 
 _KINDS: dict[str, type[Event]] = {
-    kind.event: kind for kind in (SaveRecord, LocalSaveRecord, FailureRecord, LoadRecord, Alert)
+    kind.event: kind
+    for kind in (SaveRecord, LocalSaveRecord, FailureRecord, LoadRecord, ResumeCheckRecord, Alert)
 }
 _OPTIONAL = ("tier", "load_steps_spared")  # older logs lack them
 _PLACES = (LOG_NAME, f"*/{LOG_NAME}")

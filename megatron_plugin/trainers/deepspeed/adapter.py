@@ -21,6 +21,7 @@ from ...timing.clock import Clock
 from ...util.notices import warn_once
 from ...util.paths import absolute, is_url
 from ..shared import is_already_checked, when_to_return
+from . import live_state
 from .engine import LoadingEngine, SavingEngine, using
 
 _NAMING = DeepSpeedNaming()
@@ -78,6 +79,8 @@ class DeepSpeedAdapter:
         del given["self"]
         load_dir, asked = given["load_dir"], given.get("tag")
         if is_url(load_dir) or is_already_checked(load_dir) or engine.load_universal_checkpoint():
+            if not is_already_checked(load_dir):
+                self.run.cannot_check_resume("DeepSpeed loads a URL or a universal checkpoint by itself")
             return original(engine, **given)
         tag, exists = Ranks().on_first(lambda: _look_up(load_dir, asked), doing="resuming", raises=LoadError)
         if asked is not None and not exists:  # DeepSpeed has its own answer to that.
@@ -109,7 +112,11 @@ class DeepSpeedAdapter:
             source, request = RunOptions(None, _NAMING), ResumeRequest()
         else:
             request = source.request(None, self.run.config) if asked is None else ResumeRequest(tag, NAMED)
-        return self.run.resume(load_choice, request, source=source, log_directory=log_directory)
+        result = self.run.resume(load_choice, request, source=source, log_directory=log_directory)
+        if reason := live_state.why_not(engine):
+            self.run.cannot_check_resume(reason)
+        self.run.check_resume(lambda load: live_state.ask(engine, load.path, given))
+        return result
 
     def _move_tracker(self, files: FileStep, engine: Any, save_dir: Any, tag: str) -> None:
         durably = functools.partial(engine._write_latest_tag, save_dir, tag)

@@ -21,6 +21,7 @@ from ...timing.reporter import reporter
 from ...util.notices import warn_once
 from ...util.paths import absolute
 from ..shared import already_checked, when_to_return
+from . import live_state
 from .latest import forget_answers
 from .loads import TrainerLoads
 from .readers import first_reader, is_known
@@ -49,6 +50,8 @@ class TrainerAdapter:
         self._options = self._options_of(trainer, trainer.args.output_dir)
         reporter.hold_events()  # The Trainer starts its W&B run after the load.
         checkpoint = self.loads.choose(trainer, resume_from_checkpoint, self._options)
+        if self.run.config.check_resume and (reason := live_state.why_not(trainer)):
+            self.run.cannot_check_resume(reason)
         forget_answers()
         self._prepare(trainer)
         with already_checked(checkpoint if isinstance(checkpoint, str) else None):
@@ -56,6 +59,11 @@ class TrainerAdapter:
         self.run.close()
         self.run.close_local_tier()
         return result
+
+    def run_epoch(self, original: Any, trainer: Any, *args: Any, **kwargs: Any) -> Any:
+        """It is patched only for `check_resume`, and comes after every callback's `on_train_begin`."""
+        self.run.check_resume(functools.partial(live_state.ask, trainer))
+        return original(trainer, *args, **kwargs)
 
     def after_step(self, original: Any, trainer: Any, *args: Any, **kwargs: Any) -> None:
         """The Trainer calls it after each step and each epoch, and saves in there."""

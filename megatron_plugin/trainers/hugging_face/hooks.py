@@ -40,6 +40,8 @@ def _attach(trainer: Any, clock: Clock) -> TrainerAdapter:
         patch(module.Trainer, name, with_our_writer)
     for name in _FSDP_SAVES:
         patch(module, name, with_our_writer)
+    if clock.config.check_resume and hasattr(module.Trainer, "_run_epoch"):
+        patch(module.Trainer, "_run_epoch", adapters.hook("run_epoch"))
     return TrainerAdapter(trainer, clock)
 
 

@@ -37,6 +37,7 @@ class TrainerLoads:
         if not ranks.have_the_same(f"{own} {asked or ''}", doing="resuming"):  # as under Ray Train
             if asked:
                 warn_once("the ranks resume from different paths, so the Trainer loads them unchecked")
+                self._run.cannot_check_resume("the ranks resume from different paths")
             return asked
         # A script may look for its last checkpoint on one rank, or while another makes the directory.
         directory, is_named = ranks.from_first((directory_searched_for(asked, own), _is_directory(asked)))

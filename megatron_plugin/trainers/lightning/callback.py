@@ -101,6 +101,13 @@ class LightningCallback(Callback):
         hooks.time_saves(saver.trainer, saver.timed_save)
         resume = self._resume_class(saver)
         hooks.guard_loads(saver.trainer, resume.load, resume.restore, in_strategy=saver.sharded)
+        if self.config.check_resume and saver.trainer.state.fn == "fit":
+            if reason := saver.why_no_resume_check():
+                saver.run.cannot_check_resume(reason)
+            elif not hasattr(saver.trainer.fit_loop, "on_run_start"):
+                saver.run.cannot_check_resume("this Lightning's loop has no on_run_start")
+            else:
+                hooks.before_first_step(saver.trainer, lambda: saver.run.check_resume(saver.live_state))
 
     def _deliver_outside_run(self) -> None:
         """After `fit`, no hook comes to pass a record on."""

@@ -71,6 +71,17 @@ def guard_loads(trainer: Any, load: Hook, restore: Hook, *, in_strategy: bool) -
         patch(connector, "resume_start", _by_position(1, load))
 
 
+def before_first_step(trainer: Any, action: Callable[[], None]) -> None:
+    """It comes after every `on_train_start`."""
+
+    def start(original: Any, /, *args: Any, **kwargs: Any) -> Any:
+        result = original(*args, **kwargs)
+        action()
+        return result
+
+    patch(trainer.fit_loop, "on_run_start", start)
+
+
 def write_files_with(strategy: Any, write: Hook, around_strategy: Hook) -> None:
     patch(strategy.checkpoint_io, "save_checkpoint", _by_position(2, write))
     patch(strategy, "save_checkpoint", around_strategy)

@@ -99,7 +99,8 @@ class Resume:
             return self._load_chosen(load, path)
 
         request = ResumeRequest(name, no_fallback, continues, lambda other: saver.needs_crcs(path, other))
-        return self._run.resume(load_choice, request, source=RunOptions(directory, NemoNaming()), **more)
+        source, is_checked = RunOptions(directory, NemoNaming()), self._continues
+        return self._run.resume(load_choice, request, source=source, is_checked=is_checked, **more)
 
     def _load_chosen(self, load: Callable[[Any], Any], path: Any) -> Any:
         outer, self._chosen = self._chosen, path and self._saver.location(path)

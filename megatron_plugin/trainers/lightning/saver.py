@@ -6,6 +6,7 @@ from typing import Any
 
 from ...distributed.ranks import Ranks
 from ...engine.resources import shared_resources
+from ...resume_check.parts import LiveState, Load
 from ...run.directory import RunOptions
 from ...run.step import Step
 from ...run.trainer_run import TrainerRun
@@ -14,7 +15,7 @@ from ...saving.serving import served_store
 from ...timing.clock import Clock
 from ...util.notices import warn_once
 from ...util.paths import absolute, is_url
-from . import hooks
+from . import hooks, live_state
 
 
 class Saver:
@@ -61,6 +62,13 @@ class Saver:
 
     def reserve(self) -> None:
         """Called before the first step, once the model is on its device."""
+
+    def why_no_resume_check(self) -> str | None:
+        return f"fast-ckpt does not know how {type(self.trainer.strategy).__name__} saves"
+
+    def live_state(self, load: Load) -> LiveState:
+        """Collective. Called before the first step, for `check_resume`."""
+        return live_state.ask(self.trainer, load)
 
     def after_step(self) -> None:
         """Collective."""

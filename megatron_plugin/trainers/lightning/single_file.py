@@ -46,6 +46,9 @@ class SingleFile(Saver):
         else:
             pin_for_sync_saves(self.run.checkpointer, [model])
 
+    def why_no_resume_check(self) -> str | None:
+        return None
+
     def before_hook(self, name: str) -> None:
         self._background.before_hook(name)
 

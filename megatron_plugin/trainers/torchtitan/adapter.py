@@ -21,6 +21,7 @@ from ...runs.namings import StepNaming
 from ...saving.serving import served_store
 from ...timing.clock import Clock
 from ...util.paths import absolute
+from . import live_state
 from .initial_state import InitialState
 
 _LATEST = -1
@@ -37,6 +38,7 @@ class TitanAdapter:
     def __init__(self, manager: Any, clock: Clock) -> None:
         self._options = _options_of(manager)
         self._local_path: str | None = None  # while a step of the local tier is being loaded
+        self._loaded: list[str] = []  # The parts of the manager's state that its last load took.
         self.run = TrainerRun(lambda: self._options, clock)
 
     def save(self, original: Any, manager: Any, curr_step: int, last_step: bool = False) -> bool:
@@ -104,6 +106,8 @@ class TitanAdapter:
         with like_stock():
             request = source.request(named, self.run.config)
             was_loaded = self.run.resume(load_choice, request, source=source, preserve=_warn_of_stocks_search)
+        # torchtitan calls the manager next only after a forward pass, which may change buffers.
+        self.run.check_resume(lambda load: live_state.ask(manager, self._loaded, load))
         if self._options.trains:
             self._prepare(manager)
         return was_loaded
@@ -115,8 +119,10 @@ class TitanAdapter:
         self, original: Any, manager: Any, states: dict[str, Any], checkpoint_id: str, **formats: bool
     ) -> None:
         if formats["from_hf"] or not self.run.loading or not served_store(checkpoint_id, self.run.config):
+            self.run.cannot_check_resume("torchtitan loads this checkpoint with a reader of its own")
             original(manager, states, checkpoint_id, **formats)
             return
+        self._loaded = list(states)
         state_dict = manager._flattened_model_states_sd(states)
         self.run.load_state(state_dict, absolute(checkpoint_id))
         if titan.MODEL in states:

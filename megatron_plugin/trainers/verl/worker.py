@@ -25,6 +25,7 @@ from ...timing.clock import Clock
 from ...util.paths import absolute, is_url
 from ...util.threads import in_thread
 from ..shared import when_to_return, with_our_reader, with_our_writer
+from . import live_state
 from .handshake import Handshake
 
 NAMING = VerlNaming()
@@ -119,6 +120,9 @@ class WorkerAdapter:
         # The driver chooses the step, and the next one after damage.
         source, log_directory = RunOptions(None, NAMING), step_and_run(path)[1]
         result = self.run.resume(load, ResumeRequest(), source=source, log_directory=log_directory)  # type: ignore[arg-type]
+        if self.run.config.check_resume and (reason := live_state.why_not(manager)):
+            self.run.cannot_check_resume(reason)
+        self.run.check_resume(functools.partial(live_state.ask, manager))
         if step and Ranks().is_first:
             self.run.directory.note_loaded(step)
             self._loaded = step

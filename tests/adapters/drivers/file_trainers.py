@@ -36,7 +36,7 @@ class FileTrainer(ForkedDriver):
 class HuggingFace(FileTrainer):
     jobs = "tests.trainers.hugging_face_jobs"
     loss, name_of_step_5 = "train/loss", "checkpoint-5"
-    lora = False
+    lora, moment = False, "optimizer.state.0.exp_avg"
 
     def launch(self, home: Path, options: Options) -> Ranks:
         named = str(self.paths(home, options.named_step)[0]) if options.named_step else None
@@ -57,7 +57,8 @@ class HuggingFaceLora(HuggingFace):
 class DeepSpeedZero2(FileTrainer):
     jobs = "tests.trainers.deepspeed_jobs"
     name_of_step_5, lacks = "global_step5", _NO_LOCAL_TIER
-    stage = 2
+    stage, moment = 2, "optimizer_state_dict.base_optimizer_state.state.0.exp_avg"
+    loads_optimizer = "deepspeed.runtime.engine:DeepSpeedEngine._load_zero_checkpoint"
 
     def launch(self, home: Path, options: Options) -> Ranks:
         load = {"tag": f"global_step{options.named_step}"} if options.named_step else None
@@ -71,13 +72,14 @@ class DeepSpeedZero2(FileTrainer):
 
 
 class DeepSpeedZero3(DeepSpeedZero2):
-    stage = 3
+    stage, moment = 3, "optimizer_state_dict.optimizer_state_dict.state.0.exp_avg"
 
 
 class Lightning(FileTrainer):
     jobs = "tests.trainers.lightning_jobs"
     ranks, saves_per_step, sharded = 1, 2, False
     name_of_step_5, lacks = "step=5.ckpt", _NO_LOCAL_TIER
+    moment = "optimizer_states.0.state.0.exp_avg"
 
     def launch(self, home: Path, options: Options) -> Ranks:
         resume = str(self.paths(home, options.named_step)[0]) if options.named_step else "last"
@@ -97,12 +99,13 @@ class Lightning(FileTrainer):
 
 class LightningFsdp2(Lightning):
     ranks, sharded, tensor = 2, True, "net.0.weight"
+    moment = "optimizer_0.state.net.0.weight.exp_avg"
 
 
 class Verl(FileTrainer):
     marker, jobs = "clients", "tests.clients.verl_jobs"
     name_of_step_5, lacks = "global_step_5", _NO_LOCAL_TIER
-    logged_part = "actor"
+    logged_part, moment = "actor", "optimizer.state.0.exp_avg"
 
     def launch(self, home: Path, options: Options) -> Ranks:
         named = self.paths(home, options.named_step) if options.named_step else None

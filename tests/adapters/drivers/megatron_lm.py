@@ -11,6 +11,8 @@ class IterationDirectories(Driver):
 
     tensor, loss = "linear_fc1.weight", "lm loss"
     name_of_step_5 = "iter_0000005"
+    moment = "bucket_idx_0.exp_avg"
+    loads_optimizer = "megatron.core.optimizer.distrib_optimizer:DistributedOptimizer.load_state_dict"
 
     def paths(self, home: Path, step: int) -> list[Path]:
         return list(self.directory(home).glob(f"iter_{step:07d}"))
@@ -38,6 +40,7 @@ class MegatronLM(IterationDirectories):
             nodes=options.nodes,
             write_delay_s=options.write_delay_s,
             kill_at_step=options.killed_after and options.killed_after + 1,
+            **options.faults,
         )
 
     def close(self) -> None:

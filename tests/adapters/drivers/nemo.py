@@ -22,6 +22,7 @@ class Nemo2(Nemo):
     tensor, loss = "linear_fc1.weight", "reduced_train_loss"
     name_of_step_5 = "gpt--step=4.ckpt"  # With a score in its name, NeMo's own top-k would delete it.
     lacks = _ROTATES
+    moment = "optimizer.state.exp_avg.module.embedding.word_embeddings.weight"
 
     def launch(self, home: Path, options: Options) -> Ranks:
         return self.run(
@@ -53,6 +54,7 @@ class Nemo3(Nemo):
     ranks = 1
     tensor, loss = "", "train_loss"
     name_of_step_5 = "tiny--val_loss=9.0000-step=5.ckpt"
+    moment = "optimizer_states.0.state.0.exp_avg"
     lacks = _ROTATES | {
         "local tier": "This job makes no local checkpoints",
         "async": "AsyncCheckpointIO is not a way of saving that fast-ckpt knows",

@@ -11,6 +11,7 @@ class Torchtitan(ForkedDriver):
     jobs = "tests.clients.torchtitan_jobs"
     tensor, loss = "0.weight", "loss"
     name_of_step_5 = "step-5"
+    moment = "optimizer.state.0.weight.exp_avg"
 
     def launch(self, home: Path, options: Options) -> Ranks:
         return self.run(
