@@ -33,7 +33,7 @@ from megatron_plugin.util.notices import logger
 from megatron_plugin.util.paths import absolute
 from megatron_plugin.util.threads import within
 
-from . import bridge_state
+from . import bridge_live_state
 from .bridge_needs import check_bridge
 
 __all__ = ["FastCheckpointManager"]
@@ -112,7 +112,7 @@ class FastCheckpointManager(checkpointing.DefaultCheckpointManager):
         return original(*args, **kwargs)
 
     def _train_step(self, original: Any, *args: Any, **kwargs: Any) -> Any:
-        self._run.check_resume(lambda load: bridge_state.ask(by_name(original, args, kwargs), load))
+        self._run.check_resume(lambda load: bridge_live_state.ask(by_name(original, args, kwargs), load))
         return original(*args, **kwargs)
 
     def _after_step(self, original: Any, *args: Any, **kwargs: Any) -> bool:

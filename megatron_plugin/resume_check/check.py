@@ -1,6 +1,7 @@
 """Runs the check on all ranks, and reports it. Whatever goes wrong in it ends as one warning."""
 
 import contextlib
+import dataclasses
 import random
 import time
 from collections.abc import Iterator
@@ -43,6 +44,7 @@ def _compare(load: Load, ask: AskForState) -> tuple[LiveState, bytes]:
     findings = Findings()
     with _random_streams_kept(load), torch.no_grad():
         state = ask(load)
+        load = dataclasses.replace(load, continues=_continues(load, state))
         load.resources.device.synchronize()
         for part in state.parts:
             part.compare(load, findings)
@@ -54,8 +56,12 @@ def _conclude(load: Load, state: LiveState | None, gathered: list[bytes | str]) 
     if (failures := [item for item in gathered if isinstance(item, str)]) or not state:
         return some(failures)
     by_rank = (Findings.unpack(item) for item in gathered if isinstance(item, bytes))
-    summary, error = attempt(lambda: summarize(by_rank, state, continues=load.continues))
+    summary, error = attempt(lambda: summarize(by_rank, state, continues=_continues(load, state)))
     return summary or describe(error or Exception())
+
+
+def _continues(load: Load, state: LiveState) -> bool:
+    return load.continues and not state.takes_only_weights
 
 
 def _report(load: Load, summary: Summary, seconds: float) -> None:

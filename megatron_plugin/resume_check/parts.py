@@ -43,6 +43,7 @@ class LiveState:
     parts: list[Part]
     not_loaded: dict[str, str] = field(default_factory=dict)  # The user has chosen so.
     not_compared: dict[str, str] = field(default_factory=dict)
+    takes_only_weights: bool = False  # The trainer has decided so during the load.
 
 
 @dataclass

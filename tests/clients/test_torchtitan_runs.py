@@ -208,8 +208,22 @@ def test_an_initial_load_takes_the_saved_weights(
     if in_hf:
         stock(saved, steps=7, last_save_in_hf=True).succeeded()
     options = {"initial_load_path": str(checkpoint(saved, 6 + in_hf)), "initial_load_in_hf": in_hf}
-    tuned = losses(ours(tmp_path / "ours", **options))
-    assert tuned == losses(stock(tmp_path / "stock", **options)) != losses(unbroken)
+    tuned = ours(tmp_path / "ours", {"check_resume": "on"}, **options)
+    assert losses(tuned) == losses(stock(tmp_path / "stock", **options)) != losses(unbroken)
+    if in_hf:
+        assert "".join(tuned.outputs).count("check_resume=on does nothing") == 1
+    else:
+        (check,) = tuned.log("resume_check")
+        assert check["resume_mismatches"] == 0 and "Not loaded, as asked: " in check["notes"]
+        assert "optimizer" in check["notes"]
+
+
+def test_check_resume_finds_nothing_at_another_number_of_ranks(ours: Train, saved: Path) -> None:
+    options = {"ranks": 3, "exclude_from_loading": ["dataloader"], "until": 7}
+    checked = ours(saved, {"check_resume": "on"}, **options).succeeded()
+    (check,) = checked.log("resume_check")
+    assert (check["resume_mismatches"], check["notes"]) == (0, "Not loaded, as asked: dataloader.")
+    assert check["bytes_read"] > 0 and losses(checked) == losses(ours(saved, **options))
 
 
 def test_what_is_excluded_from_loading_stays_as_under_stock(

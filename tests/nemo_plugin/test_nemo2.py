@@ -84,6 +84,21 @@ def test_stock_resumes_to_identical_weights(
     assert resumed.seen[0]["first_step"] == 5
 
 
+def test_check_resume_finds_nothing_at_another_tensor_parallel_size(
+    nemo: Runner, runs: dict[str, Run], tmp_path: Path
+) -> None:
+    def resume(setting: str) -> Run:
+        runs["sync"].copy_to(home := tmp_path / setting)
+        options = {"settings": {"check_resume": setting}, "wandb": False, "saves": False}
+        return nemo(home, steps=7, **options, **SYNC, **TP2).succeeded()
+
+    (check,) = (checked := resume("on")).log("resume_check")
+    assert (check["resume_mismatches"], check["notes"]) == (0, "") and check["bytes_read"] > 0, (
+        checked.outputs[0]
+    )
+    assert_same_weights(checked, resume("off"))
+
+
 def test_a_recipe_adds_it_and_the_context_has_no_trace(
     nemo: Runner, runs: dict[str, Run], tmp_path: Path
 ) -> None:

@@ -62,6 +62,14 @@ class Scores(TrainerCallback):
         metrics["eval_loss"] = {2: 100.0, 3: 200.0}.get(state.global_step, 0.0)
 
 
+class Resets(TrainerCallback):
+    def on_train_begin(
+        self, args: Any, state: Any, control: Any, model: Any, lr_scheduler: Any, **_: Any
+    ) -> None:
+        torch.nn.init.ones_(model.model.norm.weight)
+        lr_scheduler.last_epoch = 0
+
+
 class WritesFirst(Trainer):
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
         (step := Path(self.args.output_dir, f"checkpoint-{self.state.global_step}")).mkdir(exist_ok=True)
@@ -112,7 +120,7 @@ def train(
     output = f"{directory}/checkpoints"
     model = get_peft_model(tiny_llama(), LoraConfig(r=4, target_modules=["q_proj"])) if lora else tiny_llama()
     rows = [{"input_ids": row, "labels": row} for row in tokens(0, rows=40)]
-    extra = {"edits": Edits, "moves": Moves, "scores": Scores, "peeks": lambda: Peeks(seen)}
+    extra = {"edits": Edits, "moves": Moves, "scores": Scores, "resets": Resets, "peeks": lambda: Peeks(seen)}
     callbacks = [
         Stop(until, killed_after),
         *([extra[callback]()] if callback and os.environ["RANK"] == "0" else []),

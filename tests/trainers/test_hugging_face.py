@@ -18,6 +18,7 @@ pytestmark = pytest.mark.trainers
 
 JOBS = "tests.trainers.hugging_face_jobs"
 ON = {"FAST_CKPT": "1"}
+CHECKING = ON | {"FAST_CKPT_CHECK_RESUME": "on"}
 ASYNC = ON | {"FAST_CKPT_ASYNCHRONOUS": "on"}
 
 
@@ -58,6 +59,23 @@ def test_a_step_that_the_trainer_alone_has_torn_is_passed_over(
     assert [load["step"] for load in run.log("load")] == [6]
     assert "model.safetensors has no checksum" in run.outputs[0]
     command("verify", torn)
+
+
+def test_check_resume_finds_nothing_on_more_ranks(jobs: Runner, stock: Run, tmp_path: Path) -> None:
+    """The Trainer alone has saved the step, so no manifest has its weights' CRC."""
+    options = {"ranks": 2, "resume": str(stock.checkpoints / "checkpoint-6")}
+    run = train(jobs, tmp_path / "checked", CHECKING, **options)
+    assert losses(run) == losses(train(jobs, tmp_path / "stock", **options))
+    (check,) = run.log("resume_check")
+    assert (check["resume_mismatches"], check["notes"]) == (0, "") and check["bytes_read"] > 0
+
+
+def test_check_resume_names_a_weight_and_a_schedule_that_a_callback_resets(
+    jobs: Runner, tmp_path: Path
+) -> None:
+    train(jobs, tmp_path, ON, until=3).succeeded()
+    (alert,) = train(jobs, tmp_path, CHECKING, until=4, callback="resets").succeeded().log("alert")
+    assert "Different values: model.norm.weight; scheduler.last_epoch (is 0, was 3)." in alert["text"]
 
 
 def test_asking_for_the_latest_of_nothing_is_the_trainers_own_error(jobs: Runner, tmp_path: Path) -> None:
@@ -212,8 +230,9 @@ def test_other_trainers_on_it_save_one_async_step_and_fall_back(
     optimizer = max((saved.checkpoints / "checkpoint-6").rglob("*optim*.pt"))
     assert is_our_zip(optimizer)
     flip_weight(optimizer)
-    run = train(jobs, tmp_path / "ours", ON, **kind)
+    run = train(jobs, tmp_path / "ours", CHECKING, **kind)
     assert losses(run) == unbroken
+    assert [check["resume_mismatches"] for check in run.log("resume_check")] == [0], run.outputs[0]
     assert [load["step"] for load in run.log("load")] == [3]
 
 

@@ -10,6 +10,7 @@ from ...resume_check.parts import LiveState, Load
 from ..deepspeed import live_state as deepspeed
 
 _WEIGHTS = re.compile(r"(adapter_)?model(-[0-9]+-of-[0-9]+)?\.safetensors")
+_NO_NAME = "^$"  # It goes with a part that is left out wholly.
 
 
 def why_not(trainer: Any) -> str | None:
@@ -26,7 +27,7 @@ def ask(trainer: Any, load: Load) -> LiveState:
     if weights := list(filter(_WEIGHTS.fullmatch, names)):
         state.parts.append(SafetensorsPart(load.path, weights, _weights(trainer)))
     else:
-        state.not_compared["the weights, which are not in the usual safetensors files"] = "^$"
+        state.not_compared["the weights, which are not in the usual safetensors files"] = _NO_NAME
     owners = {
         "optimizer": trainer.optimizer,
         "scheduler": trainer.lr_scheduler,
@@ -36,7 +37,7 @@ def ask(trainer: Any, load: Load) -> LiveState:
         if owner is not None and f"{name}.pt" in names:
             state.parts.append(_file(load.path, name, owner))
         elif owner is not None:
-            state.not_compared[f"the {name}, which starts anew because there is no {name}.pt"] = "^$"
+            state.not_compared[f"the {name}, which starts anew because there is no {name}.pt"] = _NO_NAME
     return state
 
 

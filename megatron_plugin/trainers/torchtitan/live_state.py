@@ -3,6 +3,8 @@
 import re
 from typing import Any
 
+from torchtitan.components.checkpointer import dcp as titan
+
 from ...resume_check.dcp_state import dcp_part
 from ...resume_check.parts import LiveState, Load
 
@@ -17,6 +19,7 @@ def ask(manager: Any, loaded: list[str], load: Load) -> LiveState:
         [dcp_part(manager._flattened_model_states_sd(states), load.path)],
         not_loaded={name: _under(name) for name in manager.states if name not in loaded},
         not_compared={_DATA_LOADER: _under(_DATA_LOADER)} if _DATA_LOADER in loaded else {},
+        takes_only_weights=loaded == [titan.MODEL],
     )
 
 
