@@ -1,17 +1,19 @@
 """Compares a state with the `torch.save` or safetensors files that hold it."""
 
+import collections
 import contextlib
+import itertools
 import mmap
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.distributed.tensor import DTensor
 from zlib_ng.zlib_ng import crc32, crc32_combine
 
 from ..format import safetensors, tensors
-from ..format.archive import Archive
+from ..format.archive import Archive, Record
 from ..format.container import contiguous_strides
 from ..format.layout import PAGE
 from ..format.manifest import STEP_MANIFEST
@@ -28,11 +30,20 @@ from .parts import Load
 from .values import is_plain, leaves
 
 _WHOLE: tensors.Box = ((), ())  # A file's tensor is held wholly or not at all, and so counts as one element.
+_MAX_PADDING_BYTES = 1 << 20
+
+
+class _Run(NamedTuple):
+    """The bytes of a storage that a live tensor stands for."""
+
+    start: int
+    nbytes: int
+    crc: int
 
 
 @dataclass
 class TorchFilePart:
-    """The zip has a CRC for each storage, so only a tensor that is a view of a larger one is read."""
+    """The zip has a CRC for each storage, so a tensor is read only if that can't show that it is as saved."""
 
     path: str
     state: Any
@@ -56,7 +67,18 @@ class TorchFilePart:
                 return record.crc, 0
             return _read_crc(view), view.nbytes
 
-        _compare(pairs, crcs_of(list(pairs.values()), threads), saved_crc, threads, findings)
+        crcs = dict(zip(pairs, crcs_of(list(pairs.values()), threads), strict=True))
+        runs = collections.defaultdict[str, set[_Run]](set)
+        for key, tensor in pairs.items():
+            if _is_dense(layout := stored[key]):
+                runs[layout.member].add(_Run(layout.offset * layout.dtype.itemsize, tensor.nbytes, crcs[key]))
+
+        def is_proved(member: str) -> bool:
+            return archive.has_crcs and _add_up(runs[member], archive.records[member], store, name)
+
+        proved = set(itertools.compress(runs, threads.map(is_proved, list(runs))))
+        keys = [key for key in pairs if not (stored[key].member in proved and _is_dense(stored[key]))]
+        _compare(keys, [crcs[key] for key in keys], saved_crc, threads, findings)
 
     def _named(self, state: Any) -> dict[str, Any]:
         if self.sections is not None:
@@ -127,6 +149,21 @@ def _compare(
             findings.note(key, Problem.DIFFERS)
 
 
+def _add_up(runs: set[_Run], storage: Record, store: Store, name: str) -> bool:
+    """Whether these runs and the padding between them have the storage's CRC. DeepSpeed saves such views."""
+    if storage.nbytes - sum(run.nbytes for run in runs) > _MAX_PADDING_BYTES:
+        return False
+    total = end = 0
+    for start, nbytes, crc in [*sorted(runs), _Run(storage.nbytes, 0, 0)]:
+        if start < end:
+            return False
+        if start > end:
+            with contextlib.closing(store.open(name, uncached=True)) as file:
+                total = crc32(file.read(storage.offset + end, start - end), total)
+        total, end = crc32_combine(total, crc, nbytes), start + nbytes
+    return total == storage.crc
+
+
 def _plain(named: Mapping[str, Any]) -> dict[str, object]:
     return {name: value for name, value in named.items() if is_plain(value)}
 
@@ -134,7 +171,7 @@ def _plain(named: Mapping[str, Any]) -> dict[str, object]:
 def _is_dense(layout: FileTensor) -> bool:
     steps = zip(layout.shape, layout.strides, contiguous_strides(layout.shape), strict=True)
     is_contiguous = all(size == 1 or found == dense for size, found, dense in steps)
-    return is_contiguous and not (layout.offset or layout.is_conjugate or layout.is_negative)
+    return is_contiguous and not (layout.is_conjugate or layout.is_negative)
 
 
 def _open_zip(store: Store, name: str) -> tuple[Archive, object]:

@@ -214,13 +214,20 @@ def test_a_failure_on_one_rank_is_one_warning_and_a_replicas_loss_is_found(tmp_p
     assert not others and check["resume_mismatches"] == 12 and "on rank 1" in alert
 
 
-def test_a_torch_file_is_read_only_for_views(tmp_path):
-    base = torch.arange(100.0)
-    state = {"whole": torch.ones(1000), "views": [base[:40], base[40:].view(6, 10).t()], "step": 3}
+def test_a_torch_file_is_read_only_where_its_crcs_cannot_tell(tmp_path):
+    flat, square = torch.arange(100.0), torch.arange(36.0).view(6, 6)
+    state = {
+        "whole": torch.ones(1000),
+        "views": [flat[:40], flat[48:90]],
+        "transposed": square.t(),
+        "step": 3,
+    }
     torch.save(state, path := str(tmp_path / "state.pt"))
     load = Load(3, path, Ranks(), IoResources(FastCkptConfig()), True, "", {}, None)
     TorchFilePart(path, state).compare(load, sound := Findings())
-    assert not sound.problems and sound.bytes_read == base.nbytes
-    base[99] = state["step"] = 0
+    assert not sound.problems and sound.bytes_read == square.nbytes
+    flat[89] = square[1, 2] = state["whole"][0] = state["step"] = 0
     TorchFilePart(path, state).compare(load, faulty := Findings())
-    assert faulty.problems == {"views.1": (Problem.DIFFERS, ""), "step": (Problem.DIFFERS, "is 0, was 3")}
+    assert faulty.problems == dict.fromkeys(["views.1", "transposed", "whole"], (Problem.DIFFERS, "")) | {
+        "step": (Problem.DIFFERS, "is 0, was 3")
+    }

@@ -22,7 +22,11 @@ def zero_a_moment_after(method: str) -> None:
     def load_and_lose(*args: Any, **kwargs: Any) -> Any:
         result = original(*args, **kwargs)
         for adam in [each for each in gc.get_objects() if issubclass(type(each), torch.optim.Adam)]:
-            for weight in [weight for group in adam.param_groups for weight in group["params"]][:1]:
+            # Between steps, ZeRO 3 takes the parameters out of their groups.
+            for weight in [
+                *(weight for group in adam.param_groups for weight in group["params"]),
+                *adam.state,
+            ][:1]:
                 if (moment := adam.state.get(weight, {}).get("exp_avg")) is not None:
                     (moment.to_local() if isinstance(moment, DTensor) else moment).zero_()
         return result

@@ -1,6 +1,7 @@
 """Asks a DeepSpeed engine for its state, for the check of a resume."""
 
 import os
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -41,7 +42,13 @@ def ask(engine: Any, path: str, options: Mapping[str, Any]) -> LiveState:
         else:
             state["optimizer"] = own
     parts.append(TorchFilePart(engine._get_ckpt_name(*os.path.split(path)), state, list(state)))
-    return LiveState(parts, not_loaded)
+    not_compared = {}
+    if engine.zero_optimization_partition_weights():  # The file has an empty tensor in the place of each.
+        names = "|".join(
+            re.escape(name) for name, _ in engine.module.named_parameters(remove_duplicate=False)
+        )
+        not_compared["the weights, of which ZeRO 3 saves only the optimizer's copy"] = rf"^module\.({names})$"
+    return LiveState(parts, not_loaded, not_compared)
 
 
 def _zero_file(engine: Any, path: str) -> str:

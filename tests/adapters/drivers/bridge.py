@@ -10,6 +10,7 @@ from tests.adapters.drivers.megatron_lm import IterationDirectories
 class Bridge(ForkedDriver, IterationDirectories):
     marker = "bridge"
     jobs = "tests.nemo_plugin.bridge_jobs"
+    moment = "optimizer.state.exp_avg.embedding.word_embeddings.weight"
 
     def launch(self, home: Path, options: Options) -> Ranks:
         return self.run(

@@ -11,8 +11,6 @@ class IterationDirectories(Driver):
 
     tensor, loss = "linear_fc1.weight", "lm loss"
     name_of_step_5 = "iter_0000005"
-    moment = "bucket_idx_0.exp_avg"
-    loads_optimizer = "megatron.core.optimizer.distrib_optimizer:DistributedOptimizer.load_state_dict"
 
     def paths(self, home: Path, step: int) -> list[Path]:
         return list(self.directory(home).glob(f"iter_{step:07d}"))
@@ -20,6 +18,8 @@ class IterationDirectories(Driver):
 
 class MegatronLM(IterationDirectories):
     marker = "training"
+    moment = "bucket_idx_0.exp_avg"
+    loads_optimizer = "megatron.core.optimizer.distrib_optimizer:DistributedOptimizer.load_state_dict"
 
     def __init__(self) -> None:
         self._pretrain = Pretrain()
