@@ -17,9 +17,11 @@ def ask(step: dict[str, Any], load: Load) -> LiveState:
         no_optimizer = "a release checkpoint"
     new_schedule = "override_opt_param_scheduler" if config.scheduler.override_opt_param_scheduler else None
     not_loaded = left_out(load, no_optimizer=no_optimizer, new_schedule=new_schedule)
-    trained = (step["optimizer"], step["scheduler"]) if has_optimizer(not_loaded) else (None, None)
+    optimizer, scheduler = (
+        (step["optimizer"], step["scheduler"]) if has_optimizer(not_loaded) else (None, None)
+    )
     group = checkpointing._checkpoint_dp_cp_group(checkpointing.get_pg_collection(model))
-    state = sharded_state(load, model, *trained, group)
+    state = sharded_state(load, model, optimizer, scheduler, group)
     if any(sizes := checkpointing._get_model_glu_interleave_sizes(model, config)):
         for name in [name for name in state if name.startswith("model")]:
             state[name] = checkpointing._process_state_dict_for_model_glu_interleaving(

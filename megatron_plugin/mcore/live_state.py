@@ -105,7 +105,7 @@ def _tensors(node: Any, is_padding: bool = False) -> Iterator[tuple[Any, bool]]:
 
 
 def _values(state: dict[str, Any]) -> dict[str, object]:
-    values = {}
+    values: dict[str, object] = {}
     for name, value in _unwrapped({key: state[key] for key in _SECTIONS if key in state}):
         if not name.startswith("optimizer.") or _OF_THE_OPTIMIZER.search(name):
             values |= plain_values(value, name)

@@ -97,7 +97,8 @@ class SafetensorsPart:
     def compare(self, load: Load, findings: Findings) -> None:
         store = load.store(self.directory)
         threads = Threads(load.resources, store.storage())
-        members = read_step_manifest(store).members if store.exists(STEP_MANIFEST) else {}
+        manifest = read_step_manifest(store) if store.exists(STEP_MANIFEST) else None
+        members = manifest.members if manifest else {}
         headers = threads.map(lambda name: _read_header(store, name), self.names)
         views = {key: view for _, views in headers for key, view in views.items()}
         pairs = _pair(self.state, {key: view.layout for key, view in views.items()}, findings)

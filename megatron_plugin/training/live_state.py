@@ -20,9 +20,11 @@ def ask(step: dict[str, Any], option: Callable[[str], Any], group: Any, load: Lo
     not_loaded = left_out(
         load, no_optimizer=no_optimizer, new_schedule="--override-opt-param-scheduler" if overrides else None
     )
-    trained = (step["optimizer"], step["opt_param_scheduler"]) if has_optimizer(not_loaded) else (None, None)
+    optimizer, scheduler = (
+        (step["optimizer"], step["opt_param_scheduler"]) if has_optimizer(not_loaded) else (None, None)
+    )
     group = group or parallel_state.get_data_parallel_group(with_context_parallel=True)
-    state = sharded_state(load, checkpointing.unwrap_model(step["model"]), *trained, group)
+    state = sharded_state(load, checkpointing.unwrap_model(step["model"]), optimizer, scheduler, group)
     if hasattr(checkpointing, "prepare_glu_checkpoint_for_save"):
         state = checkpointing.prepare_glu_checkpoint_for_save(state, global_vars.get_args())
     return live_state(load, state, not_loaded)

@@ -11,7 +11,14 @@ import torch
 import wandb
 from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file, save_file
-from transformers import Trainer, TrainerCallback, TrainingArguments, trainer_utils
+from transformers import (
+    MixtralConfig,
+    MixtralForCausalLM,
+    Trainer,
+    TrainerCallback,
+    TrainingArguments,
+    trainer_utils,
+)
 
 from examples.trainers.deepspeed_on_cpu import config_for
 from examples.trainers.models import tiny_llama, tokens
@@ -154,6 +161,22 @@ def _trl_trainer(model: Any, output: str, options: dict[str, Any], rows: list[An
     data = Dataset.from_list([{"input_ids": row["input_ids"].tolist()} for row in rows])
     config = SFTConfig(output, bf16=False, **options)
     return SFTTrainer(model, config, train_dataset=data, processing_class=tokenizer, callbacks=callbacks)
+
+
+def train_experts(*args: Any, **options: Any) -> None:
+    """`save_pretrained` gives this model's experts other names and shapes than they have in memory."""
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 2, "num_key_value_heads": 2}
+    config = MixtralConfig(
+        vocab_size=64, num_hidden_layers=1, num_local_experts=2, tie_word_embeddings=True, **sizes
+    )
+    torch.manual_seed(0)
+    model = (
+        MixtralForCausalLM.from_pretrained(path)
+        if (path := options.pop("weights", None))
+        else MixtralForCausalLM(config)
+    )
+    with mock.patch(f"{__name__}.tiny_llama", return_value=model):
+        train(*args, **options)
 
 
 def train_twice(directory: str, *args: Any) -> None:

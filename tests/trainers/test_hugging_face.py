@@ -78,6 +78,20 @@ def test_check_resume_names_a_weight_and_a_schedule_that_a_callback_resets(
     assert "Different values: model.norm.weight; scheduler.last_epoch (is 0, was 3)." in alert["text"]
 
 
+def test_check_resume_finds_the_experts_that_the_trainer_does_not_load(jobs: Runner, tmp_path: Path) -> None:
+    """This is the fault in docs/troubleshooting.md, and its remedy."""
+    unbroken = train(jobs, tmp_path / "stock", job="train_experts", until=4)
+    options = {"job": "train_experts", "until": 4, "resume": str(unbroken.checkpoints / "checkpoint-3")}
+    faulty = train(jobs, tmp_path / "faulty", CHECKING, **options)
+    (alert,) = faulty.succeeded().log("alert")
+    assert "block_sparse_moe.experts.*.w*.weight (6 of them" in alert["text"] and losses(faulty) != losses(
+        unbroken
+    )
+    sound = train(jobs, tmp_path / "sound", CHECKING, weights=options["resume"], **options)
+    assert losses(sound) == losses(unbroken) and not sound.log("alert")
+    assert [(check["resume_mismatches"], check["notes"]) for check in sound.log("resume_check")] == [(0, "")]
+
+
 def test_asking_for_the_latest_of_nothing_is_the_trainers_own_error(jobs: Runner, tmp_path: Path) -> None:
     (ours,), (theirs,) = (train(jobs, tmp_path, variables, resume=True).errors for variables in (ON, None))
     assert ours == theirs and "No valid checkpoint" in ours

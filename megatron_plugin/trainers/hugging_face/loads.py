@@ -45,6 +45,7 @@ class TrainerLoads:
             source = dataclasses.replace(options, directory=directory)
             request = source.request(None, self._run.config)
             if self._run.ends_in_an_unknown_format(source):
+                self._run.cannot_check_resume("the last checkpoint has a format that fast-ckpt does not know")
                 return asked
         elif is_named:
             directory, name = parent_and_name(asked)

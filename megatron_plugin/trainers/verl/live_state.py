@@ -3,13 +3,13 @@
 import os
 from typing import Any
 
-from torch.distributed.fsdp import FSDPModule
-
 from ...resume_check.files import TorchFilePart
 from ...resume_check.parts import LiveState, Load
 
 
 def why_not(manager: Any) -> str | None:
+    from torch.distributed.fsdp import FSDPModule
+
     return None if isinstance(getattr(manager, "model", None), FSDPModule) else "under verl, it needs FSDP2"
 
 
