@@ -22,7 +22,9 @@ from ..integrity.file_values import TensorView
 from ..integrity.formats.step import read_step_manifest
 from ..integrity.inert_pickle import FileTensor, load_inert
 from ..integrity.values import Span
+from ..local.manifest import read_manifest
 from ..stores.base import Store
+from ..stores.node import NodeStore
 from ..util.paths import parent_and_name
 from .checksums import Threads, crcs_of
 from .findings import Findings, Problem
@@ -97,8 +99,7 @@ class SafetensorsPart:
     def compare(self, load: Load, findings: Findings) -> None:
         store = load.store(self.directory)
         threads = Threads(load.resources, store.storage())
-        manifest = read_step_manifest(store) if store.exists(STEP_MANIFEST) else None
-        members = manifest.members if manifest else {}
+        saved = _crcs_of_files(store)
         headers = threads.map(lambda name: _read_header(store, name), self.names)
         views = {key: view for _, views in headers for key, view in views.items()}
         pairs = _pair(self.state, {key: view.layout for key, view in views.items()}, findings)
@@ -106,12 +107,20 @@ class SafetensorsPart:
         for name, (crc, own) in zip(self.names, headers, strict=True):
             for key, view in own.items():
                 crc = crc32_combine(crc, crcs.get(key, 0), view.nbytes)
-            if not (name in members and crc == members[name].crc):
+            if crc != saved.get(name):
                 keys = [key for key in own if key in pairs]
                 live = [crcs[key] for key in keys]
                 _compare(
                     keys, live, lambda key: (_read_crc(views[key]), views[key].nbytes), threads, findings
                 )
+
+
+def _crcs_of_files(store: Store) -> Mapping[str, int]:
+    """A step of the local tier has a manifest of its own kind, and the trainer's own steps have none."""
+    if store.exists(STEP_MANIFEST) and (manifest := read_step_manifest(store)):
+        return {name: member.crc for name, member in manifest.members.items()}
+    local = read_manifest(store) if isinstance(store, NodeStore) else None
+    return local.small_files if local else {}
 
 
 def _pair(
