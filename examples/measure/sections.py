@@ -217,6 +217,10 @@ def resume_at_scale(launcher: Launcher) -> str:
     return launcher.run("cloud", "examples.measure.resume_at_scale", launcher.scratch, *options)
 
 
+def resume_check(launcher: Launcher) -> str:
+    return launcher.run("training", "examples.measure.resume_check", launcher.scratch)
+
+
 def slow_storage(launcher: Launcher) -> str:
     return launcher.run("bridge", "examples.measure.slow_storage", launcher.scratch)
 
@@ -230,6 +234,6 @@ SECTIONS: dict[str, Callable[[Launcher], str]] = {
     section.__name__.replace("_", "-"): section
     for section in (
         *(hardware, disk, ram_disk, switch, cephfs, resume_at_scale, slow_storage, slow_storage_nemo2),
-        *(bucket, peers, files, trainers),
+        *(resume_check, bucket, peers, files, trainers),
     )
 }

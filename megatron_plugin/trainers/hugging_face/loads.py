@@ -37,6 +37,7 @@ class TrainerLoads:
         if not ranks.have_the_same(f"{own} {asked or ''}", doing="resuming"):  # as under Ray Train
             if asked:
                 warn_once("the ranks resume from different paths, so the Trainer loads them unchecked")
+                self._run.cannot_check_resume("the ranks resume from different paths")
             return asked
         # A script may look for its last checkpoint on one rank, or while another makes the directory.
         directory, is_named = ranks.from_first((directory_searched_for(asked, own), _is_directory(asked)))
@@ -44,6 +45,7 @@ class TrainerLoads:
             source = dataclasses.replace(options, directory=directory)
             request = source.request(None, self._run.config)
             if self._run.ends_in_an_unknown_format(source):
+                self._run.cannot_check_resume("the last checkpoint has a format that fast-ckpt does not know")
                 return asked
         elif is_named:
             directory, name = parent_and_name(asked)

@@ -18,6 +18,8 @@ class IterationDirectories(Driver):
 
 class MegatronLM(IterationDirectories):
     marker = "training"
+    moment = "bucket_idx_0.exp_avg"
+    loads_optimizer = "megatron.core.optimizer.distrib_optimizer:DistributedOptimizer.load_state_dict"
 
     def __init__(self) -> None:
         self._pretrain = Pretrain()
@@ -38,6 +40,7 @@ class MegatronLM(IterationDirectories):
             nodes=options.nodes,
             write_delay_s=options.write_delay_s,
             kill_at_step=options.killed_after and options.killed_after + 1,
+            **options.faults,
         )
 
     def close(self) -> None:
