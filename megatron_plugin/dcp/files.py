@@ -17,6 +17,7 @@ from ..stores import files
 from ..stores.base import CLAIM_SUFFIX, Commit, Store, Target
 from ..util.notices import warn_once
 from ..util.paths import is_url
+from ..util.threads import within
 from ..util.torch_private import storage_info
 
 
@@ -99,6 +100,11 @@ class DcpFiles(SaveFiles):
         self._link(self.names[number], earlier.directory, old := earlier.names[number])
         if self.directory.size(self.names[number]) != nbytes:
             raise SaveError(f"{earlier.directory.path_of(old)} has changed since it was written")
+
+    def sync_shared(self) -> None:
+        """Each file's count of names has changed."""
+        for path in map(self.directory.path_of, self.names):
+            within(self.directory.timeout, path, functools.partial(files.sync_file, path))
 
     def _link(self, name: str, source: Store, source_name: str) -> None:
         if not self.directory.link(name, source, source_name):

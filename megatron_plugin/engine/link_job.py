@@ -1,6 +1,7 @@
 """A job that takes the place of a `WriteJob` whose files another job writes too, byte for byte."""
 
 import concurrent.futures
+import threading
 import time
 from collections.abc import Callable, Sequence
 
@@ -17,7 +18,8 @@ _CLEANUP_WAIT_S = 5.0
 class LinkJob:
     """Makes the files `names` in the background, once `source` has made its own durable, or fails with it.
 
-    `snapshot` is the finished one that showed the files to be the same. `link` gets each number and size.
+    `snapshot` is the finished one that showed the files to be the same. `link` gets each number and size,
+    and `sync` then makes all links durable.
     """
 
     def __init__(
@@ -27,11 +29,13 @@ class LinkJob:
         store: Store,
         names: Sequence[str],
         link: Callable[[int, int], None],
+        sync: Callable[[], None],
     ) -> None:
         self.snapshot = snapshot
         self.error: BaseException | None = None
         self.write_s, self.finished_at = 0.0, time.monotonic()
-        self._store, self._names, self._link = store, names, link
+        self._store, self._names, self._link, self._sync = store, names, link, sync
+        self._is_past_linking = threading.Event()
         self._linked: list[str] = []
         self._source: WriteJob | None = source
         self._task = in_thread(self._run)
@@ -46,6 +50,10 @@ class LinkJob:
     def wait(self, seconds: float | None) -> None:
         """The source and the store each give up after their timeout."""
         concurrent.futures.wait([self._task], seconds)
+
+    def wait_for_links(self) -> None:
+        """Return once all names exist or the job has failed, without waiting for `sync`."""
+        self._is_past_linking.wait()
 
     def fail(self, error: BaseException) -> None:
         self.error = self.error or error
@@ -69,6 +77,8 @@ class LinkJob:
             self.fail(error)
         except BaseException as error:
             self.fail(error)
+        finally:
+            self._is_past_linking.set()
 
     def _link_all(self) -> None:
         started = time.monotonic()
@@ -77,6 +87,8 @@ class LinkJob:
                 return
             self._linked.append(self._names[number])
             self._link(number, size)
+        self._is_past_linking.set()
+        self._sync()
         self.finished_at = time.monotonic()
         self.write_s = self.finished_at - started
 

@@ -3,7 +3,10 @@
 Megatron reads and writes its small files itself, and reaches a URL only through that interface.
 """
 
+import contextlib
+import contextvars
 import fnmatch
+import functools
 import os
 import pathlib
 import shutil
@@ -16,9 +19,22 @@ import torch
 from ..errors import ConfigError
 from ..format.metadata import METADATA
 from ..patching.rebind import Overlay
+from ..saving.deferred import Task
 from ..stores import Store, bucket_at, why_unserved
 from ..stores.streams import open_in
 from ..util.paths import absolute, is_url, parent_and_name
+
+_later: contextvars.ContextVar[list[Task] | None] = contextvars.ContextVar("later", default=None)
+
+
+@contextlib.contextmanager
+def uploading_later(tasks: list[Task]) -> Iterator[None]:
+    """Meanwhile, a file that this thread writes to a bucket is not sent, but becomes one of these tasks."""
+    token = _later.set(tasks)
+    try:
+        yield
+    finally:
+        _later.reset(token)
 
 
 class BucketPath:
@@ -59,7 +75,10 @@ class BucketPath:
         """A bucket has no empty directories."""
 
     def open(self, mode: str = "r", **options: Any) -> IO[Any]:
-        return open_in(self.parent.store, self.name, mode, **options)
+        folder: Any = (store := self.parent.store)
+        if (tasks := _later.get()) is not None:
+            folder = Overlay(store, write=lambda *file: tasks.append(functools.partial(store.write, *file)))
+        return open_in(folder, self.name, mode, **options)
 
     def delete(self) -> None:
         (folder := self.parent.store).retire(self.name)

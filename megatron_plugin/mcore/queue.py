@@ -3,15 +3,22 @@
 import collections
 import contextlib
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 from ..distributed.ranks import Ranks, attempt
 from ..errors import FastCkptError, SaveError
+from ..saving.ahead import commit_ahead
+from ..saving.deferred import DeferredFinalizer
 from ..saving.running import RunningSave, State
 from ..timing.timed_save import TimedSave
 from ..util.notices import warn_once
 from . import compat
 from .write_signal import WriteSignal, wait_for_end
+
+# With saves of more steps in the queue, a poll waits for the oldest commit. Otherwise a trainer that saves
+# faster than storage commits would get ever further ahead of its newest checkpoint.
+_MOST_PENDING_STEPS = 2
 
 
 class StartedRequest(compat.Request):
@@ -24,26 +31,58 @@ class StartedRequest(compat.Request):
         save.when_written(signal.end)
         return cls(wait_for_end, (signal.path, signal.name, save.timeout), [save])
 
+    def freeze(self) -> compat.Request:
+        """Only a stock queue calls this, to schedule the request. Its worker then waits for the commit."""
+        frozen = super().freeze()
+        save = next((each for each in self.finalize_fns if isinstance(each, RunningSave)), None)
+        if not save or save.commits_ahead:
+            return frozen
+        signal = WriteSignal()
+        commit_ahead(save, signal.end)
+        return frozen._replace(async_fn_args=(signal.path, signal.name, save.timeout))
+
 
 def request_for(save: RunningSave) -> StartedRequest | None:
     """What `dist_checkpointing.save` returns, which for a sync save is nothing."""
     return None if save.state is State.COMMITTED else StartedRequest.of(save)
 
 
-class _Entry(NamedTuple):
+@dataclass
+class _Entry:
     number: int
     finalizers: list[Callable[[], Any]]
     timed: TimedSave | None
     stock_number: int | None  # in the stock queue, for a request that is not ours
     ranks: Ranks
+    finalized: int = 0  # how many of the finalizers have ended
 
     @property
     def saves(self) -> list[RunningSave]:
         return [finalizer for finalizer in self.finalizers if isinstance(finalizer, RunningSave)]
 
+    def advance(self, blocking: bool) -> bool:
+        """Run the finalizers in order until one must wait for storage. Return whether all have ended."""
+        for finalizer in self.finalizers[self.finalized :]:
+            if not isinstance(finalizer, RunningSave | DeferredFinalizer):
+                finalizer()
+            elif not finalizer.advance(blocking=blocking):
+                return False
+            self.finalized += 1
+        return True
+
+    def abort(self, cause: BaseException | None = None) -> None:
+        for finalizer in self.finalizers:
+            if isinstance(finalizer, RunningSave):
+                finalizer.abort(cause)
+            elif isinstance(finalizer, DeferredFinalizer):
+                finalizer.settle()
+
 
 class SaveQueue:
     """Finalizes requests in order, on every rank. A `TimedSave` among the finalizers counts that time.
+
+    A poll that is not blocking waits for no storage, so a request takes several: one starts its commit,
+    the next its trackers, and the last runs the rest of its finalizers.
 
     Stock's requests need a process of their own, so they run in a queue that `make_stock_queue` makes.
     """
@@ -74,6 +113,8 @@ class SaveQueue:
         finalizers = list(async_request.finalize_fns)
         timed = next((finalizer for finalizer in finalizers if isinstance(finalizer, TimedSave)), None)
         others = [finalizer for finalizer in finalizers if finalizer is not timed]
+        if timed:
+            others, timed.final = others + timed.final, []
         entry = _Entry(self._scheduled, others, timed, stock_number, timed.ranks if timed else Ranks())
         self._scheduled += 1
         self._entries.append(entry)
@@ -102,7 +143,9 @@ class SaveQueue:
             with entry.timed.surviving() if entry.timed else contextlib.nullcontext():
                 if not self._is_written(entry, blocking):
                     return False
-                _, error = attempt(lambda: [finalize() for finalize in entry.finalizers])
+                has_ended, error = attempt(lambda: entry.advance(blocking or self._is_falling_behind()))
+                if not (has_ended or error):
+                    return False
                 if isinstance(error, FastCkptError) and error.is_on_every_rank:
                     raise error
                 # Rank 0 writes trackers and markers in its finalizers, and may fail alone.
@@ -113,11 +156,14 @@ class SaveQueue:
             return True
         except BaseException as error:
             self._drop(entry)
-            for save in entry.saves:
-                save.abort(error)
+            entry.abort(error)
             if entry.timed:
                 entry.timed.fail(error)
             raise
+
+    def _is_falling_behind(self) -> bool:
+        steps = {entry.timed.step if entry.timed else f"request {entry.number}" for entry in self._entries}
+        return len(steps) > _MOST_PENDING_STEPS
 
     def _drop(self, entry: _Entry) -> None:
         if self._entries and self._entries[0] is entry:
@@ -135,8 +181,7 @@ class SaveQueue:
         if not abort:
             self.maybe_finalize_async_calls(blocking=True)
         while self._entries:
-            for save in self._entries.popleft().saves:
-                save.abort()
+            self._entries.popleft().abort()
         if self._stock:
             self._stock.close(abort=True) if abort else self._stock.close()
             self._stock = None

@@ -81,7 +81,9 @@ class MegatronRun(TrainerRun):
         assert self.saving
         writer = (LocalTrackerWriter if self.saving.is_local else TrackerWriter)(self.saving, save_checkpoint)
         with writer.sharing_failures():
-            yield writer.copy(dist_checkpointing=self.dist_checkpointing, schedule_async_save=schedule)
+            yield writer.copy(
+                dist_checkpointing=self.dist_checkpointing, schedule_async_save=writer.deferring(schedule)
+            )
 
     def save_shards(self, state: dict[str, Any], directory: Any, strategy: Any = None, **options: Any) -> Any:
         """Stands in for `dist_checkpointing.save`."""

@@ -13,6 +13,7 @@ from ..runs.killed import remove_killed_saves
 from ..runs.namings import Naming, VersionedStepNaming
 from ..runs.retention import Retention, delete
 from ..runs.versions import delete_earlier_versions
+from ..saving.deferred import DeferredFinalizer
 from ..stores import store_at
 from ..util.notices import warn_once
 from ..util.paths import Location, is_url
@@ -62,6 +63,7 @@ class RunDirectory:
         is_ours = self.writes_shards or not is_url(options.directory or "")
         self.catalog = options.catalog(config.timeout) if is_ours else None
         self._has_swept = False
+        self.moving_trackers: tuple[str, DeferredFinalizer] | None = None  # to this path, in the background
         self._options, self.has_trackers = options, bool(options.naming.trackers)
         asked = None if options.rotates else config.keep
         self._keep = min(filter(None, (asked, options.keep)), default=None)
@@ -105,6 +107,10 @@ class RunDirectory:
         name = self.catalog.tracked().newest if self.catalog else None
         return self.catalog.path(name) if self.catalog and name else None
 
+    def wait_for_trackers(self, only_to: str | None = None) -> None:
+        if self.moving_trackers and only_to in (None, self.moving_trackers[0]):
+            self.moving_trackers[1].settle()
+
     def wait_for_deletions(self) -> None:
         self._retention.wait()
 
@@ -120,7 +126,7 @@ class RunDirectory:
     def delete_unless_retained(self, path: str, step: int) -> None:
         """Stands in for what `save_retain_interval` does to the previous checkpoint."""
         interval, name = self._options.retain_interval, self.catalog and self.catalog.name_of(path)
-        if self.catalog and name and interval and step % interval:
+        if self.catalog and name and not series_of(name) and interval and step % interval:
             self._retention.later(self.catalog, functools.partial(delete, name=name))
 
     def may_delete(self, path: str) -> bool:

@@ -8,11 +8,13 @@ from concurrent.futures import Future
 from typing import Any
 
 from ..dcp.contents import DcpContents
+from ..distributed.background_ranks import BackgroundRanks
 from ..distributed.ranks import Ranks
 from ..errors import SaveError
 from ..local.save import LocalSave
 from ..saving import background
 from ..saving.checkpointer import Checkpointer
+from ..saving.deferred import DeferredFinalizer, Task
 from ..saving.plan import Contents
 from ..saving.repeats import DuplicateSaves
 from ..saving.running import RunningSave
@@ -40,10 +42,10 @@ class Step:
         self.has_ended = False  # whether its block has
         if local:
             timed.local_copies, timed.path = local.copies, local.store.path
-            timed.commits.append(lambda: local.commit(timed.ranks))
+            timed.commits.append(self._commit_locally)
         elif timed.ranks.is_first and not directory.has_trackers:
             # Where there are trackers, this happens as the trainer moves them.
-            timed.last_steps.append(lambda: directory.note_saved(timed.path, self.holds_only_weights))
+            timed.last_steps.append(self._note_saved)
 
     @property
     def is_local(self) -> bool:
@@ -123,6 +125,13 @@ class Step:
     def finish_with(self, request: Any) -> None:
         """The step is committed when the trainer's queue finalizes this async request."""
         self.timed.conclude_with(request)
+        save = next((each for each in request.finalize_fns if isinstance(each, RunningSave)), None)
+        if self.is_local and save:
+            self.timed.final = [
+                DeferredFinalizer(functools.partial(self._take_local_commit, save.number), self.timed)
+            ]
+        elif not (self.is_local or self.directory.has_trackers):
+            self.timed.final = [DeferredFinalizer(self._take_note, self.timed)]
 
     def finish_after(self, theirs: Future[Any]) -> None:
         """The step is committed in the background, once the trainer's own async save has ended."""
@@ -139,3 +148,32 @@ class Step:
                 save.hand_over(save.ranks)
             background.carry_on(self._rest[1], self._rest[0], self.timed, self.committed)
         return bool(self._pending or self._theirs or self._rest)
+
+    def _commit_locally(self, ranks: Ranks | None = None) -> None:
+        assert self._local
+        self._local.commit(ranks or self.timed.ranks)
+
+    def _take_local_commit(self, number: int) -> list[Task]:
+        """Move the local step's manifest and its copies from the training thread to the background."""
+        timed = self.timed
+        timed.commits.remove(self._commit_locally)
+        ranks = BackgroundRanks(timed.ranks, f"local/{number}", timed.config.timeout)
+
+        def commit() -> None:
+            started = time.monotonic()
+            self._commit_locally(ranks)
+            timed.watch.phases.commit_s += time.monotonic() - started
+            timed.watch.mark_durable()
+
+        return [commit]
+
+    def _note_saved(self) -> None:
+        self.directory.note_saved(self.timed.path, self.holds_only_weights)
+
+    def _take_note(self) -> list[Task]:
+        """Move the entry in the lineage from the training thread to the background."""
+        self.timed.watch.mark_durable()
+        if not self.timed.ranks.is_first:
+            return []
+        self.timed.last_steps.remove(self._note_saved)
+        return [self._note_saved]

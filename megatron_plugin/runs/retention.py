@@ -61,8 +61,11 @@ def prune(catalog: Catalog, keep: int, *, series: str = "", is_spared: IsSpared 
 
 
 def delete(catalog: Catalog, name: str) -> None:
-    view = catalog.view()
-    _delete(catalog, series_of(name), [name] if name in view.present else [], view)
+    """A link stays, and so does what it leads to."""
+    view, (store, inner) = catalog.view(), catalog.place(name)
+    entry = (store.entries() or {}).get(inner)
+    may_go = name in view.present and entry and not entry.is_link
+    _delete(catalog, series_of(name), [name] if may_go else [], view)
 
 
 def _delete(catalog: Catalog, series: str, names: list[str], view: View) -> None:

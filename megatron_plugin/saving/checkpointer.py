@@ -27,6 +27,7 @@ from ..stores.peer import PEER_TARGET
 from ..timing.clock import Clock, timing_now
 from ..timing.reporter import reporter
 from ..util.threads import is_called_from
+from .deferred import DeferredFinalizer
 from .files import SaveSite
 from .plan import Contents, Plan, PlanContext, Planning
 from .repeats import DuplicateSaves, PendingWrite
@@ -50,8 +51,14 @@ class _Prepared(NamedTuple):
 
 def is_inside_a_save() -> bool:
     """Whether a signal handler has interrupted a save. A `state_dict()` that saves by itself has not."""
-    waits = (Checkpointer._begin, RunningSave.poll, RunningSave.commit, RunningSave.abort)
-    return is_called_from(*waits) and not is_called_from(Checkpointer._prepare)
+    waits = (
+        Checkpointer._begin,
+        RunningSave.poll,
+        RunningSave.advance,
+        RunningSave.commit,
+        RunningSave.abort,
+    )
+    return is_called_from(*waits, DeferredFinalizer.advance) and not is_called_from(Checkpointer._prepare)
 
 
 def is_part_of_a_save() -> bool:
@@ -164,7 +171,7 @@ class Checkpointer:
             error, new_tag(), failed, number, -number, needs_tag, doing=doing, timeout=self.config.timeout
         )
         if failed:
-            self.in_flight[failed - 1].poll(blocking=True)
+            self.in_flight[failed - 1].advance(blocking=True)
         assert prepared
         waited_s = self._finish_first(prepared.same_path)
         save.number = tag

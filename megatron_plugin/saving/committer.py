@@ -3,6 +3,7 @@
 import concurrent.futures
 import queue
 import threading
+import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import Any
@@ -17,10 +18,11 @@ class Committer:
     So whatever interrupts the calling thread, and however often that asks again, the commit runs once.
     """
 
-    def __init__(self, files: SaveFiles) -> None:
+    def __init__(self, files: SaveFiles, after_commit: Callable[[], object] | None = None) -> None:
         self.staged: Future[None] = Future()
         self.ended: Future[bool] | None = None  # whether other ranks' files are not in this directory
-        self._files, self._is_served = files, threading.Lock()
+        self.is_published, self.publish_s = False, 0.0
+        self._files, self._after_commit, self._is_served = files, after_commit, threading.Lock()
         self._verdicts: queue.SimpleQueue[Callable[[], bool]] = queue.SimpleQueue()
 
     def stage(self) -> None:
@@ -49,12 +51,17 @@ class Committer:
             fulfil(self.ended, run, ())
 
     def _publish(self, crcs: Sequence[int]) -> bool:
+        started = time.monotonic()
         try:
             self.staged.result()
-            return self._files.publish(crcs)
+            lacks_files = self._files.publish(crcs)
         except BaseException:
             self._files.release()
             raise
+        self.is_published, self.publish_s = True, time.monotonic() - started
+        if self._after_commit:
+            self._after_commit()
+        return lacks_files
 
     def _discard(self, with_data_files: bool) -> bool:
         self._files.discard(with_data_files=with_data_files)

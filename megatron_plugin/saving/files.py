@@ -71,3 +71,6 @@ class SaveFiles(ABC):
     def share(self, earlier: Self, number: int, nbytes: int) -> None:
         """Make the data file with this number from that of `earlier`, without writing its `nbytes` again."""
         raise NotImplementedError
+
+    def sync_shared(self) -> None:  # noqa: B027
+        """Make durable what `share` has made, unless `publish` will."""

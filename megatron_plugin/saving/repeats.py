@@ -149,9 +149,9 @@ def _can_link(earlier: _EarlierSave, save: PendingWrite) -> bool:
 
 def _start_linking(earlier: _EarlierSave, snapshot: Snapshot, files: SaveFiles) -> LinkJob | None:
     is_written, link = earlier.job.done, functools.partial(files.share, earlier.files)
-    job = LinkJob(earlier.job, snapshot, files.directory, files.names, link)
+    job = LinkJob(earlier.job, snapshot, files.directory, files.names, link, files.sync_shared)
     if is_written:  # A failure should show now, while the tensors can still be written instead.
-        job.wait(None)
+        job.wait_for_links()
     if not job.error:
         return job
     _say_written_again(files.path, job.error)

@@ -30,7 +30,7 @@ from .committer import Committer
 from .files import SaveFiles
 
 # A blocking wait meets the other ranks this often, so that a slow save trips no collective's watchdog.
-_LONGEST_TURN_S = 15.0
+LONGEST_TURN_S = 15.0
 
 
 class State(enum.Enum):
@@ -60,17 +60,19 @@ class RunningSave:
         self.after_commit: Callable[[], object] | None = None  # on the first rank, and may take long
         self.thread = threading.current_thread()
         self.has_owner = False  # such as a queue, which will commit it after the call that started it
+        self.commits_ahead = False  # whether a background thread may commit it before the ranks next agree
         self.was_interrupted = False
         self.phases = timed.watch.phases if timed else Phases()
         self._blocking = timed.blocking if timed else contextlib.nullcontext
         self.ranks, self._on_end = ranks, on_end
-        self._turn_s, self._pid = min(_LONGEST_TURN_S, timeout / 8), os.getpid()
+        self._turn_s, self._pid = min(LONGEST_TURN_S, timeout / 8), os.getpid()
         self._doing = f"saving {store.path}"
         self._verdict: dict[None, State] = {}  # `setdefault` decides atomically, for any thread
         self._failure: BaseException | None = None  # why it was undone
         self._own_error: BaseException | None = None
         self._interruption: BaseException | None = None
         self._has_said_written = False
+        self._on_written: list[Callable[[], object]] = []
         self._jobs: Sequence[WriteJob | LinkJob] = []  # the store's, and then one for each copy
         self._waiting_since = time.monotonic()  # for the committer
 
@@ -84,7 +86,10 @@ class RunningSave:
 
     def claim(self, files: SaveFiles, *, is_busy: bool = False) -> bool:
         """Call `files.claim` so that `abort` undoes it."""
-        self.files, self.committer = files, Committer(files) if self.ranks.is_first else None
+        self.files, self.committer = (
+            files,
+            Committer(files, self.after_commit) if self.ranks.is_first else None,
+        )
         return files.claim(is_busy=is_busy)
 
     def start(self, jobs: Sequence[WriteJob | LinkJob] | None, error: BaseException | None) -> None:
@@ -94,11 +99,13 @@ class RunningSave:
 
     def when_written(self, callback: Callable[[], object]) -> None:
         """Call `callback` once this rank's writes have finished or failed, maybe twice and on any thread."""
-        jobs = self._jobs
+        jobs, callbacks = self._jobs, self._on_written
+        callbacks.append(callback)
 
         def call_if_last() -> None:
             if all(job.done for job in jobs) or any(job.error for job in jobs):
-                callback()
+                for call in callbacks:
+                    call()
 
         for job in jobs:
             job.when_ended(call_if_last)
@@ -130,11 +137,19 @@ class RunningSave:
             self.abort(error)
             raise
 
+    def advance(self, *, blocking: bool) -> bool:
+        """Like `poll`, but it starts the commit of a written save, and returns whether that has ended."""
+        try:
+            return self.state is State.COMMITTED or (self.poll(blocking=blocking) and self._commit(blocking))
+        except BaseException as error:
+            self.abort(error)
+            raise
+
     def commit(self) -> None:
         try:
             if self.state is not State.COMMITTED:
                 with self._blocking():  # A stock queue calls this on the training thread, outside any clock.
-                    self._commit()
+                    self.advance(blocking=True)
         except BaseException as error:
             self.abort(error)
             raise
@@ -151,13 +166,29 @@ class RunningSave:
             self.abort(error)
             raise
 
+    def promise_files(self) -> bool:
+        """Return whether this rank's files are durable. If so, only the first rank may remove them."""
+        if not ((jobs := self._jobs) and all(job.done for job in jobs)):
+            return False
+        self._has_said_written = (
+            True  # This comes before the look at the verdict, and `_undo` does the reverse.
+        )
+        return self._verdict.get(None) is not State.UNDONE
+
+    def publish_ahead(self) -> None:
+        """Commit from a background thread, once all ranks have promised their files. It raises nothing."""
+        assert self.committer and self.committer.ended
+        if self._verdict.setdefault(None, State.COMMITTING) is State.COMMITTING:
+            self._let_committer_publish()
+            concurrent.futures.wait([self.committer.ended], self.timeout)
+
     def abort(self, cause: BaseException | None = None) -> None:
         """Undo the save, or wait for a commit that has begun. It makes no collective, and may be repeated."""
         if self.state in (State.COMMITTED, State.UNDONE):
             return self._end()
         if self._verdict.setdefault(None, State.UNDONE) is State.UNDONE:
             self._undo(cause)
-        elif getattr(cause, "is_on_every_rank", False):
+        elif self.state is State.COMMITTING and getattr(cause, "is_on_every_rank", False):
             self._give_up(cause)  # A commit that fails removes the files by itself.
         else:
             self._settle_commit(cause)
@@ -166,39 +197,37 @@ class RunningSave:
         if not self.has_owner:
             self.abort(cause)
 
-    def _commit(self) -> None:
-        self.poll(blocking=True)
+    def _commit(self, blocking: bool) -> bool:
         self.ranks.check_alive(self._doing)  # The poll may have been an earlier one.
         if self._verdict.setdefault(None, State.COMMITTING) is State.UNDONE:
             raise self._failure or SaveError(f"{self._doing} was cancelled")
         jobs, started = self._jobs, time.monotonic()
-        self.state, self._waiting_since = State.COMMITTING, started
-        self._let_committer_publish()
-        self._take_turns(self._commit_has_ended, blocking=True)
+        if self.state is not State.COMMITTING:
+            self.state, self._waiting_since = State.COMMITTING, started
+            self._let_committer_publish()
+        if not self._take_turns(self._commit_has_ended, blocking=blocking):
+            return False
         self.state = State.COMMITTED
         self._end()
-        if self.after_commit:
-            self.ranks.on_each(self._run_after_commit, doing=self._doing)
         if jobs:
             self._note_times(jobs, started)
+        return True
 
     def _let_committer_publish(self) -> None:
         if self.committer:
             jobs = self._jobs
             self.committer.commit(jobs[0].snapshot.crcs if jobs else ())
 
-    def _run_after_commit(self) -> None:
-        if self.after_commit and self.ranks.is_first:
-            self.after_commit()
-
-    def _note_times(self, jobs: Sequence[WriteJob | LinkJob], commit_started: float) -> None:
+    def _note_times(self, jobs: Sequence[WriteJob | LinkJob], waited_since: float) -> None:
         if isinstance(job := jobs[0], LinkJob):  # It copied and wrote nothing.
             self.phases.write_s += job.write_s
         else:
             self.phases.note(job)
             self.phases.bytes += self.files.trailer_bytes
         self.phases.written_at = max(job.finished_at for job in jobs)
-        self.phases.commit_s += time.monotonic() - commit_started
+        self.phases.commit_s += max(
+            time.monotonic() - waited_since, self.committer.publish_s if self.committer else 0.0
+        )
 
     def _undo(self, cause: BaseException | None) -> None:
         jobs = self._jobs
@@ -206,7 +235,7 @@ class RunningSave:
         for job in jobs:
             job.fail(failure)  # All fail first, as each waits for blocks that another may be sealing.
         # The first rank may have heard that this one is done, and be committing these files by now.
-        is_known_to_all = getattr(cause, "was_agreed", False)
+        is_known_to_all = getattr(cause, "was_agreed", False) and not self.commits_ahead
         if self.committer or is_known_to_all or not self._has_said_written:
             for job in jobs:
                 job.discard()
@@ -256,10 +285,10 @@ class RunningSave:
         jobs[0].snapshot.advance(seconds)
         for job in jobs:
             job.wait(deadline - time.monotonic())
-        self._has_said_written = all(job.done for job in jobs)
-        return self._has_said_written and (
-            not self.committer or self._has_ended(self.committer.staged, seconds)
-        )
+        if not all(job.done for job in jobs):
+            return False
+        self._has_said_written = True
+        return not self.committer or self._has_ended(self.committer.staged, seconds)
 
     def _commit_has_ended(self, seconds: float) -> bool:
         return not (self.committer and self.committer.ended) or self._has_ended(self.committer.ended, seconds)
@@ -268,7 +297,8 @@ class RunningSave:
         if concurrent.futures.wait([step], seconds).done:
             return True
         since = max([self._waiting_since, *(job.finished_at for job in self._jobs)])
-        if time.monotonic() - since > self.timeout:
+        # What follows the commit may read the whole checkpoint, and so has no time limit.
+        if time.monotonic() - since > self.timeout and not (self.committer and self.committer.is_published):
             self._own_error = SaveError(f"no progress within the timeout committing {self.store.path}")
         return False
 
@@ -329,6 +359,8 @@ class RunningSave:
 
     def _name_as_unusable(self) -> None:
         """Log at exit that the save is lost. A commit needs the other ranks, which may be gone by now."""
+        if self.committer and self.committer.is_published:
+            return
         if self._pid == os.getpid() and (self.ranks.is_first or self.local_error):
             error = self.local_error
             cause = f"it failed with {describe(error)}" if error else "its save was never waited for"

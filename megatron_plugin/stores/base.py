@@ -130,7 +130,7 @@ class Store(ABC):
         return self.read(METADATA, MAX_METADATA_BYTES)
 
     def link(self, name: str, source: "Store", source_name: str) -> bool:
-        """Durably give a finished file of `source` a second name here. False if it has no such links."""
+        """Give a finished file of `source` a second name here, unsynced. False if it has no such links."""
         return False
 
     def claim(self, name: str) -> bool:

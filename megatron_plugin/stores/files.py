@@ -212,15 +212,13 @@ def publish(temporary: str, path: str) -> None:
 
 
 def link(source: str, path: str) -> bool:
-    """False if the filesystem has no hard links between the two. The directory is not synced."""
+    """False if the filesystem has no hard links between the two. Nothing is synced."""
     try:
         os.link(source, path)
     except OSError as error:
         if error.errno not in UNSUPPORTED:
             raise
         return False
-    if os.path.getsize(path):  # an empty one only tests for links, and must not wait for a busy disk
-        sync_file(path)  # its count of names
     return True
 
 

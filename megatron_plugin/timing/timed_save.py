@@ -36,6 +36,7 @@ class TimedSave:
         self.is_in_background = False  # whether another thread than training's concludes it
         self.follows: Future[Any] | None = None  # a save that a background thread must commit before it
         self.last_steps: list[Callable[[], object]] = []  # run once it is durable, while training waits
+        self.final: list[Callable[[], object]] = []  # finalizers for after those of the trainer's request
         self.on_failure: list[Callable[[BaseException], object]] = []  # undoes what nobody will finish
         self.local_copies: int | None = None  # on other nodes, for a save to the local tier
         self.record: SaveRecord | None = None
@@ -89,6 +90,9 @@ class TimedSave:
 
     def conclude(self) -> None:
         """Collective. Commits, stops the clock, builds the record, and only then logs it."""
+        while self.final and not self.error:
+            with self.blocking():
+                self.final.pop(0)()
         while self.commits and not self.error:
             started = time.monotonic()
             with self.surviving():
