@@ -140,9 +140,12 @@ class IoResources:
         had, nbytes = len(self.pool), min(nbytes, max(1, self.staging_limit - _CLIENT_BYTES))
         fresh = self.slots(-(-nbytes // self.block_size), pinned=pinned)[had:]
         if not pinned:  # pinning has faulted them in already
-            toucher = _starting_workers.run(lambda: Workers(budget.Threads(1, 1)))
-            for slot in fresh:
-                toucher.submit(slot.touch)
+            self.touch_in_background(fresh)
+
+    def touch_in_background(self, slots: Sequence[Slot]) -> None:
+        toucher = _starting_workers.run(lambda: Workers(budget.Threads(1, 1)))
+        for slot in slots:
+            toucher.submit(slot.touch)
 
     def share_node(self, before: int, now: int) -> None:
         """Correct the automatic budgets, which were for `before` ranks on this node."""

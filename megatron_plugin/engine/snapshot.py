@@ -16,6 +16,11 @@ from .blocks import Copier, Sealer
 from .resources import IoResources
 from .staging import Slot
 
+# Less fresh memory than this is not worth sparing.
+_LEAST_SPARED_BYTES = 64 << 20
+# With more, making a block's views for two slots, and sealing it beside the copy, cost more than its pages.
+_MOST_SHARDS_PER_BLOCK = 16
+
 
 class SharedBlock:
     """A block in its slot, which is refilled when the last of its readers has called `release`."""
@@ -137,20 +142,27 @@ class Snapshot:
     def _fill_until(self, deadline: float) -> None:
         blocks = self.layout.blocks
         while self._next < len(blocks) and self._readers:
-            # A block always gets the same slot, which keeps its views.
-            block, slot = blocks[self._next], self._slots[self._next % len(self._slots)]
+            block, slot = blocks[self._next], self._next_slot()
             if not slot.lock.acquire(blocking=False) and not self._wait_for(slot, deadline):
                 return
             self._next += 1
             self._fill(block, slot)
+            slot.is_fresh = False
             self.moved_at = time.monotonic()
             if self.moved_at > deadline and self._next < len(blocks):
                 return
         if self._readers:
             self._hand_over(keep=0)
-            self._slots = []
+            self._end_filling()
             if self.tensors_are_free:
                 self._copier = None
+
+    def _next_slot(self) -> Slot:
+        """A block always gets the same slot, which keeps its views."""
+        return self._slots[self._next % len(self._slots)]
+
+    def _end_filling(self) -> None:
+        self._slots = []
 
     def _wait_for(self, slot: Slot, deadline: float) -> bool:
         self._hand_over(keep=0)  # the slot may be one of these
@@ -235,6 +247,9 @@ class FullSnapshot(Snapshot):
     """Has a slot for every block, as far as `staging_limit` allows, so that training can go on.
 
     It waits for slots that an earlier save still has, unless it finds room beside those in `avoiding`.
+
+    Fresh pages can cost more than a fast disk. So if its memory was not prepared, writing starts at once,
+    and a block takes a slot that is written already, if there is one, rather than a fresh one.
     """
 
     _beside_training = True
@@ -257,9 +272,36 @@ class FullSnapshot(Snapshot):
         self.slot_numbers = range(start, start + len(slots))
         resources.device.synchronize()
         super().__init__(resources, layout, sources, slots)
-        if len(slots) == len(layout.blocks):
+        # Any other write takes CPUs and fresh pages of its own, and pinning has faulted the slots in.
+        may_spare = target.backend == "direct" and not pinned and len(slots) == count
+        self._spares_pages = (
+            may_spare
+            and len(layout.frames) <= _MOST_SHARDS_PER_BLOCK * count
+            and sum(slot.is_fresh for slot in slots) * resources.block_size >= _LEAST_SPARED_BYTES
+        )
+        self._filled: collections.deque[Slot] = collections.deque()  # The oldest comes first.
+        if self._spares_pages:
+            self._copies_ahead = 0
+        elif len(slots) == count:
             # Readers would compete with the copy for CPUs and memory, and so lengthen the stall.
             self._copies_ahead = len(slots)
+
+    def _next_slot(self) -> Slot:
+        own = super()._next_slot()
+        return self._filled[0] if own.is_fresh and self._filled and not self._filled[0].lock.locked() else own
+
+    def _fill(self, block: Block, slot: Slot) -> None:
+        super()._fill(block, slot)
+        if self._spares_pages:
+            if self._filled and slot is self._filled[0]:
+                self._filled.popleft()
+            self._filled.append(slot)
+
+    def _end_filling(self) -> None:
+        if self._filled and self._resources.config.keep_staging:
+            self._resources.touch_in_background(self._slots)  # The next save will need them all.
+        self._filled.clear()
+        super()._end_filling()
 
     def _wait_for(self, slot: Slot, deadline: float) -> bool:
         if len(self._slots) < len(self.layout.blocks):

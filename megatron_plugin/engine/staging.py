@@ -30,6 +30,7 @@ class Slot:
         self.memory = memory
         self.address = ctypes.addressof(ctypes.c_char.from_buffer(memory))
         self.lock = threading.Lock()
+        self.is_fresh = True  # whether its pages may still have to be faulted in
         # Making a view costs more than copying a small shard, so a block's views are kept with its plan.
         self.views: weakref.WeakKeyDictionary[Block, list[torch.Tensor]] = weakref.WeakKeyDictionary()
         self._typed: dict[torch.dtype, torch.Tensor] = {}
@@ -43,8 +44,9 @@ class Slot:
 
     def touch(self) -> None:
         """Fault the pages in now, so that a save need not."""
-        if self.lock.acquire(blocking=False):
+        if self.is_fresh and self.lock.acquire(blocking=False):
             ctypes.memset(self.address, 0, len(self.memory))
+            self.is_fresh = False
             self.lock.release()
 
 
