@@ -68,7 +68,7 @@ class MegatronCheckpointer(Checkpointer):
         return self.start(take, store, ranks, asynchronous, hand_out=request_for)
 
     def poll(self, *, blocking: bool = False) -> None:
-        """Commit the queued saves that are written, or with `blocking` all."""
+        """Take the queued saves as far as they go without waiting, or with `blocking` to their end."""
         if not is_inside_a_save():  # A signal handler must not finalize what it has interrupted.
             self.queue.maybe_finalize_async_calls(blocking)
 

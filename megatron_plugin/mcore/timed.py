@@ -47,7 +47,7 @@ class PendingSave:
         self._queue, self._timed = queue, timed
 
     def poll(self) -> SaveRecord | None:
-        """The record, or None while any rank is still writing. Never waits for the write."""
+        """The record, or None until the save is committed. Never waits for the write."""
         return self._finalize(blocking=False)
 
     def wait(self) -> SaveRecord:
@@ -79,7 +79,7 @@ def async_save_and_time(
     """Like `save_and_time`, but returns once the state is copied, and so may change again.
 
     The checkpoint is usable only after the result's `poll` or `wait` has returned its record.
-    Earlier saves that are written by now are committed first, and one that has failed raises here.
+    Earlier saves are polled first, and one that has failed raises here.
     """
     checkpointer, strategy = _resolve(strategy, options)
     checkpointer.poll()

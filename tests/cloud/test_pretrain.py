@@ -39,7 +39,7 @@ def test_it_saves_resumes_and_reports_and_stock_resumes_from_a_download(
     train, pretrain, stock_run, bucket, tmp_path, capsys, mode
 ):
     first = train("first", f"{mode} --exit-interval 3").succeeded()
-    second = train("second", f"{mode} --use-checkpoint-args").succeeded()
+    second = train("second", f"{mode} --use-checkpoint-args", hold_storage=bool(mode)).succeeded()
     assert first.losses | second.losses == stock_run.losses and min(second.losses) == 4
     assert (first.saved_steps, second.saved_steps, steps(bucket)) == ([3], [6, 7], [3, 6, 7])
     assert not bucket.uploads() and not [key for key in bucket.listing() if "fast-ckpt" in key]

@@ -9,6 +9,7 @@ import os
 import re
 import signal
 import sys
+import threading
 import time
 from collections.abc import Callable
 from functools import wraps
@@ -41,6 +42,7 @@ def install(
     full_at: tuple[int, str] | None = None,
     trace_lookups: bool = False,
     trace_pinning: bool = False,
+    hold_storage: bool = False,
 ) -> None:
     from megatron.training import checkpointing, one_logger_utils, training
 
@@ -98,6 +100,8 @@ def install(
         Device.is_host = lambda *_: False
         _before(Device, "pin", lambda *_: note("pin"))
         _before(training, "train_step", lambda *_: note("step"))
+    if hold_storage:
+        _hold_storage(note)
     if own_directories:
         os.mkdir(own := notes.parent / f"disk{rank}")
         os.chdir(own)
@@ -147,6 +151,33 @@ def _fail_tracker_at_save(number: int) -> None:
             _no_space()
 
     _before(os, "fsync", fail)
+
+
+def _hold_storage(note: Note) -> None:
+    """From the start of each save, storage answers only between polls. The next step polls until it ends."""
+    from megatron.training import async_utils, checkpointing, training
+
+    from tests.support.held_storage import HeldStorage
+
+    storage = HeldStorage()
+    (installed := storage.installed()).__enter__()
+    atexit.register(installed.__exit__, None, None, None)
+
+    def hold(iteration: int, *_: object) -> None:
+        storage.is_on = iteration < training.get_args().train_iters  # The last save is waited for.
+
+    def poll(*_: object) -> None:
+        if storage.is_on or storage.was_waited_for:
+            storage.poll_while(
+                lambda: not async_utils.is_empty_async_queue(), training.maybe_finalize_async_save
+            )
+
+    def finalized(*_: object) -> None:
+        note("finalized", on_main_thread=threading.current_thread() is threading.main_thread())
+
+    _before(training, "save_checkpoint_and_time", hold)
+    _before(training, "train_step", poll)
+    _before(checkpointing, "on_save_checkpoint_success", finalized)
 
 
 def _trace_files(note: Note) -> None:

@@ -5,7 +5,14 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.pretrain import TIMES, Pretrain, Run, ranks_that_wrote_with_our_writer, trackers_in
+from tests.support.pretrain import (
+    TEXT_TRACKER,
+    TIMES,
+    Pretrain,
+    Run,
+    ranks_that_wrote_with_our_writer,
+    trackers_in,
+)
 from tests.training.conftest import ASYNC, ASYNC_WRITE_DELAY_S, DATA_PARALLEL
 
 pytestmark = pytest.mark.training
@@ -42,6 +49,33 @@ def test_stock_resumes_to_identical_losses(pretrain: Pretrain, async_run: Run, t
 
 def test_nvrx_seems_installed_only_if_it_is(async_run: Run) -> None:
     assert [event["nvrx"] for event in async_run.observed("exit")] == [HAS_NVRX, HAS_NVRX]
+
+
+def test_training_never_waits_for_storage_and_trackers_move_before_all_that_follows(
+    pretrain: Pretrain, tmp_path: Path
+) -> None:
+    arguments = f"--fast-ckpt {ASYNC} --save-interval 2 --save-retain-interval 4 --fast-ckpt-local-interval 5"
+    arguments += f" --fast-ckpt-local-dir {tmp_path / 'local'}"
+    run = pretrain(tmp_path, arguments, hold_storage=True, trace_files=True).succeeded()
+    assert (run.steps_on_disk, run.tracked_step) == ([4, 7], 7)
+    assert [line["step"] for line in run.log("local_save")] == [5]
+
+    def name(event: dict) -> str | None:
+        if event["kind"] == "finalized":
+            return "finalized" if event["on_main_thread"] else "finalized on another thread"
+        endings = {TEXT_TRACKER: "tracker", "-deleting": "deleted", "/.metadata": "committed"}
+        is_shared = event["path"].startswith(str(run.checkpoints))
+        return next(
+            (word for end, word in endings.items() if is_shared and event["path"].endswith(end)), None
+        )
+
+    events = list(filter(None, map(name, run.observed("rename", "finalized"))))
+    shared, local = ["committed", "tracker", "finalized"], ["finalized"]
+    assert [event for event in events if event != "deleted"] == shared * 2 + local + shared * 2
+    deleted_at = [at for at, event in enumerate(events) if event == "deleted"]
+    assert [events[:at].count("tracker") >= due for at, due in zip(deleted_at, (2, 4), strict=True)] == [
+        True
+    ] * 2
 
 
 def test_saves_in_flight_at_a_signal_are_finished(pretrain: Pretrain, tmp_path: Path) -> None:
