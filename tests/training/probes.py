@@ -39,6 +39,7 @@ def install(
     own_directories: bool = False,
     kill_at_step: int | None = None,
     kill_at_save: int | None = None,
+    finalize_at_step: int | None = None,
     full_at: tuple[int, str] | None = None,
     trace_lookups: bool = False,
     trace_pinning: bool = False,
@@ -74,6 +75,9 @@ def install(
     if kill_at_step:  # counted from this job's first
         begun = itertools.count(1)
         _before(training, "train_step", lambda *_: next(begun) == kill_at_step and die_together())
+    if finalize_at_step:  # so that what a later kill leaves does not depend on the speed of storage
+        reached, finalize = itertools.count(1), lambda: training.maybe_finalize_async_save(blocking=True)
+        _before(training, "train_step", lambda *_: next(reached) == finalize_at_step and finalize())
     if kill_at_save:  # as a shared save of this step begins
         original = training.save_checkpoint_and_time
 

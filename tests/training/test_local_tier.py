@@ -39,8 +39,8 @@ class Cluster:
             shutil.copytree(self.home / "killed" / name, self.home / name, symlinks=True)
         return self
 
-    def killed_at(self, step: int, nodes: str = "abc") -> "Cluster":
-        assert self.train(nodes, kill_at_step=step).statuses == [-9] * len(nodes)
+    def killed_at(self, step: int, nodes: str = "abc", **faults: object) -> "Cluster":
+        assert self.train(nodes, kill_at_step=step, **faults).statuses == [-9] * len(nodes)
         for name in ("disks", "job"):
             logs = shutil.ignore_patterns("wandb*")
             shutil.copytree(self.home / name, self.home / "killed" / name, symlinks=True, ignore=logs)
@@ -55,7 +55,9 @@ def unbroken(pretrain: Pretrain, tmp_path_factory: pytest.TempPathFactory) -> di
 @pytest.fixture(scope="module")
 def killed(pretrain: Pretrain, tmp_path_factory: pytest.TempPathFactory) -> dict[str, Cluster]:
     return {
-        mode: Cluster(pretrain, tmp_path_factory.mktemp(mode), f"{JOB} {flag}").killed_at(17)
+        mode: Cluster(pretrain, tmp_path_factory.mktemp(mode), f"{JOB} {flag}").killed_at(
+            17, finalize_at_step=13
+        )
         for mode, flag in (("sync", ""), ("async", ASYNC))
     }
 
