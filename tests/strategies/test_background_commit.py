@@ -43,7 +43,8 @@ def no_poll_waits_in_a_run_without_trackers(root):
     run = MegatronRun(lambda: options, Clock(small_blocks().config), repeats_steps=True)
     with HeldStorage().installed() as storage:
         for name in ("step=1", "step=1-last"):
-            with run.step(1, str(path := root / name)) as step:
+            path = root / name / "weights"
+            with run.step(1, str(path.parent)) as step:
                 request = run.save_shards(split(model(1)), path, async_sharded_save=True)
                 step.finish_with(request)
             request.add_finalize_fn(
@@ -112,7 +113,7 @@ def an_interrupt_of_the_finalizer_keeps_what_was_committed_ahead(root):
     signal.signal(signal.SIGINT, signal.default_int_handler)
     strategy = small_blocks()
     save_and_time(split(model(1)), root, step=1, strategy=strategy)
-    request = strategy.async_save(split(model(2)), root).freeze()
+    request = strategy._checkpointer.save(split(model(2)), root, async_sharded_save=True).freeze()
     request.async_fn(*request.async_fn_args)
     dist.barrier()
     (save,) = request.finalize_fns
