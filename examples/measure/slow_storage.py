@@ -11,7 +11,6 @@ import argparse
 import contextlib
 import json
 import os
-import shutil
 import socket
 import statistics
 import subprocess
@@ -20,7 +19,7 @@ import threading
 from collections.abc import Iterator
 from pathlib import Path
 
-from examples.measure import delay
+from examples.measure import delay, servers
 from examples.megatron import run_on_cpu
 
 REQUEST_DELAY_S = 0.03
@@ -37,17 +36,16 @@ LAUNCHERS = {
 @contextlib.contextmanager
 def bucket_behind_relay(directory: Path, slow: Path) -> Iterator[str]:
     """Yields the bucket's URL. Its requests are held back while the file `slow` exists."""
-    from examples.measure import bench_a_bucket
-
     for name in [name for name in os.environ if name.startswith(("AWS_", "MSC_"))]:
         del os.environ[name]
-    os.environ |= bench_a_bucket.VARIABLES
-    with bench_a_bucket.minio(str(directory)) as port:
+    with servers.minio(directory) as variables:
+        os.environ |= variables
+        port = int(variables["AWS_ENDPOINT_URL"].rpartition(":")[2])
         listener = socket.create_server(("127.0.0.1", 0), backlog=1024)
         arguments = listener, port, REQUEST_DELAY_S, slow.exists
         threading.Thread(target=delay.serve, args=arguments, daemon=True).start()
         os.environ["AWS_ENDPOINT_URL"] = f"http://127.0.0.1:{listener.getsockname()[1]}"
-        yield f"s3://{bench_a_bucket.BUCKET}"
+        yield f"s3://{servers.BUCKET}"
 
 
 def measure(trainer: str, place: str, scratch: Path, ranks: int) -> Iterator[tuple[str, list[float]]]:
@@ -86,14 +84,12 @@ def main() -> None:
     options = parser.parse_args()
     jobs = [(t, s) for s in options.storages for t in options.trainers if (t, s) != ("nemo2", "bucket")]
     has_bucket = any(storage == "bucket" for _, storage in jobs)
-    if has_bucket and not shutil.which("minio"):
-        parser.error("minio is not on the PATH")
     options.directory.mkdir(parents=True, exist_ok=True)
     with contextlib.ExitStack() as stack:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=options.directory.resolve())))
         places = {"disk": str(scratch / "disk")}
         if has_bucket:
-            places["bucket"] = stack.enter_context(bucket_behind_relay(scratch / "minio", scratch / "slow"))
+            places["bucket"] = stack.enter_context(bucket_behind_relay(scratch, scratch / "slow"))
         print("| Async save | Storage | Stall | with the delay | Added | Until finalized | with the delay |")
         print("|---|---|---|---|---|---|---|", flush=True)
         for trainer, storage in jobs:

@@ -86,10 +86,8 @@ class RunningSave:
 
     def claim(self, files: SaveFiles, *, is_busy: bool = False) -> bool:
         """Call `files.claim` so that `abort` undoes it."""
-        self.files, self.committer = (
-            files,
-            Committer(files, self.after_commit) if self.ranks.is_first else None,
-        )
+        committer = Committer(files, self.after_commit) if self.ranks.is_first else None
+        self.files, self.committer = files, committer
         return files.claim(is_busy=is_busy)
 
     def start(self, jobs: Sequence[WriteJob | LinkJob] | None, error: BaseException | None) -> None:
@@ -170,9 +168,8 @@ class RunningSave:
         """Return whether this rank's files are durable. If so, only the first rank may remove them."""
         if not ((jobs := self._jobs) and all(job.done for job in jobs)):
             return False
-        self._has_said_written = (
-            True  # This comes before the look at the verdict, and `_undo` does the reverse.
-        )
+        # This comes before the look at the verdict, and `_undo` does the reverse.
+        self._has_said_written = True
         return self._verdict.get(None) is not State.UNDONE
 
     def publish_ahead(self) -> None:

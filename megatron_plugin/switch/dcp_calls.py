@@ -1,6 +1,5 @@
 """Stand-ins for `dcp.save`, `async_save` and `load`. Each gets torch's own as `original`."""
 
-import pickle
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -10,6 +9,7 @@ import torch.distributed.checkpoint as dcp
 
 from ..dcp.contents import DcpContents
 from ..dcp.files import DcpFiles, storage_meta_for
+from ..dcp.lazy_metadata import LazyMetadata
 from ..dcp.reader import FastReader
 from ..dcp.stock_errors import like_stock
 from ..dcp.writer import FastWriter, refuse_to_overwrite, special_option
@@ -39,7 +39,7 @@ def save(original: Any, *args: Any, **options: Any) -> Any:
         if store := call.store_for_a_kept_plan():
             with like_stock(), turn_at(store, call.ranks):
                 _wait_for_earlier_saves(timed)
-                return call.start(store, False, _SavedMetadata)
+                return call.start(store, False, _saved_metadata)
         _wait_for_earlier_saves(timed)
         writer, started = call.writer(), time.monotonic()
         with in_pieces():
@@ -57,7 +57,7 @@ def async_save(original: Any, *args: Any, **options: Any) -> Any:
         timed.watch.asynchronous, future = True, background.SaveFuture(timed)
 
         def commit_later(running: RunningSave) -> Future[Any]:
-            return background.commit([running], timed, future, _SavedMetadata(running), like_stock)
+            return background.commit([running], timed, future, _saved_metadata(running), like_stock)
 
         # A stager that copies beside training blocks for less than our copy would, so it keeps that job.
         if (in_background := stages_in_background(stager)) is None:
@@ -167,17 +167,5 @@ def _wait_for_earlier_saves(timed: TimedSave, only_to: Store | None = None) -> N
         timed.watch.phases.wait_s += time.monotonic() - started
 
 
-class _SavedMetadata(dcp.Metadata):
-    """Unpickled when it is first looked at, which few callers do, and which takes longer than a save."""
-
-    def __init__(self, save: RunningSave) -> None:
-        self._content = cast(DcpFiles, save.files).metadata
-
-    def __getattribute__(self, name: str) -> Any:
-        members = object.__getattribute__(self, "__dict__")
-        if name != "__class__" and (content := members.pop("_content", None)):
-            members.update(vars(pickle.loads(content())))
-        return object.__getattribute__(self, name)
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return object.__new__, (dcp.Metadata,), vars(self)
+def _saved_metadata(save: RunningSave) -> LazyMetadata:
+    return LazyMetadata(cast(DcpFiles, save.files).metadata)
