@@ -78,7 +78,7 @@ class Exchange:
         """Describe what this rank can share. Ranks with equal descriptions will cut them into equal spans."""
         reading, extents, described = self._reading, set[object](), list[Offer]()
         ordered = sorted(requests, key=operator.attrgetter("extent"))
-        forms = {id(r): reading.form_of(r) for r in ordered if reading.is_large(r)}
+        forms = {id(r): reading.form_of(r) for r in reading.large_ones(ordered)}
         try:
             for request in ordered:
                 item: Item | None = None if request.extent in extents else request

@@ -135,7 +135,7 @@ class ReadJob:
 
     def _open_file(self, requests: list[Request]) -> _OpenFile:
         """Runs on a reader."""
-        large = list(filter(self.reading.is_large, requests))
+        large = self.reading.large_ones(requests)
         opened = _OpenFile(self.reading.open(requests), requests, large, [])
         self._look_ahead(opened, done=0)
         return opened
@@ -182,7 +182,7 @@ class ReadJob:
     def _items(self, file: _OpenFile, unusual: list[Request]) -> Iterator[Item]:
         done, reading = 0, self.reading
         for request in file.requests:
-            if not reading.is_large(request):
+            if done == len(file.large) or request is not file.large[done]:
                 yield request
                 continue
             form, done = reading.result(file.forms[done]), done + 1

@@ -37,11 +37,15 @@ class Reading:
         self._direct = filesystems.prefers_direct(resources.config.backend, storage) and not shared
         self._forms: dict[object, Future[Form | None]] = {}
 
-    def is_large(self, request: Request) -> bool:
-        """Whether it is read in slices, as it fills more than a block or may have unwanted sections."""
-        if (length := request.extent[2]) > self.span_bytes:
-            return True
-        return length > MIN_SECTIONED_BYTES and any(origin for _, origin in request.targets)
+    def large_ones(self, requests: Sequence[Request]) -> list[Request]:
+        """Those that are read in slices, as they fill more than a block or may have unwanted sections."""
+        least = min(self.span_bytes, MIN_SECTIONED_BYTES)
+        return [
+            request
+            for request in requests
+            if (length := request.extent[2]) > least
+            and (length > self.span_bytes or any(origin for _, origin in request.targets))
+        ]
 
     def open(self, requests: Sequence[Request]) -> Input:
         """Open the file of these requests, and check that it holds them."""

@@ -13,6 +13,7 @@ from ..format.layout import Block, Layout
 from ..stores.base import Target
 from ..util.torch_private import copy_all
 from .blocks import Copier, Sealer
+from .device import Device
 from .resources import IoResources
 from .staging import Slot
 
@@ -20,6 +21,8 @@ from .staging import Slot
 _LEAST_SPARED_BYTES = 64 << 20
 # With more, making a block's views for two slots, and sealing it beside the copy, cost more than its pages.
 _MOST_SHARDS_PER_BLOCK = 16
+# Each copy empties the CPU's caches, after which Python takes four times as long over the next block.
+_BATCH_BYTES = 64 << 20
 
 
 class SharedBlock:
@@ -59,6 +62,32 @@ class _Copy(NamedTuple):
     wait_until_landed: Callable[[], None]
 
 
+class _Batch:
+    """Several blocks' copies, made in one call."""
+
+    def __init__(self, device: Device) -> None:
+        self.nbytes, self._device = 0, device
+        self._pairs: tuple[list[torch.Tensor], list[torch.Tensor]] = ([], [])
+        self._landed: Callable[[], None] | None = None
+
+    @property
+    def has_started(self) -> bool:
+        return self._landed is not None
+
+    def add(self, nbytes: int, targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
+        self._pairs[0].extend(targets)
+        self._pairs[1].extend(sources)
+        self.nbytes += nbytes
+
+    def start(self) -> Callable[[], None]:
+        if not self._landed:
+            self._landed, self._pairs = self._device.copy(*self._pairs), ([], [])
+        return self._landed
+
+    def wait_until_landed(self) -> None:
+        self.start()()
+
+
 class Snapshot:
     """Streams `sources`, one tensor per frame of `layout`, through `slots`. The calling thread copies.
 
@@ -67,6 +96,7 @@ class Snapshot:
 
     # Device copies that run ahead of the one that is being waited for.
     _copies_ahead = 4
+    _batch_bytes = 0
     _beside_training = False
 
     def __init__(
@@ -81,7 +111,7 @@ class Snapshot:
         self._sealer = Sealer(layout, beside_training=self._beside_training)
         self._readers: list[Reader] = []
         self._readers_lock = threading.Lock()
-        self._next = 0
+        self._next, self._batch = 0, _Batch(resources.device)
         self._copying: collections.deque[_Copy] = collections.deque()
 
     @property
@@ -171,8 +201,12 @@ class Snapshot:
     def _fill(self, block: Block, slot: Slot) -> None:
         assert self._copier
         started = time.monotonic()
-        landed = self._resources.device.copy(*self._copier.pairs(block, slot))
-        self._copying.append(_Copy(block, slot, landed))
+        if self._batch.has_started:
+            self._batch = _Batch(self._resources.device)
+        self._batch.add(block.used, *self._copier.pairs(block, slot))
+        if self._batch.nbytes >= self._batch_bytes:
+            self._batch.start()
+        self._copying.append(_Copy(block, slot, self._batch.wait_until_landed))
         self.stage_s += time.monotonic() - started
         self._hand_over(keep=self._copies_ahead)
 
@@ -284,7 +318,7 @@ class FullSnapshot(Snapshot):
             self._copies_ahead = 0
         elif len(slots) == count:
             # Readers would compete with the copy for CPUs and memory, and so lengthen the stall.
-            self._copies_ahead = len(slots)
+            self._copies_ahead, self._batch_bytes = len(slots), _BATCH_BYTES
 
     def _next_slot(self) -> Slot:
         own = super()._next_slot()
