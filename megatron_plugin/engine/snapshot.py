@@ -68,24 +68,24 @@ class _Batch:
     def __init__(self, device: Device) -> None:
         self.nbytes, self._device = 0, device
         self._pairs: tuple[list[torch.Tensor], list[torch.Tensor]] = ([], [])
-        self._landed: Callable[[], None] | None = None
-
-    @property
-    def has_started(self) -> bool:
-        return self._landed is not None
+        self.has_started = False
+        self._waits: list[Callable[[], None]] = []
 
     def add(self, nbytes: int, targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
         self._pairs[0].extend(targets)
         self._pairs[1].extend(sources)
         self.nbytes += nbytes
 
-    def start(self) -> Callable[[], None]:
-        if not self._landed:
-            self._landed, self._pairs = self._device.copy(*self._pairs), ([], [])
-        return self._landed
+    def start(self) -> None:
+        if not self.has_started:
+            self._waits.append(self._device.copy(*self._pairs))
+            self.has_started, self._pairs = True, ([], [])
 
     def wait_until_landed(self) -> None:
-        self.start()()
+        self.start()
+        while self._waits:
+            self._waits[0]()
+            self._waits.pop()
 
 
 class Snapshot:
