@@ -55,8 +55,9 @@ test-matrix: $(NOX) $(MINIO)
 test-versions: $(NOX)
 	$(NOX) --tags versions
 
-test-install: $(NOX)
+test-install: .venv/.test $(NOX)
 	$(NOX) --sessions install
+	$(BIN)/python -m pytest tests/install/run_readme.py
 
 clean:
 	rm -rf .venv .nox build dist demo-output

@@ -283,6 +283,7 @@ def long(session: nox.Session) -> None:
     """The sweeps of kills and interrupts, preemption, the GPU's scenarios on gloo, Ray and verl."""
     environment, sweeps = with_megatron(session, MEGATRON), "tests/adapters/test_file_trainers.py"
     environment.test(*LONG_TESTS, require="training")
+    environment.test("tests/trainers/test_recipes.py", "-m", "training", require="training")
     packages = clients_beside(environment)
     path = os.pathsep.join([packages, nvrx_beside(environment)])
     environment.test(*LONG_CLIENT_TESTS, sweeps, "-m", "clients", require="clients", PYTHONPATH=path)
