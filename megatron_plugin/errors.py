@@ -8,7 +8,16 @@ _SIGNED_QUERY = re.compile(r"\?[^\s?]{0,2000}?\b(?:sig|[\w-]{0,20}(?:Signature|[
 
 
 class FastCkptError(RuntimeError):
-    """Base class of every error of this package."""
+    """The base class of this package's errors. Its argument is the message.
+
+    A failed save raises on every rank and commits nothing, so the next save can succeed.
+
+    Example:
+        try:
+            save_and_time(sharded, "checkpoints/iter_100", step=100)
+        except FastCkptError as error:
+            print(f"Step 100 was not saved: {error}")
+    """
 
     is_on_every_rank = False  # so that nobody tries to tell the others again
     was_agreed = False  # rather than met in a broken collective, whose result others may still get
@@ -30,7 +39,16 @@ class LoadError(FastCkptError):
 
 
 class DamagedCheckpointError(FastCkptError):
-    """What is on storage is not what was saved, or not all of it."""
+    """A checkpoint's files are missing, truncated or changed. Its argument is the message.
+
+    The state that was being loaded may then hold a mix of old and new values.
+
+    Example:
+        try:
+            dcp.load(state, storage_reader=FastReader("checkpoints/step-200"))
+        except DamagedCheckpointError:
+            dcp.load(state, storage_reader=FastReader("checkpoints/step-100"))
+    """
 
     is_final = False  # a resume has given up on it
 

@@ -48,9 +48,20 @@ _CHECKPOINT_MODULES = [
 
 
 class FastCheckpointManager(checkpointing.DefaultCheckpointManager):
-    """Bridge's own save and load, with our writer, reader, queue and clock.
+    """Runs Bridge's own save and load with our writer and reader, and logs both.
 
-    Settings come from the `FAST_CKPT_*` variables and from the file that `FAST_CKPT_CONFIG` names.
+    Bridge builds the manager, so settings come from the `FAST_CKPT_*` variables and from the file that
+    `FAST_CKPT_CONFIG` names. A failed save raises `SaveError` on every rank and moves no tracker. A resume
+    does not fall back from `ckpt_step`, `pretrained_checkpoint`, or a `load` that is an `iter_*` directory
+    or comes with `finetune`.
+
+    Args:
+        checkpoint_config: Bridge's `CheckpointConfig`.
+
+    Example:
+        import nemo_plugin.bridge  # This adds the module to Bridge's allow-list.
+
+        config.checkpoint.custom_manager_class = "nemo_plugin.bridge.FastCheckpointManager"
     """
 
     def __init__(self, checkpoint_config: Any) -> None:

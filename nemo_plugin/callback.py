@@ -18,10 +18,17 @@ from .resume import NemoResume
 
 
 class FastCheckpointCallback(LightningCallback):
-    """Makes a trainer's saves fast, its loads verified, and logs both: `Trainer(callbacks=[...])`.
+    """Makes a NeMo or Lightning trainer's saves fast and its loads checked, and logs both.
 
-    Keyword arguments are the settings of `FastCkptConfig`. NeMo's `ModelCheckpoint` still decides what
-    is saved, when, and what is removed. Everything written loads without this package.
+    NeMo's `ModelCheckpoint` still decides what is saved and what is removed. Every checkpoint loads without
+    this package. A failed save raises `SaveError` on every rank, and leaves NeMo's `-unfinished` marker and
+    the earlier checkpoints in place. In NeMo 3, add the callback before you call `exp_manager`.
+
+    Args:
+        **settings: Those of `FastCkptConfig`, such as `writers` and `fallback`.
+
+    Example:
+        trainer = Trainer(callbacks=[FastCheckpointCallback(writers=8)])
     """
 
     _is_asked_for = True

@@ -1,4 +1,11 @@
-"""`fast-ckpt diff`: how two checkpoints' whole tensors differ, however each was sharded."""
+"""`fast-ckpt diff`: how two checkpoints' whole tensors differ, however each was sharded.
+
+"max abs" is the largest `abs(a - b)` where both are finite, and "max rel" divides each difference by
+`max(abs(a), abs(b))`. A NaN equals a NaN, and `-0.0` equals `0.0`. A tensor whose dtype changed is still
+compared by value, but one whose shape changed is not. In a directory of files, keys are named `FILE:key`. A
+DTensor in a file compares by its local tensor, and sparse and wrapped tensors compare as objects. Objects
+that are sharded differently are compared only where their shards match.
+"""
 
 import argparse
 import sys

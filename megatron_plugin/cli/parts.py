@@ -1,6 +1,15 @@
 """Finds what a resume may need besides the checkpoints themselves, so that `verify` passes over none of it.
 
 A trainer's step is often more than one checkpoint: a loader's state or safetensors may lie beside the shards.
+
+- In a step that holds a checkpoint, every other file counts, except configuration, tokenizers and logs.
+  `torch.save` and safetensors files are checked, `trainer_state.json` and `training_info.json` must parse,
+  and the rest is `unknown`.
+- A step without a checkpoint is checked by its files if it has safetensors. Otherwise it is `unfinished` if
+  it is empty, and `unknown` if not.
+- Inside a checkpoint, other DCP directories, `.pt`, `.pth` and `.ckpt` files and safetensors count, except
+  in verl's `huggingface/` and `lora_adapter/`.
+- Elsewhere, `.ckpt` files, safetensors, and `.pt` and `.pth` files that name a step count.
 """
 
 import collections

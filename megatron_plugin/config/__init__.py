@@ -61,11 +61,17 @@ def _setting(default: Any, parse: Callable[[Any], Any], help: str) -> Any:
 
 @dataclasses.dataclass(frozen=True, init=False)
 class FastCkptConfig:
-    """Settings, given as keyword arguments: `FastCkptConfig(writers=4, block_size="8MiB")`.
+    """The plugin's settings, which docs/settings.md lists.
 
-    One that is left out comes from its `FAST_CKPT_*` variable, then from the file that
-    `FAST_CKPT_CONFIG` names, and is otherwise automatic. `"auto"` asks for automatic outright.
-    An unknown name or a bad value raises `ConfigError`.
+    Args:
+        **settings: Any of the fields below. One that is left out comes from its `FAST_CKPT_*` variable,
+            then from the file that `FAST_CKPT_CONFIG` names. The value `"auto"` asks for the default.
+
+    Raises:
+        ConfigError: A name is unknown, or a value is bad.
+
+    Example:
+        strategy = FastSaveStrategy(FastCkptConfig(writers=4, block_size="8MiB"))
     """
 
     backend: str = _setting("auto", _backend, "auto, direct (O_DIRECT), buffered, or stock (only timed).")

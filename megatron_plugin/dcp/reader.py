@@ -65,10 +65,20 @@ class _Seen(NamedTuple):
 
 
 class FastReader(FileSystemReader):
-    """Reads a DCP checkpoint, ours or stock's: `dcp.load(state, storage_reader=FastReader(directory))`.
+    """A replacement for DCP's `FileSystemReader` that checks each shard's CRC.
 
-    Each shard's CRC is checked. After an error, the state holds a mix of old and new values.
-    Like torch's reader it unpickles `.metadata`, so load only checkpoints that you trust.
+    It also reads checkpoints that torch wrote. After an error, the state holds a mix of old and new values.
+    Like torch's reader it unpickles `.metadata`, so load only checkpoints that you trust. All ranks of a
+    load must use this reader, or none.
+
+    Args:
+        directory: The checkpoint's directory or URL.
+        config: The settings. By default they come from the environment.
+        path: Torch's name for `directory`.
+        **stock_options: Other arguments of `FileSystemReader`.
+
+    Example:
+        dcp.load(state, storage_reader=FastReader("checkpoints/step-100"))
     """
 
     def __init__(

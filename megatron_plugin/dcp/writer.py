@@ -38,10 +38,21 @@ from .leftovers import Leftovers
 
 
 class FastWriter(StorageWriter):
-    """Writes a stock DCP checkpoint: `dcp.save(state, storage_writer=FastWriter(directory))`.
+    """A replacement for DCP's `FileSystemWriter` that writes the same format, and commits it atomically.
 
-    A checkpoint that is already in `directory` stays whole until the new one is committed.
-    With `backend="stock"`, and for a URL that has no store, torch's own writer does the work.
+    A checkpoint that is already in `directory` stays intact until the new one is committed. With
+    `backend="stock"`, and for a URL that the plugin does not serve, torch's own writer does the work.
+
+    Args:
+        directory: The checkpoint's directory or URL.
+        config: The settings. By default they come from the environment.
+        path: Torch's name for `directory`.
+        **stock_options: Other arguments of `FileSystemWriter`. `overwrite` is honoured, and those for
+            threads, files and syncing do nothing. `_extensions` and another `serialization_format` are
+            refused.
+
+    Example:
+        dcp.save(state, storage_writer=FastWriter("checkpoints/step-100"))
     """
 
     def __init__(

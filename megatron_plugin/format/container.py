@@ -2,7 +2,17 @@
 
 A tensor's container is a head, the tensor's raw bytes, and a tail. Head and tail follow from dtype and
 shape alone, but for the CRCs in the tail: the data's twice, and for a large tensor one for each of its
-sections, so that a part of it can be read and checked. docs/format.md has the details.
+sections, so that a part of it can be read and checked.
+
+- The head has the members `data.pkl`, `byteorder` and `version`, and the header of `data/0`, whose extra
+  field pads to 64 bytes.
+- The tail has the data descriptor and the central directory. Past 4 GiB they are zip64.
+- For a payload of 4 MiB or more, the extra field `FC` of `data/0` in the central directory has a section's
+  size, as 8 bytes, and then the CRC-32 of each of 16 to 512 sections. Torch ignores it. If a section's CRC
+  does not match, the entire tensor is read, and the payload's CRC decides. Rows that are split in 2, 4, 8
+  or 16 cost no extra reading, while a cut along the columns touches every section.
+- A pickled object's length drifts, so it gets a slot that is an eighth larger, and at least 1 KiB. Zeros
+  fill the slot before its central directory.
 """
 
 import functools

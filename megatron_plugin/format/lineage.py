@@ -1,4 +1,17 @@
-"""Which checkpoint continues which, and which were found damaged. docs/format.md describes its file."""
+"""Which checkpoint continues which, and which were found damaged.
+
+`fast_ckpt_lineage.json` is replaced atomically, under the lock, and only by a job that saves to that run.
+It has `format` (1), `head` (the last checkpoint that was committed) and `checkpoints`, which lists parents
+first. Each entry has:
+
+- `step`, and `parent`, the name of the nearest remaining checkpoint that it continues.
+- `fingerprint`, the CRC-32 of the last 4 KiB of its `.metadata`, its manifest or its one file. It differs
+  if the trainer's own code saves over the checkpoint.
+- `committed`, which says whether the plugin committed it rather than found it.
+- `damage`, which is what a resume found wrong. An intact load or a new save clears it.
+
+If the file is lost or unusable, all checkpoints are ordered by number, but never past a readable tracker.
+"""
 
 import json
 from collections.abc import Iterator

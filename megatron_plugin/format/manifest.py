@@ -1,4 +1,13 @@
-"""The step manifest, which commits several saves and small files as one checkpoint."""
+"""The step manifest, which commits several saves and small files as one checkpoint.
+
+`fast_ckpt_step.json` is empty while the step is unfinished. It then has `format` (1), `crc32` (of
+`checkpoint` as JSON) and `checkpoint`, which has:
+
+- `step`, and `save_id`, a random name for this save of the step.
+- `parts`: each DCP subdirectory, with the fingerprint of its `.metadata`.
+- `files`: each small file, with its size and CRC-32.
+- `members`, if the trainer names its own files: each one's relative path, size, CRC-32 and writing rank.
+"""
 
 import json
 import re

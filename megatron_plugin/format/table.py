@@ -1,4 +1,12 @@
-"""An `Index` as JSON in columns, which reads many times as fast as the pickle that says the same."""
+"""An `Index` as JSON in columns, which reads many times as fast as the pickle that says the same.
+
+In `.metadata`, torch's pickle is followed by these parts. Numbers are little-endian.
+
+- The full table, which has the pickle's entries.
+- The abridged table, which has only each file's last item and the common state.
+- The lengths of the two tables, 8 bytes each, and the text `fast-ckpt tables 1`.
+- The text `fast-ckpt crc32`, and the CRC-32 of all that comes before it.
+"""
 
 import itertools
 import json

@@ -1,4 +1,18 @@
-"""What marks a local checkpoint as whole, and ties it to one line of one run."""
+"""What marks a local checkpoint as whole, and ties it to one line of one run.
+
+`fast_ckpt_manifest.json` is written last, on rank 0's node and on those that keep its copies. It has
+`format` (1), `crc32` (of `checkpoint` as JSON) and `checkpoint`, which has:
+
+- `token`, which must equal `fast_ckpt_local_token` in the run's directory. A job draws a new one when it
+  trains on from anything but a local step.
+- `base` and `base_mark`: the name and fingerprint of the shared checkpoint that the step continues.
+- `step`, `data_files` and `small_files`, the last with their CRC-32.
+
+One small file is empty and named `fast_ckpt_saved_by_ID`. Every node that took part in the save has it, so
+that files of another save of the same step are never mixed in. Beside the token,
+`fast_ckpt_local_line.json` notes what the job started from, what a rollback has left, and whether local
+steps were made.
+"""
 
 from collections.abc import Collection
 from typing import NamedTuple

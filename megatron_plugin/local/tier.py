@@ -1,6 +1,11 @@
 """One job's local tier: when to save there, and whether to resume from there.
 
 The tier is an optimisation. A job never ends, resumes or restarts worse than it would without it.
+
+After failures in a row, it skips 1, 3, 7 and up to 31 saves before it tries again. It makes no save while a
+shared one is being written, because both use one snapshot's memory. A job with `--skip-train` neither reads
+nor changes the tier. During a load, a node whose disk is full keeps the small files in `TMPDIR`, `/tmp` or
+`/dev/shm`.
 """
 
 import contextlib

@@ -55,11 +55,19 @@ _call = _Call()
 
 
 class FastLoadStrategy(compat.StockLoadStrategy):
-    """A drop-in for `TorchDistLoadShardedStrategy`, for checkpoints written by us or by stock.
+    """A replacement for Megatron's `TorchDistLoadShardedStrategy` that checks each shard's CRC.
 
-    Damage raises `DamagedCheckpointError`, naming file and tensor; the targets then hold a mix of old
-    and new values. With `collective=True` all ranks must load together, and all raise if one fails.
-    Replicas on several nodes then share the reading. So they do in any load that Megatron validates.
+    It also reads checkpoints that Megatron wrote. Damage raises `DamagedCheckpointError`, which names the
+    file and the tensor. The targets then hold a mix of old and new values.
+
+    Args:
+        config: The settings. By default they come from the environment.
+        collective: All ranks load together, and all raise if one fails. Replicas on several nodes then
+            share the reading, as they do in any load that Megatron validates.
+        **stock_options: The arguments of Megatron's strategy.
+
+    Example:
+        state = dist_checkpointing.load(sharded, "checkpoints/iter_100", FastLoadStrategy())
     """
 
     def __init__(

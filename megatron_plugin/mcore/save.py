@@ -13,10 +13,27 @@ from .shards import split
 
 
 class FastSaveStrategy(compat.StockSaveStrategy):
-    """A drop-in for `TorchDistSaveShardedStrategy`, alone or inside the fully parallel wrapper.
+    """A replacement for Megatron's `TorchDistSaveShardedStrategy`, also in the fully parallel wrapper.
 
-    Keep one for the whole run: it holds the plan, the threads and the blocks, and notices by itself when
-    the state's structure changes. A failed save raises `SaveError` on every rank and commits nothing.
+    Keep one for the entire run, because it holds the plan, the threads and the memory. It notices when the
+    state's structure changes. A failed save raises `SaveError` on every rank and commits nothing.
+
+    `dist_checkpointing.save` takes it too, but prefer `save_and_time`. On Megatron's path nothing is timed,
+    every save is validated, and `metadata.json` (before 0.19 also `common.pt`) is written in place. A
+    wrapper with `do_cache_distribution=True` can't follow a change of structure there, which is an error.
+    An async request in Megatron's or NVRx's queue is committed once all ranks have written, even if the
+    queue never finalizes it.
+
+    Args:
+        config: The settings. By default they come from the environment.
+        *stock_arguments: The positional arguments of Megatron's strategy.
+        **stock_options: Its keyword arguments. Those for threads and caches do nothing. Another `backend`
+            or `version`, `separation_hint` and `keep_only_main_replica=False` raise `ConfigError`.
+
+    Example:
+        strategy = FastSaveStrategy()
+        save_and_time(sharded, "checkpoints/iter_100", step=100, strategy=strategy)
+        strategy.close()
     """
 
     def __init__(

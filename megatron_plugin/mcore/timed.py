@@ -24,11 +24,21 @@ def save_and_time(
     strategy: Any = None,
     **options: Any,
 ) -> SaveRecord:
-    """Save as `dist_checkpointing.save` does, and log the save. Collective.
+    """Save as `dist_checkpointing.save` does, log the save, and return its record.
 
-    `strategy` is a `FastSaveStrategy`, bare or in the fully parallel wrapper; by default one is kept for
-    the process. A stock strategy is only timed. `options` are those of `dist_checkpointing.save`.
-    Async saves of the same strategy are finished first.
+    All ranks must call this. It first finishes the strategy's async saves.
+
+    Args:
+        sharded_state_dict: Megatron's sharded state dict.
+        directory: The checkpoint's directory or URL.
+        step: The training step, for the record.
+        strategy: A `FastSaveStrategy`, alone or in the fully parallel wrapper. By default, one is kept for
+            the process. One of Megatron's own strategies is only timed.
+        **options: Other arguments of `dist_checkpointing.save`.
+
+    Example:
+        record = save_and_time(sharded, "checkpoints/iter_100", step=100)
+        print(record.blocked_s)
     """
     checkpointer, strategy = _resolve(strategy, options)
     checkpointer.poll(blocking=True)
@@ -76,10 +86,23 @@ def async_save_and_time(
     strategy: Any = None,
     **options: Any,
 ) -> PendingSave:
-    """Like `save_and_time`, but returns once the state is copied, and so may change again.
+    """Start a save, and return once the state is copied, so that training may change it again.
 
-    The checkpoint is usable only after the result's `poll` or `wait` has returned its record.
-    Earlier saves that are written by now are committed first, and one that has failed raises here.
+    All ranks must call this, and then the result's `poll` or `wait`. Count on the checkpoint only once one
+    of those has returned its record. Earlier saves are polled first, and one that has failed raises here. A
+    save that was never committed is named in an error at exit.
+
+    Args:
+        sharded_state_dict: Megatron's sharded state dict.
+        directory: The checkpoint's directory or URL.
+        step: The training step, for the record.
+        strategy: As for `save_and_time`.
+        **options: Other arguments of `dist_checkpointing.save`.
+
+    Example:
+        pending = async_save_and_time(sharded, "checkpoints/iter_100", step=100)
+        record = pending.poll()  # After each step. It is None until the save is committed.
+        record = pending.wait()  # Before you exit.
     """
     checkpointer, strategy = _resolve(strategy, options)
     checkpointer.poll()

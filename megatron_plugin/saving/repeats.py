@@ -1,6 +1,12 @@
 """Notices that a save would write the same data files as an earlier one, and shares those instead.
 
 Only content counts as evidence: a tensor's identity, version and step say nothing of a change in place.
+
+All ranks link only if each finds the same dtypes, shapes and offsets, the same CRC-32 of each shard
+(computed afresh), the same SHA-256 of each pickled object, and a filesystem that allows a trial link. A
+changed shard has one chance in 2**32 of keeping its CRC. The second save writes its own small files and has
+its own commit. If it is async, it links once the first save is durable, and fails if that one fails. In its
+record, `stage_s` is the comparison and `write_s` the linking.
 """
 
 import functools

@@ -91,9 +91,15 @@ def from_variable() -> None:
 
 
 def install() -> None:
-    """Do what `FAST_CKPT=1` does, in this process, unless that variable says off. Call it first thing.
+    """Do what `FAST_CKPT=1` does, in this process, unless that variable says off.
 
-    A script that parses Megatron-LM's arguments still needs `--fast-ckpt` or the variable.
+    Call it at the top of your script. It takes no arguments, so settings come from the environment. A
+    script that parses Megatron-LM's arguments still needs `--fast-ckpt` or the variable.
+
+    Example:
+        import megatron_plugin
+
+        megatron_plugin.install()
     """
     from_variable()
     if not os.environ.get("FAST_CKPT", "").strip():

@@ -30,7 +30,15 @@ class Record:
 
 @dataclass(frozen=True, kw_only=True)
 class SaveRecord(Record):
-    """One committed save. It is the same on every rank, and times are the slowest rank's."""
+    """The timings of one committed save. It is the same on every rank, and times are the slowest rank's.
+
+    The plugin makes these, and passes them to the functions given to `add_sink`. Its arguments are the
+    fields below, which docs/settings.md#the-record explains.
+
+    Example:
+        record = save_and_time(sharded, "checkpoints/iter_100", step=100)
+        print(f"Training stood still for {record.blocked_s:.1f} s")
+    """
 
     event: ClassVar[str] = "save"
 

@@ -148,9 +148,17 @@ reporter = Reporter()
 
 
 def add_sink(sink: Callable[[SaveRecord], object]) -> Callable[[], None]:
-    """Call `sink(record)` after every timed save, on each rank that added it. Returns what removes it.
+    """Call `sink(record)` after every timed save to shared storage, on each rank that added it.
 
-    It runs on a thread of its own, so it must make no collective. If it raises, a warning says so.
+    Args:
+        sink: It runs on a thread of its own, so it must make no collective. If it raises, a warning says
+            so.
+
+    Returns:
+        A function that removes the sink.
+
+    Example:
+        remove = add_sink(lambda record: print(record.step, record.blocked_s))
     """
     if not callable(sink):
         raise TypeError(f"a sink is a function that takes a SaveRecord, not {sink!r}")

@@ -1,4 +1,24 @@
-"""Runs each scenario's jobs, and judges them. Imports neither torch nor Megatron."""
+"""Runs each scenario's jobs, and judges them. Imports neither torch nor Megatron.
+
+- `round_trip`, `single_file`: every dtype and layout comes back to the bit, from Megatron's own reader too.
+- `streams`: `prepare` pins memory. An async save sees another stream's unfinished work, and no later
+  change.
+- `fp8`: Transformer Engine's fp8 weight is saved dequantized, and loads. It needs capability 8.9.
+- `replicas`: posing as two nodes, each rank reads half of a checkpoint and gets the rest over NCCL, in 16
+  MiB of GPU memory. Damage raises on both.
+- `pickles`: objects of 40 MiB are gathered, scattered and broadcast in 8 MiB of GPU memory.
+- `failing_rank`, `hung_storage`: both ranks raise and name the cause, nothing is committed, and the next
+  save works.
+- `hung_rank`: our timeout names the rank, and training's communicator still works.
+- `dead_rank`: the survivor names it, and the previous checkpoint is unchanged.
+- `pretrain_sync`, `pretrain_async`: `pretrain()` resumes, with either reader, to the same weights and
+  moments, and to losses within 1%. They need megatron-core 0.17.
+- `benchmark`: `fast-ckpt bench --device cuda` runs on one rank.
+
+The scenarios before `pretrain_sync` set `TORCH_NCCL_ASYNC_ERROR_HANDLING=0`. In a real job, torch's
+watchdog or torchrun may end the survivors of a dead rank before they name it. `make test-long` runs the
+same code on gloo, with `--device cpu`.
+"""
 
 import json
 import math

@@ -1,7 +1,7 @@
 """Jobs save, die, roll back and resume through the public `Run`, against a plain model of their directory.
 
 Job 0 has a local tier, job 1 has none, and a neighbour with a run of its own shares job 0's node.
-Where the model accepts several answers, docs/format.md states the rule, under "Which step a resume takes".
+Where the model accepts several answers, docs/resuming.md#which-step-a-resume-takes states the rule.
 
 For a long run: RUN_HISTORIES=2000 pytest tests/run/test_state_machine.py -s --timeout 0
 """

@@ -35,7 +35,9 @@ def test_a_recipe_saves_and_resumes(tmp_path: Path, name: str) -> None:
         "OMP_NUM_THREADS": "1",
     }
     for typed in (COMMANDS[name], COMMANDS[name].removesuffix(" 20") + " 30"):
-        done = subprocess.run(["bash", "-e", "-c", typed], cwd=tmp_path, env=variables, capture_output=True, text=True)
+        done = subprocess.run(
+            ["bash", "-e", "-c", typed], cwd=tmp_path, env=variables, capture_output=True, text=True
+        )
         assert done.returncode == 0, done.stderr[-3000:]
     log = json_lines(run / "fast_ckpt_log.jsonl")
     events = list(dict.fromkeys((record["event"], record["step"]) for record in log))

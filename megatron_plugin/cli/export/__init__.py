@@ -1,4 +1,12 @@
-"""`fast-ckpt export`: a checked copy of a checkpoint, or of its weights, that appears in one step."""
+"""`fast-ckpt export`: a checked copy of a checkpoint, or of its weights, that appears in one step.
+
+Other files of the checkpoint, such as a tokenizer, are copied unchecked, and `--overwrite` replaces them
+one by one just before the commit. Megatron's `integrity.json` is left out if the files change. SRC and DST
+must not lie inside each other. `--weights-only` edits Megatron's common state and Lightning's `meta.pt`
+without running their pickles, and counts any key that it does not know as a weight. Safetensors files that
+replace others get a tag in their names, so readers must follow the index. They can't hold pickled objects,
+which are left out, or `complex128`, sparse and wrapped tensors, which are refused.
+"""
 
 import argparse
 import contextlib
