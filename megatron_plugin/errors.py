@@ -41,13 +41,15 @@ class LoadError(FastCkptError):
 class DamagedCheckpointError(FastCkptError):
     """A checkpoint's files are missing, truncated or changed. Its argument is the message.
 
-    The state that was being loaded may then hold a mix of old and new values.
+    The state that was being loaded may then hold a mix of old and new values. Without `FAST_CKPT=1`,
+    `dcp.load` wraps this error in its own `CheckpointException`.
 
     Example:
+        strategy = FastLoadStrategy(collective=True)
         try:
-            dcp.load(state, storage_reader=FastReader("checkpoints/step-200"))
-        except DamagedCheckpointError:
-            dcp.load(state, storage_reader=FastReader("checkpoints/step-100"))
+            state = dist_checkpointing.load(sharded, "checkpoints/iter_200", strategy)
+        except DamagedCheckpointError as error:
+            sys.exit(f"Resume from an older step: {error}")
     """
 
     is_final = False  # a resume has given up on it

@@ -1,4 +1,9 @@
-"""Reads a YAML or JSON settings file into a mapping of names to unparsed values."""
+"""Reads a YAML or JSON settings file into a mapping of names to unparsed values.
+
+The file may have any name, and be UTF-8 or UTF-16. A BOM, CRLF, quoted numbers, letter case and `-` for `_`
+in names make no difference. A name without a value counts as left out, and a name that is given twice is an
+error. The settings may also stand in a `fast_ckpt:` block.
+"""
 
 import codecs
 import json

@@ -1,4 +1,7 @@
-"""Lets Megatron's checkpoint modules reach buckets. Its datasets and other modules stay as they are."""
+"""Lets Megatron's checkpoint modules reach buckets. Its datasets and other modules stay as they are.
+
+Those modules open their small files themselves, so they get a replacement for Multi-Storage Client.
+"""
 
 import functools
 import sys
