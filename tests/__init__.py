@@ -20,6 +20,8 @@ These helpers are shared:
   Mark such a test `cloud`, because `make test` has no server.
 - `support/pretrain.py` runs Megatron's real `pretrain()` on two ranks, and `training/probes.py` holds its
   faults. `nemo_plugin/runs.py` does the same for NeMo and Bridge.
+- `support/held_storage.py` holds each fsync, rename and bucket request until training has polled again, so
+  that a poll which waits for storage fails its test.
 - `support/wandb_file.py` reads an offline run's rows, config, summary and alerts.
 - Reflinks are imitated by copying. With `TEST_REFLINKS` set to a directory on XFS or Btrfs, those tests
   also run there.
