@@ -40,7 +40,8 @@ _NVRX_REQUESTS = "nvidia_resiliency_ext.checkpointing.async_ckpt.core"
 _RUN_CONFIG_NAME = "get_checkpoint_run_config_filename"
 _WRITING = ("dist_checkpointing", "schedule_async_save", "get_checkpoint_name")
 _PUBLISHING = ("torch", "shutil", "ensure_directory_exists", "cleanup_old_non_persistent_checkpoint")
-_ANNOUNCING = ("print_rank_0", "append_to_progress_log")
+# Two say that the checkpoint is saved, and so must follow the trackers. The third handles its own errors.
+_IN_ORDER = ("print_rank_0", "append_to_progress_log", "save_tokenizer_assets")
 # What an adapter's start-up check asks of its `save_checkpoint`, as fields of a `Need`.
 SAVE_CHECKPOINT: dict[str, Any] = {"mentions": _WRITING, "rebinds": _WRITING + _PUBLISHING}
 
@@ -117,8 +118,7 @@ class TrackerWriter:
             "ensure_directory_exists": self._make_directory,
             "cleanup_old_non_persistent_checkpoint": self._clean_up,
         }
-        # These say that the checkpoint is saved, and so must follow the trackers.
-        replaced |= {n: functools.partial(self._in_order, names[n]) for n in _ANNOUNCING if n in names}
+        replaced |= {n: functools.partial(self._in_order, names[n]) for n in _IN_ORDER if n in names}
         if msc := names.get("MultiStorageClientFeature"):  # it would write a local tracker in place
             replaced["MultiStorageClientFeature"] = Overlay(
                 msc, is_enabled=lambda: msc.is_enabled() and not self._checkpoint

@@ -35,7 +35,8 @@ class StartedRequest(compat.Request):
         """Only a stock queue calls this, to schedule the request. Its worker then waits for the commit."""
         frozen = super().freeze()
         save = next((each for each in self.finalize_fns if isinstance(each, RunningSave)), None)
-        if not save or save.commits_ahead:
+        # What follows a commit may hash the directory, which the trainer may not have filled yet.
+        if not save or save.commits_ahead or save.after_commit:
             return frozen
         signal = WriteSignal()
         commit_ahead(save, signal.end)

@@ -89,6 +89,8 @@ class MegatronRun(TrainerRun):
     def save_shards(self, state: dict[str, Any], directory: Any, strategy: Any = None, **options: Any) -> Any:
         """Stands in for `dist_checkpointing.save`."""
         if not ((step := self.saving) and step.is_local):
+            if not (options.get("async_sharded_save") or options.get("process_group")):
+                self.checkpointer.poll(blocking=True)  # An earlier async save would move the trackers back.
             return self.checkpointer.save(state, directory, strategy, **options)
         if unknown := compat.unknown_option(options):
             raise on_every_rank(SaveError(f"fast-ckpt does not know the argument {unknown} of a save"))

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from ..distributed.ranks import attempt, some, whose_failure
+from ..engine.device import Device
 from ..errors import describe
 from ..timing.record import Alert, ResumeCheckRecord
 from ..timing.reporter import reporter
@@ -42,7 +43,7 @@ def check(load: Load, ask: AskForState) -> None:
 
 def _compare(load: Load, ask: AskForState) -> tuple[LiveState, bytes]:
     findings = Findings()
-    with _random_streams_kept(load), torch.no_grad():
+    with random_streams_kept(load.resources.device), torch.no_grad():
         state = ask(load)
         load = dataclasses.replace(load, continues=_continues(load, state))
         load.resources.device.synchronize()
@@ -89,11 +90,11 @@ def _gave_up(load: Load, cause: str) -> str:
 
 
 @contextlib.contextmanager
-def _random_streams_kept(load: Load) -> Iterator[None]:
+def random_streams_kept(device: Device) -> Iterator[None]:
     """A trainer's `state_dict` may draw numbers, as a data loader does when it starts its iterator."""
     python, numpy = random.getstate(), np.random.get_state()
     try:
-        with load.resources.device.random_streams_kept():
+        with device.random_streams_kept():
             yield
     finally:
         random.setstate(python)

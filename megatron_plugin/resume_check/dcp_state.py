@@ -6,6 +6,8 @@ from typing import Any
 from torch.distributed.checkpoint import DefaultSavePlanner
 from torch.distributed.checkpoint.stateful import Stateful
 
+from ..engine.device import Device
+from .check import random_streams_kept
 from .shards import Shard, ShardedPart
 
 
@@ -27,7 +29,8 @@ def dcp_part(
 
 def keys_of(state: dict[str, Any]) -> set[str]:
     """Return the keys of which this rank holds a part."""
-    return {item.index.fqn for item in _planner(state).create_local_plan().items}
+    with random_streams_kept(Device()):
+        return {item.index.fqn for item in _planner(state).create_local_plan().items}
 
 
 def _planner(state: dict[str, Any]) -> DefaultSavePlanner:

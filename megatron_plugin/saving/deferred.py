@@ -45,7 +45,9 @@ class DeferredFinalizer:
     def settle(self) -> None:
         """Wait for tasks that have begun, which would otherwise meet the next save's. Not collective."""
         if self._work:
-            concurrent.futures.wait([self._work], self._timed.config.timeout)
+            # A local step's tasks may be waiting for a dead rank, and no later save uses its directory.
+            is_local, timeout = self._timed.local_copies is not None, self._timed.config.timeout
+            concurrent.futures.wait([self._work], min(timeout, LONGEST_TURN_S) if is_local else timeout)
 
 
 def _run(tasks: Sequence[Task]) -> None:

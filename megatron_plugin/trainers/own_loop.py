@@ -191,10 +191,15 @@ class Checkpoint:
             if isinstance(value, torch.optim.Optimizer):  # DCP would silently load none of its moments.
                 create_optimizer_state(value)
         # A state that can't be listed fails in the load, on every rank.
-        keys = attempt(lambda: keys_of(state))[0] if self._run.config.check_resume else None
+        keys = attempt(lambda: keys_of(_without_loaders(state)))[0] if self._run.config.check_resume else None
         self._run.load_state(state, path)
         if keys is not None:
-            self._to_check[name] = dict(state), path, keys
+            self._to_check[name] = (compared := _without_loaders(state)), path, keys
+            prefix = "" if name == DEFAULT_PART else f"{name}/"
+            for key in state.keys() - compared.keys():
+                self._not_compared[f"the data loader {prefix}{key}"] = (
+                    rf"^{re.escape(f'{prefix}{key}')}(\.|$)"
+                )
         return state
 
     def read(self, name: str) -> bytes:
@@ -221,6 +226,11 @@ class Checkpoint:
         store = store_at(self._path, self._run.config.timeout)
         assert store
         return StoredStep(store)
+
+
+def _without_loaders(state: State) -> State:
+    """Asking a data loader for its state would start its iterator before the loop does."""
+    return {key: value for key, value in state.items() if not isinstance(value, torch.utils.data.DataLoader)}
 
 
 def _checked(step: int) -> int:

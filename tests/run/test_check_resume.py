@@ -170,6 +170,31 @@ def test_the_check_changes_no_random_stream_and_no_storage(tmp_path):
     model.weight.untyped_storage().resize_(0)  # FSDP does this.
 
 
+def test_the_check_draws_nothing_before_the_load_and_starts_no_data_loader(tmp_path):
+    class Loader(torch.utils.data.DataLoader):
+        times_asked = 0
+
+        def state_dict(self):
+            self.times_asked += 1
+            return {"seen": torch.ones(1)}
+
+        def load_state_dict(self, state):
+            pass
+
+    class Draws(torch.nn.Linear):
+        def state_dict(self, *args, **kwargs):
+            random.random()
+            return super().state_dict(*args, **kwargs)
+
+    save(tmp_path, state := {"model": Draws(2, 2), "loader": Loader([1])})
+    random.seed(1)
+    resume(tmp_path, state)
+    after_the_load = random.random()
+    random.seed(1)
+    assert after_the_load == [random.random(), random.random()][1]  # The load itself asks once.
+    assert state["loader"].times_asked == 2 and outcome(tmp_path)[0]["resume_mismatches"] == 0
+
+
 def sharded(axis, scale=1.0):
     whole = torch.arange(6000.0).view(60, 100) * scale
     mesh = init_device_mesh("cpu", (2,))

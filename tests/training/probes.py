@@ -46,6 +46,7 @@ def install(
     trace_lookups: bool = False,
     trace_pinning: bool = False,
     count_reads: bool = False,
+    sync_at_step: int | None = None,
     loses_a_moment_after: str | None = None,
     hold_storage: bool = False,
 ) -> None:
@@ -59,6 +60,12 @@ def install(
 
     _before(one_logger_utils, "on_save_checkpoint_end", lambda s, step, _: note("one_logger", s=s, step=step))
     atexit.register(lambda: note("exit", nvrx=_nvrx_seems_installed()))
+    if sync_at_step:
+
+        def choose(step: int, *_: Any) -> None:
+            training.get_args().async_save = step != sync_at_step
+
+        _before(training, "save_checkpoint_and_time", choose)
     if count_reads:
         load_base = checkpointing._load_base_checkpoint
 

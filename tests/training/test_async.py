@@ -78,6 +78,12 @@ def test_training_never_waits_for_storage_and_trackers_move_before_all_that_foll
     ] * 2
 
 
+def test_a_sync_save_does_not_overtake_an_async_one(pretrain: Pretrain, tmp_path: Path) -> None:
+    arguments = f"--fast-ckpt {ASYNC} --train-iters 4 --save-interval 1"
+    run = pretrain(tmp_path, arguments, write_delay_s=ASYNC_WRITE_DELAY_S, sync_at_step=2).succeeded()
+    assert run.saved_steps == [1, 2, 3, 4]
+
+
 def test_saves_in_flight_at_a_signal_are_finished(pretrain: Pretrain, tmp_path: Path) -> None:
     arguments = f"--fast-ckpt {ASYNC} --exit-signal-handler"
     run = pretrain(tmp_path, arguments, write_delay_s=ASYNC_WRITE_DELAY_S, sigterm_at_step=4).succeeded()
