@@ -112,11 +112,10 @@ class Exchange:
         self._own += [_request(item) for n, item in enumerate(self._offered) if n not in shared]
         self._reading.is_sparse = bool(shares)
         try:
-            with torch.no_grad():
-                for seat, items in shares:
-                    self._share(Ring(ranks, seat, self._buffers), [self._offered[n] for n in items])
-                while self._unpacking:
-                    self._finish_oldest()
+            for seat, items in shares:
+                self._share(Ring(ranks, seat, self._buffers), [self._offered[n] for n in items])
+            while self._unpacking:
+                self._finish_oldest()
         finally:
             self._stop()
         if self._error:

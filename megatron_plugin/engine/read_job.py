@@ -9,8 +9,6 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from typing import NamedTuple
 
-import torch
-
 from ..errors import FastCkptError, LoadError
 from ..format.layout import PAGE
 from ..stores.base import Input, Store
@@ -106,19 +104,18 @@ class ReadJob:
         on_device = not all(map(resources.device.is_host, targets))
         blocks = sum([request.extent[2] for request in requests]) // self.reading.span_bytes + len(requests)
         ring = _Ring(resources, self._workers, blocks, pinned=on_device)
-        with torch.no_grad():
-            try:
-                for file in self._files(requests):
-                    for task in self._tasks(file):
-                        self._drain(keep=len(ring) - 1)
-                        if not (slot := ring.take_if_free()):
-                            # Two loads that waited with slots in hand would wait for each other.
-                            self._drain(keep=0)
-                            slot = ring.wait_and_take()
-                        self._running.append(_Running(self._workers.submit(task, slot), slot, file))
-                self._drain(keep=0)
-            finally:
-                self._stop()
+        try:
+            for file in self._files(requests):
+                for task in self._tasks(file):
+                    self._drain(keep=len(ring) - 1)
+                    if not (slot := ring.take_if_free()):
+                        # Two loads that waited with slots in hand would wait for each other.
+                        self._drain(keep=0)
+                        slot = ring.wait_and_take()
+                    self._running.append(_Running(self._workers.submit(task, slot), slot, file))
+            self._drain(keep=0)
+        finally:
+            self._stop()
 
     def _files(self, requests: Sequence[Request]) -> Iterator[_OpenFile]:
         """Each reader opens one ahead. Besides those, only files with a block in the ring are open."""

@@ -126,4 +126,4 @@ class Clock(threading.local):
 @functools.cache
 def _announce_the_switch() -> None:
     if switch_state.on and is_first_in_job("on"):
-        print("fast-ckpt: on. Saves are timed, and go through its writer where they were stock.", flush=True)
+        print("fast-ckpt: on. All saves are timed, and standard ones use the fast writer.", flush=True)

@@ -119,6 +119,7 @@ def test_another_thread_loads_after_an_interrupt_at_any_line_that_takes_a_lock(t
             line += 1
         finally:
             sys.settrace(tracer)
+        assert torch.is_grad_enabled()
         in_thread(load).result(60)
     assert line > 20 and requests[0].targets[0][0].equal(state[requests[0].key])
 
