@@ -4,8 +4,8 @@ import os
 from pathlib import Path
 
 import pytest
-from tests.cephfs.cluster import cephfs
 
+from examples.measure.servers import cephfs
 from tests.support.doctor import checks, report
 
 pytestmark = pytest.mark.training
