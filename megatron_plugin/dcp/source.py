@@ -63,9 +63,8 @@ class Source:
         self.index_of_first: Index | None = None  # on the first rank, if the others get parts of it
         guard, error = attempt(lambda: began or ReplacementGuard(store))
         seen = _number(f"{store.path} {guard and guard.mark}")
-        host = (
-            0 if isinstance(store, NodeStore) else _number(socket.gethostname())
-        )  # Its disks are not shared.
+        # The local tier's disks are not shared, so its ranks count as one node, and exchange nothing.
+        host = 0 if isinstance(store, NodeStore) else _number(socket.gethostname())
         most_seen, least_seen, last_host, first_host, self._sharing = self.agree(
             error, seen, -seen, host, -host, sharing
         )
